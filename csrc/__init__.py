@@ -1,0 +1,1 @@
+"""Kernel sources, read at run time, and the source of the launcher."""

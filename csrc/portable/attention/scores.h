@@ -1,0 +1,52 @@
+// What happens to a score between the product and the softmax, and which keys that hides.
+// Constants: Bias, MASKED, BIASED, CAUSAL, CAPPED, ROUND_SCORES.
+#pragma once
+
+// A key this far down has no weight, provided that its row has a key above half of it.
+constexpr float HIDDEN = is_same<T, f16> ? -6e4f : -1e9f;
+
+struct ScoreParams {
+  Heads<const bool> mask;
+  Heads<const Bias> bias;
+  Real scale, cap, masked_score;
+};
+
+struct RowScores {
+  struct Entry {
+    bool kept;
+    Bias bias;
+  };
+
+  const ScoreParams& p;
+  const Row<const bool> mask;
+  const Row<const Bias> bias;
+  const int query;
+
+  FK_FUNCTION RowScores(const ScoreParams& p, Index batch, Index head, int query)
+      : p(p),
+        mask(p.mask.at(batch, head, query)),
+        bias(p.bias.at(batch, head, query)),
+        query(query) {}
+
+  FK_FUNCTION Entry load(int key) const {
+    return {(!MASKED || mask.data[key * mask.step]) & (!CAUSAL || key <= query),
+            BIASED ? bias.data[key * bias.step] : Bias{}};
+  }
+
+  // The key's final score if its product were 0.
+  FK_FUNCTION float level(int key) const {
+    const Entry entry = load(key);
+    return entry.kept ? to_float(entry.bias) : float(p.masked_score);
+  }
+
+  FK_FUNCTION float finish(float product, const Entry& entry) const {
+    float score = product * p.scale;
+    if constexpr (CAPPED) score = tanhf(score / p.cap) * p.cap;
+    if constexpr (BIASED) {
+      score += to_float(entry.bias);
+      // In 16 bits a large bias swallows the score, so a row that it hides whole is an average.
+      if (ROUND_SCORES && is_same<Bias, T> && score < -1024.0f) score = rounded_to<T>(score);
+    }
+    return entry.kept ? score : float(p.masked_score);
+  }
+};

@@ -1,0 +1,190 @@
+// Number types, vectors and reductions. Comes after the platform header and before a kernel's
+// constants, which may name anything here.
+#pragma once
+
+struct f16 {
+  u16 bits;
+};
+
+struct bf16 {
+  u16 bits;
+};
+
+// Every field of a kernel's Params takes eight bytes, so the launcher needs no layout rules.
+struct alignas(8) Real {
+  float value;
+  FK_FUNCTION operator float() const { return value; }
+};
+
+enum class Activation {
+  none,
+  relu,
+  relu_squared,
+  silu,
+  gelu,
+  gelu_tanh,
+  gelu_sigmoid,
+  sigmoid,
+  tanh
+};
+enum class Norm { none, rms, layer };
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+template <bool FIRST, class A, class B>
+struct Choose {
+  using Type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+  using Type = B;
+};
+
+template <class N>
+FK_FUNCTION constexpr N smaller(N a, N b) {
+  return a < b ? a : b;
+}
+
+template <class N>
+FK_FUNCTION constexpr N ceil_div(N a, N b) {
+  return (a + b - 1) / b;
+}
+
+FK_FUNCTION float to_float(float x) { return x; }
+FK_FUNCTION float to_float(f16 x) { return f16_to_float(x.bits); }
+FK_FUNCTION float to_float(bf16 x) { return bits_as_float(u32(x.bits) << 16); }
+
+template <class T>
+FK_FUNCTION u32 round_pair(float low, float high) {
+  return is_same<T, f16> ? round_to_f16_pair(low, high) : round_to_bf16_pair(low, high);
+}
+
+template <class T>
+FK_FUNCTION T from_float(float x) {
+  if constexpr (is_same<T, float>) {
+    return x;
+  } else {
+    return T{u16(round_pair<T>(x, 0.0f))};
+  }
+}
+
+template <class T>
+FK_FUNCTION float rounded_to(float x) {
+  return to_float(from_float<T>(x));
+}
+
+template <class T>
+FK_FUNCTION void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  is_same<T, f16> ? mma_f16(c, a, b) : mma_bf16(c, a, b);
+}
+
+// N consecutive elements, moved as whole words.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  static constexpr bool PAIRED = sizeof(T) == 2 && N > 1;
+  using Word = typename Choose<PAIRED || sizeof(T) == 4, u32, u16>::Type;
+  Word words[PAIRED ? N / 2 : N];
+
+  FK_FUNCTION float operator[](int i) const {
+    if constexpr (is_same<T, float>) {
+      return bits_as_float(words[i]);
+    } else if constexpr (is_same<T, bf16> && PAIRED) {
+      return bits_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else {
+      return to_float(T{u16(u32(words[i / 2]) >> (i % 2 * 16))});
+    }
+  }
+
+  static FK_FUNCTION Pack of(const float* values) {
+    Pack pack;
+    FK_UNROLL
+    for (int i = 0; i < N; i += PAIRED ? 2 : 1) {
+      if constexpr (is_same<T, float>) {
+        pack.words[i] = float_as_bits(values[i]);
+      } else {
+        pack.words[i / 2] = Word(round_pair<T>(values[i], PAIRED ? values[i + PAIRED] : 0.0f));
+      }
+    }
+    return pack;
+  }
+};
+
+template <int N, class T>
+FK_FUNCTION Pack<T, N> load(const T* address) {
+  return *reinterpret_cast<const Pack<T, N>*>(address);
+}
+
+template <int N, class T>
+FK_FUNCTION void store(T* address, const Pack<T, N>& pack) {
+  *reinterpret_cast<Pack<T, N>*>(address) = pack;
+}
+
+// One row of a tensor. Its channels may be strided only where they are moved one at a time.
+template <class T>
+struct Row {
+  T* data;
+  Index step;
+
+  template <int N>
+  FK_FUNCTION auto load(Index channel) const {
+    return ::load<N>(data + (N == 1 ? channel * step : channel));
+  }
+
+  template <int N>
+  FK_FUNCTION void store(Index channel, const Pack<T, N>& pack) const {
+    ::store<N>(data + (N == 1 ? channel * step : channel), pack);
+  }
+};
+
+// The sum over each group of LANES consecutive lanes, in all of them.
+template <int LANES>
+FK_FUNCTION float lane_sum(float x) {
+  FK_UNROLL
+  for (int mask = 1; mask < LANES; mask *= 2) x += shuffle_xor(x, mask);
+  return x;
+}
+
+// What a norm does after dividing by the root. Rounding = float means none.
+template <class Weight, class Rounding, bool WEIGHTED, bool BIASED>
+struct Affine {
+  static constexpr bool HAS_WEIGHT = WEIGHTED;
+  const Weight* weight;
+  const Weight* bias;
+  Real eps;
+  Real offset;
+
+  template <int N>
+  struct Loaded {
+    Pack<Weight, N> weight, bias;
+  };
+
+  template <int N>
+  FK_FUNCTION Loaded<N> load(int channel) const {
+    Loaded<N> loaded = {};
+    if constexpr (WEIGHTED) loaded.weight = ::load<N>(weight + channel);
+    if constexpr (BIASED) loaded.bias = ::load<N>(bias + channel);
+    return loaded;
+  }
+
+  template <int N>
+  FK_FUNCTION float weigh(float x, const Loaded<N>& loaded, int i) const {
+    return WEIGHTED ? x * (loaded.weight[i] + offset) : x;
+  }
+
+  template <int N>
+  FK_FUNCTION float apply(float normalised, const Loaded<N>& loaded, int i) const {
+    const float x = weigh(rounded_to<Rounding>(normalised), loaded, i);
+    return BIASED ? x + loaded.bias[i] : x;
+  }
+};
+
+// The slot that a position names. One out of range stops the program, and is -1 until it stops.
+FK_FUNCTION Index checked_slot(Index position, Index slots, bool wrap) {
+  const Index slot = wrap && position < 0 ? position + slots : position;
+  if (slot >= 0 && slot < slots) return slot;
+  fail("a cache position is out of range");
+  return -1;
+}

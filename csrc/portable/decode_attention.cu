@@ -1,0 +1,212 @@
+// softmax(scores(q k^T)) v for few queries and many keys.
+//
+// A block takes up to ROWS query rows that share a key head: the GROUP heads of each query. The
+// keys are dealt out in tiles of 16, in turn, to the warps of `splits` blocks, so the work is even
+// wherever the visible keys lie. Tiles that the mask hides are not read. The warps' results are
+// merged within the block, then within its cluster; if there are several clusters,
+// merge_attention.cu merges those.
+//
+// Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP, ROWS, MASK_ROWS (how many of the rows can differ in
+// their masks), WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, and those of the headers.
+#include "portable/attention/cores.h"
+#include "portable/attention/partial.h"
+
+#include "portable/attention/scores.h"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int ELEMENTS = ROWS * VALUE_WIDTH;
+constexpr int SHARE = (ELEMENTS + CLUSTER - 1) / CLUSTER;  // The elements that one block finishes.
+constexpr int PREFETCHED_TILES = 4;
+static_assert(ROWS <= 8);
+
+struct Params {
+  Heads<const T> query, key, value;
+  ScoreParams scores;
+  Output output;
+  Partial* partials;  // [batch, head, query, channel, cluster], or null with one cluster.
+  Index key_heads, queries, keys, splits;
+};
+
+struct Shared {
+  alignas(16) float weighted[WARPS][ROWS][64 * VALUE_CHUNKS + 4];  // Padded against bank conflicts.
+  float peak[WARPS][ROWS], total[WARPS][ROWS];
+  Partial inbox[CLUSTER][CLUSTER > 1 ? SHARE : 1];
+};
+
+// The block's part of the problem.
+struct Work {
+  const Params& p;
+  int split, first_row, key_head, batch;
+
+  FK_FUNCTION Work(const Params& p, u32 block) : p(p) {
+    const u32 chunks = ceil_div<u32>(GROUP * p.queries, ROWS);
+    split = block % u32(p.splits), block /= u32(p.splits);
+    first_row = block % chunks * ROWS, block /= chunks;
+    key_head = block % u32(p.key_heads), batch = block / u32(p.key_heads);
+  }
+
+  // Spare rows repeat the last one; their results are never stored.
+  FK_FUNCTION int rows() const { return smaller<int>(ROWS, GROUP * p.queries - first_row); }
+  FK_FUNCTION int query(int row) const { return (first_row + smaller(row, rows() - 1)) / GROUP; }
+  FK_FUNCTION int head(int row) const {
+    return key_head * GROUP + (first_row + smaller(row, rows() - 1)) % GROUP;
+  }
+  FK_FUNCTION RowScores scores(int row) const { return {p.scores, batch, head(row), query(row)}; }
+
+  template <int WIDTH>
+  FK_FUNCTION Tile<WIDTH> tile(const Heads<const T>& x, int first_key) const {
+    return {x.at(batch, key_head, first_key), x.token_stride, int(p.keys) - 1 - first_key};
+  }
+
+  // Keys at or below this level can be skipped. In a row with nothing visible, those with a finite
+  // level are what is averaged.
+  FK_FUNCTION float skip_level(int thread) const {
+    if (!BIASED && p.scores.masked_score == -FK_INFINITY) return -FK_INFINITY;
+    for (int row = 0; row < MASK_ROWS; ++row) {
+      const RowScores row_scores = scores(row);
+      bool visible = false;
+      for (int key = thread; key < p.keys; key += THREADS)
+        visible |= row_scores.level(key) > HIDDEN / 2;
+      if (!barrier_any(visible)) return -FK_INFINITY;
+    }
+    return HIDDEN;
+  }
+
+  FK_FUNCTION bool needs_tile(Index first_key, float skip_level) const {
+    if (first_key >= p.keys) return false;
+    if (!MASKED && !BIASED && !CAUSAL) return true;
+    bool needed = false;
+    for (int row = 0; row < MASK_ROWS; ++row) {
+      const RowScores row_scores = scores(row);
+      FK_UNROLL
+      for (int i = 0; i < TILE; ++i) {
+        needed |= !(row_scores.level(smaller(first_key + i, p.keys - 1)) <= skip_level);
+      }
+    }
+    return needed;
+  }
+
+  FK_FUNCTION void prefetch_tile(const Heads<const T>& x, int width, int first_key,
+                                 int lane) const {
+    const int rows = smaller<int>(TILE, p.keys - first_key);
+    const bool contiguous = x.token_stride == width;
+    if (lane < (contiguous ? 1 : rows)) {
+      prefetch(x.at(batch, key_head, first_key + lane).data,
+               (contiguous ? rows : 1) * width * sizeof(T));
+    }
+  }
+
+  FK_FUNCTION void store(int element, const Partial& result) const {
+    const int row = element / VALUE_WIDTH, channel = element % VALUE_WIDTH;
+    if (row >= rows()) return;
+    if (!p.partials) return p.output.store(batch, head(row), query(row), channel, result);
+    const Index place = (batch * p.key_heads * GROUP + head(row)) * p.queries + query(row);
+    p.partials[(place * VALUE_WIDTH + channel) * (p.splits / CLUSTER) + split / CLUSTER] = result;
+  }
+};
+
+// A lane's part of one row's softmax, kept up to date as tiles come in.
+struct Running {
+  float peak = -FK_INFINITY, total = 0.0f;
+  Sums weighted = {};
+
+  FK_FUNCTION void add_tile(Core& core, const Work& work, int first_key, int lane) {
+    const int keys = work.p.keys;
+    const RowScores row = work.scores(lane / 4);
+    const auto key = [&](int i) { return first_key + key_in_tile(lane % 4, i); };
+    RowScores::Entry entries[4];
+    FK_UNROLL
+    for (int i = 0; i < 4; ++i) entries[i] = row.load(smaller(key(i), keys - 1));
+    const auto values = work.tile<VALUE_WIDTH>(work.p.value, first_key);
+    float scores[4] = {};
+    core.score(scores, work.tile<KEY_WIDTH>(work.p.key, first_key), values);
+
+    float highest = peak;
+    FK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = key(i) < keys ? row.finish(scores[i], entries[i]) : -FK_INFINITY;
+      highest = fmaxf(highest, scores[i]);
+    }
+    highest = fmaxf(highest, shuffle_xor(highest, 1));
+    highest = fmaxf(highest, shuffle_xor(highest, 2));
+    const float rescale = fast_exp(peak - shift_for(highest));
+    peak = highest;
+    total *= rescale;
+    FK_UNROLL
+    for (int i = 0; i < 4; ++i) total += scores[i] = fast_exp(scores[i] - shift_for(peak));
+    FK_UNROLL
+    for (int n = 0; n < 16 * VALUE_CHUNKS; ++n) weighted[n / 16][n % 16] *= rescale;
+    core.accumulate(weighted, scores, values);
+  }
+
+  FK_FUNCTION void publish(Shared& shared, int warp, int lane) const {
+    const int row = lane / 4;
+    const float row_total = lane_sum<4>(total);
+    if (row >= ROWS) return;
+    if (lane % 4 == 0) shared.peak[warp][row] = peak, shared.total[warp][row] = row_total;
+    FK_UNROLL
+    for (int n = 0; n < 16 * VALUE_CHUNKS; n += 4) {
+      store(&shared.weighted[warp][row][n / 16 * 64 + lane % 4 * 16 + n % 16],
+            Pack<float, 4>::of(&weighted[n / 16][n % 16]));
+    }
+  }
+};
+
+FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
+  FK_SHARED(Shared, shared);
+  const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
+  const Work work(p, block_index());
+  const auto first_key = [&](Index turn) {
+    return ((turn * WARPS + warp) * p.splits + work.split) * TILE;
+  };
+  release_successor();
+  if constexpr (CLUSTER > 1) cluster_announce();
+
+  // While earlier kernels run: read the mask, a tile to each lane, and prefetch what it shows.
+  const float skip_level = work.skip_level(thread);
+  u32 needed = ballot(work.needs_tile(first_key(lane), skip_level));
+  if constexpr (VECTOR > 1) {
+    u32 left = needed;
+    for (int n = 0; n < PREFETCHED_TILES && left; ++n, left &= left - 1) {
+      work.prefetch_tile(p.key, KEY_WIDTH, first_key(lowest_bit(left)), lane);
+      work.prefetch_tile(p.value, VALUE_WIDTH, first_key(lowest_bit(left)), lane);
+    }
+  }
+
+  wait_for_predecessors();
+  Core core(lane, p.query.at(work.batch, work.head(lane / 4), work.query(lane / 4)));
+  Running running;
+  for (Index turn = 0;;) {
+    for (; needed; needed &= needed - 1) {
+      running.add_tile(core, work, first_key(turn + lowest_bit(needed)), lane);
+    }
+    if (first_key(turn += 32) >= p.keys) break;
+    needed = ballot(work.needs_tile(first_key(turn + lane), skip_level));
+  }
+
+  // Merge the warps, and send each element to the block of the cluster that finishes it.
+  running.publish(shared, warp, lane);
+  barrier();
+  const int rank = work.split % CLUSTER;
+  if constexpr (CLUSTER > 1) cluster_await_peers();
+  for (int element = thread; element < ELEMENTS; element += THREADS) {
+    const int row = element / VALUE_WIDTH, channel = element % VALUE_WIDTH;
+    const Partial of_block = merge(WARPS, [&](int w) {
+      return Partial{shared.peak[w][row], shared.total[w][row], shared.weighted[w][row][channel]};
+    });
+    if constexpr (CLUSTER > 1) {
+      Partial& letter = shared.inbox[rank][element % SHARE];
+      store_in_peer(&letter.peak, element / SHARE, of_block.peak);
+      store_in_peer(&letter.total, element / SHARE, of_block.total);
+      store_in_peer(&letter.weighted, element / SHARE, of_block.weighted);
+    } else {
+      work.store(element, of_block);
+    }
+  }
+  if constexpr (CLUSTER > 1) {
+    cluster_barrier();
+    for (int i = thread; i < SHARE && rank * SHARE + i < ELEMENTS; i += THREADS) {
+      work.store(rank * SHARE + i, merge(CLUSTER, [&](int peer) { return shared.inbox[peer][i]; }));
+    }
+  }
+}

@@ -1,0 +1,120 @@
+// y = epilogue(prologue(x) W^T) for x [tokens, DEPTH] and W [outputs, DEPTH], where tokens are so
+// few that reading W is all the cost.
+//
+// A block takes TOKENS tokens and PAIRS pairs of rows of W. The epilogue says which rows pair up
+// (a gate with its partner, the two channels of a rotation), and one thread finishes both.
+// The block's warps split DEPTH. Four lanes share a pair, and each holds STAGES vectors of both
+// rows of its TILES pairs in registers: a "batch". The first batch is loaded before the previous
+// kernel has ended, and each register is refilled as soon as it has been used.
+//
+// Constants: T, DEPTH, TOKENS, WARPS, TILES, STAGES, VECTOR, RESIDENT_BLOCKS, TENSOR_CORES, FOLD,
+// NORM, NormAffine, and FK_EPILOGUE, the header with the epilogue and its own constants.
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int PAIRS = 8 * TILES;
+constexpr int STAGE_DEPTH = 4 * VECTOR;
+constexpr int BATCH_DEPTH = WARPS * STAGES * STAGE_DEPTH;
+static_assert(DEPTH % VECTOR == 0 && TOKENS * PAIRS <= THREADS);
+
+using Vector = Pack<T, VECTOR>;
+
+FK_FUNCTION bool within_depth(int k) { return DEPTH % BATCH_DEPTH == 0 || k < DEPTH; }
+
+// A matrix whose rows are contiguous, with its bias if it has one.
+struct Layer {
+  const T* weight;
+  Index row_stride;
+  const T* bias;
+  Index bias_stride;
+
+  FK_FUNCTION const T* row(Index i) const { return weight + i * row_stride; }
+  FK_FUNCTION T load_bias(Index i) const { return bias ? bias[i * bias_stride] : T{}; }
+};
+
+#include "portable/few_rows/prologue.h"
+
+#include "portable/few_rows/cores.h"
+#include FK_EPILOGUE
+
+struct Params {
+  Prologue::Params input;
+  Epilogue::Params output;
+};
+
+struct Shared {
+  WarpSums sums[WARPS];
+  Prologue::Shared prologue;
+  Epilogue::Shared epilogue;
+};
+
+FK_FUNCTION Vector load_weights(const T* row, int k) {
+  Vector weights = {};
+  if (!within_depth(k)) return weights;
+  if constexpr (sizeof(Vector) == 16) {
+    load_streaming(weights.words, row + k);
+    return weights;
+  }
+  return load<VECTOR>(row + k);
+}
+
+FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
+  FK_SHARED(Shared, shared);
+  const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
+  const int first_token = block_group() * TOKENS;
+  const int first_k = warp * STAGES * STAGE_DEPTH + lane % 4 * VECTOR;
+  // The pair and the token that this thread finishes.
+  const int pair = thread % PAIRS, token = smaller(thread / PAIRS, TOKENS - 1);
+  const bool finishes = thread < TOKENS * PAIRS && first_token + token < p.input.tokens;
+  release_successor();
+
+  // While earlier kernels run: everything that does not depend on them.
+  Epilogue epilogue(p.output, block_index(), pair, first_token + token, finishes);
+  const T* rows[TILES][2];
+  Vector weights[STAGES][TILES][2];
+  FK_UNROLL
+  for (int i = 0; i < 2 * TILES; ++i) {
+    rows[i / 2][i % 2] = epilogue.weight_row(i / 2 * 8 + lane / 4, i % 2);
+    FK_UNROLL
+    for (int stage = 0; stage < STAGES; ++stage) {
+      weights[stage][i / 2][i % 2] =
+          load_weights(rows[i / 2][i % 2], first_k + stage * STAGE_DEPTH);
+    }
+  }
+  Prologue prologue(p.input, shared.prologue, first_token, block_index() == 0 && thread == 0);
+  epilogue.load_constants();
+
+  wait_for_predecessors();
+  epilogue.load_operands();
+  prologue.measure_rows(warp, lane);
+
+  Core core(lane);
+  FK_NO_UNROLL
+  for (int batch = 0; batch < DEPTH; batch += BATCH_DEPTH) {
+    core.begin_batch(prologue, batch + first_k);
+    FK_UNROLL
+    for (int stage = 0; stage < STAGES; ++stage) {
+      const int k = batch + first_k + stage * STAGE_DEPTH;
+      core.multiply(prologue, weights[stage], stage, k);
+      if (batch + BATCH_DEPTH >= DEPTH) continue;
+      FK_UNROLL
+      for (int i = 0; i < 2 * TILES; ++i) {
+        weights[stage][i / 2][i % 2] = load_weights(rows[i / 2][i % 2], k + BATCH_DEPTH);
+      }
+    }
+  }
+
+  // The warps' sums are added in a fixed order, so results repeat exactly.
+  core.publish(shared.sums[warp]);
+  barrier();
+  float first = 0.0f, second = 0.0f, squares = 0.0f;
+  if (finishes) {
+    FK_UNROLL
+    for (int w = 0; w < WARPS; ++w) {
+      first += shared.sums[w].products[0][token][pair];
+      second += shared.sums[w].products[1][token][pair];
+      if constexpr (SCALES_LAST) squares += shared.sums[w].squares[token];
+    }
+  }
+  const float scale = prologue.final_scale(squares);
+  epilogue.finish(first * scale, second * scale, shared.epilogue);
+}

@@ -1,0 +1,131 @@
+// Two ways for a warp to multiply its weights by the input. In both, lane l holds pair l / 4 of
+// each tile, and part l % 4 of each stage.
+#pragma once
+
+struct WarpSums {
+  float products[2][TOKENS][PAIRS];
+  float squares[TOKENS];
+};
+
+// Any dtype, on any device.
+struct ScalarCore {
+  const int lane;
+  float products[TILES][2][TOKENS] = {};
+  float squares[TOKENS] = {};
+
+  FK_FUNCTION explicit ScalarCore(int lane) : lane(lane) {}
+
+  FK_FUNCTION void begin_batch(const Prologue&, int) {}
+
+  FK_FUNCTION void multiply(const Prologue& prologue, const Vector (&weights)[TILES][2], int,
+                            int k) {
+    const auto norm = prologue.load_weights(k);
+    FK_UNROLL
+    for (int token = 0; token < TOKENS; ++token) {
+      float x[VECTOR];
+      prologue.normalise(x, prologue.load_raw(token, k), norm, token, k, squares[token]);
+      FK_UNROLL
+      for (int row = 0; row < 2 * TILES; ++row) {
+        FK_UNROLL
+        for (int i = 0; i < VECTOR; ++i) {
+          products[row / 2][row % 2][token] += weights[row / 2][row % 2][i] * x[i];
+        }
+      }
+    }
+  }
+
+  FK_FUNCTION void publish(WarpSums& sums) const {
+    FK_UNROLL
+    for (int token = 0; token < TOKENS; ++token) {
+      FK_UNROLL
+      for (int row = 0; row < 2 * TILES; ++row) {
+        const float sum = lane_sum<4>(products[row / 2][row % 2][token]);
+        if (lane % 4 == 0) sums.products[row % 2][token][row / 2 * 8 + lane / 4] = sum;
+      }
+      if constexpr (SCALES_LAST) {
+        const float sum = lane_sum<4>(squares[token]);
+        if (lane == 0) sums.squares[token] = sum;
+      }
+    }
+  }
+};
+
+// 16-bit types. A tile is the 16 rows of an mma, and tokens are its 8 columns. A sum does not
+// depend on the order of its terms, so both operands go in as they lie in memory, unshuffled.
+//
+// With fewer than 8 tokens, each takes FOLD columns, which hold FOLD consecutive stages of it. One
+// load then serves all those stages; each stage's mma sees zeros in the other stages' columns.
+template <class Element>
+struct TensorCore {
+  static constexpr int COLUMN_TILES = TOKENS * FOLD / 8;
+  static_assert(TOKENS * FOLD % 8 == 0 && STAGES % FOLD == 0 &&
+                sizeof(Pack<Element, VECTOR>) == 16);
+
+  const int column, part;
+  float products[TILES][COLUMN_TILES][4] = {};
+  float squares[COLUMN_TILES] = {};
+  Pack<Element, VECTOR> inputs[STAGES / FOLD][COLUMN_TILES];
+
+  FK_FUNCTION explicit TensorCore(int lane) : column(lane / 4), part(lane % 4) {}
+
+  FK_FUNCTION void begin_batch(const Prologue& prologue, int first_k) {
+    FK_UNROLL
+    for (int group = 0; group < STAGES / FOLD; ++group) {
+      const int k = first_k + (group * FOLD + column % FOLD) * STAGE_DEPTH;
+      const auto norm = prologue.load_weights(k);
+      FK_UNROLL
+      for (int c = 0; c < COLUMN_TILES; ++c) {
+        const int token = (8 * c + column) / FOLD;
+        inputs[group][c] = prologue.load_raw(token, k);
+        if constexpr (NORM != Norm::none) {
+          float x[VECTOR];
+          prologue.normalise(x, inputs[group][c], norm, token, k, squares[c]);
+          inputs[group][c] = Vector::of(x);
+        }
+      }
+    }
+  }
+
+  FK_FUNCTION void multiply(const Prologue&, const Pack<Element, VECTOR> (&weights)[TILES][2],
+                            int stage, int) {
+    const bool mine = column % FOLD == stage % FOLD;
+    FK_UNROLL
+    for (int word = 0; word < 4; word += 2) {
+      FK_UNROLL
+      for (int c = 0; c < COLUMN_TILES; ++c) {
+        const u32* x = inputs[stage / FOLD][c].words + word;
+        FK_UNROLL
+        for (int tile = 0; tile < TILES; ++tile) {
+          const u32 *first = weights[tile][0].words + word, *second = weights[tile][1].words + word;
+          mma<Element>(products[tile][c], {first[0], second[0], first[1], second[1]},
+                       {mine ? x[0] : 0u, mine ? x[1] : 0u});
+        }
+      }
+    }
+  }
+
+  FK_FUNCTION void publish(WarpSums& sums) const {
+    FK_UNROLL
+    for (int c = 0; c < COLUMN_TILES; ++c) {
+      FK_UNROLL
+      for (int row = 0; row < 2 * TILES; ++row) {
+        // Of the result, this lane has two columns of the pair with the index `column`.
+        const float* mine = products[row / 2][c] + row % 2 * 2;
+        const int pair = row / 2 * 8 + column, token = (8 * c + 2 * part) / FOLD;
+        if constexpr (FOLD == 1) {
+          sums.products[row % 2][token][pair] = mine[0];
+          sums.products[row % 2][token + 1][pair] = mine[1];
+        } else {
+          const float sum = lane_sum<FOLD / 2>(mine[0] + mine[1]);
+          if (2 * part % FOLD == 0) sums.products[row % 2][token][pair] = sum;
+        }
+      }
+      if constexpr (SCALES_LAST) {
+        const float sum = lane_sum<4 * FOLD>(squares[c]);
+        if (part == 0 && column % FOLD == 0) sums.squares[(8 * c + column) / FOLD] = sum;
+      }
+    }
+  }
+};
+
+using Core = Choose<TENSOR_CORES, TensorCore<T>, ScalarCore>::Type;

@@ -1,0 +1,158 @@
+// The epilogue of the query, key and value projections, which run as SEGMENTS of one launch.
+// Each head of a segment gets its bias, then perhaps an RMS norm, perhaps a rotation, and is
+// stored either in a tensor or in a slot of a cache.
+//
+// A normalised head is spread over the CLUSTER blocks of one cluster.
+// Constants: SEGMENTS, HEAD_WIDTH, HEAD_NORM, HeadAffine, CLUSTER, ROTATED, ADJACENT_IN,
+// ADJACENT_OUT, FULL_TABLES, Table, Position.
+#pragma once
+
+constexpr int PAIRS_PER_HEAD = HEAD_WIDTH / 2;
+static_assert(!HEAD_NORM || (PAIRS_PER_HEAD == CLUSTER * PAIRS && CLUSTER <= PAIRS));
+
+// Tokens have two axes, such as batch and step, since each operand may broadcast over either.
+template <class Element>
+struct PerHead {
+  Element* data;
+  Index outer_stride, inner_stride, head_stride, step;
+};
+
+struct Segment {
+  Layer layer;
+  Index first_block, heads, rows_per_head;
+  Index normalised;
+  HeadAffine affine;
+  PerHead<const Table> cos, sin;      // Null if it is not rotated.
+  PerHead<const Position> positions;  // Null if `y` is not a cache.
+  Index slots, slot_stride, wrap;
+  PerHead<T> y;
+};
+
+struct Epilogue {
+  struct Params {
+    Index inner_tokens;
+    Segment segments[SEGMENTS];
+  };
+
+  struct Shared {
+    float squares[TOKENS][CLUSTER];
+  };
+
+  const Segment& segment;
+  const int first_pair, pair, token, outer, inner;
+  const bool stores;
+  T bias[2] = {};
+  HeadAffine::Loaded<1> norm[2] = {};
+  Table cos[2] = {}, sin[2] = {};
+  Position position = 0;
+
+  FK_FUNCTION Epilogue(const Params& p, int block, int pair, int token, bool finishes)
+      : segment(segment_of(p, block)),
+        first_pair((block - int(segment.first_block)) * PAIRS),
+        pair(pair),
+        token(token),
+        outer(token / int(p.inner_tokens)),
+        inner(token % int(p.inner_tokens)),
+        stores(finishes && head(pair) < segment.heads) {
+    if (CLUSTER > 1 && segment.normalised) cluster_announce();
+  }
+
+  FK_FUNCTION const T* weight_row(int of_pair, int member) const {
+    return segment.layer.row(output(of_pair, member));
+  }
+
+  FK_FUNCTION void load_constants() {
+    if (!stores) return;
+    FK_UNROLL
+    for (int member = 0; member < 2; ++member) {
+      bias[member] = segment.layer.load_bias(output(pair, member));
+      if (HEAD_NORM && segment.normalised) {
+        norm[member] = segment.affine.load<1>(channel<ADJACENT_IN>(pair, member));
+      }
+    }
+  }
+
+  FK_FUNCTION void load_operands() {
+    if (!stores) return;
+    if (segment.positions.data) position = element(segment.positions, 0);
+    if (!rotates()) return;
+    FK_UNROLL
+    for (int member = 0; member < 2; ++member) {
+      const int entry = FULL_TABLES ? channel<ADJACENT_IN>(pair, member) : pair_in_head(pair);
+      cos[member] = element(segment.cos, entry);
+      sin[member] = element(segment.sin, entry);
+    }
+  }
+
+  FK_FUNCTION void finish(float a, float b, Shared& shared) const {
+    a += to_float(bias[0]);
+    b += to_float(bias[1]);
+    if (HEAD_NORM && segment.normalised) {
+      const float squares = head_sum(a * a + b * b, shared);
+      const float scale = inverse_root(squares * (1.0f / HEAD_WIDTH) + segment.affine.eps);
+      a = segment.affine.apply(a * scale, norm[0], 0);
+      b = segment.affine.apply(b * scale, norm[1], 0);
+    }
+    if (!stores) return;
+
+    Index slot = 0;
+    if (segment.positions.data) slot = checked_slot(position, segment.slots, segment.wrap);
+    if (slot < 0) return;
+    const auto store = [&](int to_channel, float value) {
+      (&element(segment.y, to_channel))[slot * segment.slot_stride] = from_float<T>(value);
+    };
+    if (rotates()) {
+      store(channel<ADJACENT_OUT>(pair, 0), a * to_float(cos[0]) - b * to_float(sin[0]));
+      store(channel<ADJACENT_OUT>(pair, 1), b * to_float(cos[1]) + a * to_float(sin[1]));
+    } else {
+      store(channel<ADJACENT_IN>(pair, 0), a);
+      store(channel<ADJACENT_IN>(pair, 1), b);
+    }
+  }
+
+ private:
+  static FK_FUNCTION const Segment& segment_of(const Params& p, int block) {
+    int index = 0;
+    FK_UNROLL
+    for (int later = 1; later < SEGMENTS; ++later) index += block >= p.segments[later].first_block;
+    return p.segments[index];
+  }
+
+  FK_FUNCTION int head(int of_pair) const { return (first_pair + of_pair) / PAIRS_PER_HEAD; }
+  FK_FUNCTION int pair_in_head(int of_pair) const {
+    return (first_pair + of_pair) % PAIRS_PER_HEAD;
+  }
+  FK_FUNCTION bool rotates() const { return segment.cos.data && pair_in_head(pair) < ROTATED / 2; }
+
+  template <bool ADJACENT>
+  FK_FUNCTION int channel(int of_pair, int member) const {
+    const int i = pair_in_head(of_pair);
+    return ADJACENT || i >= ROTATED / 2 ? 2 * i + member : i + member * (ROTATED / 2);
+  }
+
+  FK_FUNCTION Index output(int of_pair, int member) const {
+    const Index clamped = smaller<Index>(head(of_pair), segment.heads - 1);
+    return clamped * segment.rows_per_head + channel<ADJACENT_IN>(of_pair, member);
+  }
+
+  template <class Element>
+  FK_FUNCTION Element& element(const PerHead<Element>& x, int at_channel) const {
+    return x.data[outer * x.outer_stride + inner * x.inner_stride + head(pair) * x.head_stride +
+                  at_channel * x.step];
+  }
+
+  // The sum over this token's whole head. Every thread of the cluster takes part.
+  FK_FUNCTION float head_sum(float x, Shared& shared) const {
+    x = lane_sum<PAIRS>(x);
+    if constexpr (CLUSTER > 1) {
+      float* of_block = shared.squares[token % TOKENS];
+      cluster_await_peers();
+      if (stores && pair < CLUSTER) store_in_peer(of_block + first_pair / PAIRS % CLUSTER, pair, x);
+      cluster_barrier();
+      x = 0.0f;
+      FK_UNROLL
+      for (int rank = 0; rank < CLUSTER; ++rank) x += stores ? of_block[rank] : 0.0f;
+    }
+    return x;
+  }
+};

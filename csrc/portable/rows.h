@@ -1,0 +1,36 @@
+// Rows of tensors that share RANK leading axes, each tensor with strides of its own.
+#pragma once
+
+struct Place {
+  u32 index[RANK];
+};
+
+struct Shape {
+  Index rows;
+  Index sizes[RANK];
+
+  FK_FUNCTION Place locate(u32 row) const {
+    Place place;
+    FK_UNROLL
+    for (int axis = RANK - 1; axis > 0; --axis) {
+      place.index[axis] = row % u32(sizes[axis]);
+      row /= u32(sizes[axis]);
+    }
+    place.index[0] = row;
+    return place;
+  }
+};
+
+template <class T>
+struct Rows {
+  T* data;
+  Index strides[RANK];
+  Index step;
+
+  FK_FUNCTION Row<T> at(const Place& place) const {
+    T* row = data;
+    FK_UNROLL
+    for (int axis = 0; axis < RANK; ++axis) row += place.index[axis] * strides[axis];
+    return {row, step};
+  }
+};

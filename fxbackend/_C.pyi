@@ -1,0 +1,22 @@
+from collections.abc import Sequence
+
+class Driver:
+    def __init__(self, path: str, context: int, /) -> None: ...
+
+class Launch:
+    def __init__(
+        self,
+        function: int,
+        blocks: int,
+        block_groups: int,
+        threads: int,
+        cluster: int,
+        chained: bool,
+        words: Sequence[int],
+        pointers: Sequence[tuple[int, int]],
+        /,
+    ) -> None: ...
+
+class LaunchList:
+    def __init__(self, driver: Driver, launches: Sequence[Launch], /) -> None: ...
+    def run(self, buffers: Sequence[int], stream: int, /) -> None: ...

@@ -1,0 +1,1 @@
+"""Everything between a recognised op and a running kernel."""

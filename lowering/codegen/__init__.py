@@ -1,0 +1,1 @@
+"""The C++ text that turns a kernel file into one kernel."""

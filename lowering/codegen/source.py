@@ -1,0 +1,67 @@
+"""A kernel's source: its named constants, its file, and a check of its parameters' layout."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+_TYPES = {
+    torch.float32: "float",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int32: "int",
+    torch.int64: "Index",
+}
+
+
+@dataclass(frozen=True)
+class Enumerator:
+    enum: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    arguments: tuple[torch.dtype | bool, ...]
+
+
+@dataclass(frozen=True)
+class Header:
+    path: str
+
+
+Constant = bool | int | torch.dtype | Enumerator | Template | Header
+
+
+def kernel_source(name: str, constants: Mapping[str, Constant], fields: Iterable[str]) -> str:
+    """`fields` are the members of the kernel's `Params`, in the order that the launcher packs."""
+    fields = list(fields)
+    return "\n".join(
+        [
+            '#include "portable/common.h"',
+            *(_definition(key, constant) for key, constant in constants.items()),
+            f'#include "{name}.cu"',
+            f"static_assert(sizeof(Params) == {8 * len(fields)});",
+            *(f"FK_ASSERT_OFFSET({field}, {8 * i});" for i, field in enumerate(fields)),
+            "",
+        ]
+    )
+
+
+def _definition(name: str, constant: Constant) -> str:
+    if isinstance(constant, Header):
+        return f'#define {name} "{constant.path}"'
+    is_type = isinstance(constant, torch.dtype | Template)
+    return f"{'using' if is_type else 'constexpr auto'} {name} = {_text(constant)};"
+
+
+def _text(constant: Constant) -> str:
+    match constant:
+        case torch.dtype():
+            return _TYPES[constant]
+        case Template(name, arguments):
+            return f"{name}<{', '.join(map(_text, arguments))}>"
+        case Enumerator(enum, name):
+            return f"{enum}::{name}"
+    return str(constant).lower()

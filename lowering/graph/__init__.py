@@ -1,0 +1,1 @@
+"""Facts about FX graphs that the rules and the passes both need."""

@@ -1,0 +1,136 @@
+"""What nodes do besides giving a result. A Dynamo graph records that only in their order."""
+
+import operator
+from collections.abc import Iterable, Sequence
+
+import networkx as nx
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from fusedk.lowering.graph.nodes import (
+    SYMBOLIC,
+    aten,
+    is_tensor,
+    is_view,
+    named_arguments,
+    storages,
+    value_of,
+)
+
+# Stands for the random generator and all else that an unknown call may change.
+_WORLD = -1
+_FACTORIES = {
+    torch.arange,
+    torch.empty,
+    torch.full,
+    torch.ones,
+    torch.scalar_tensor,
+    torch.tensor,
+    torch.zeros,
+    torch.empty_like,
+    torch.full_like,
+    torch.ones_like,
+    torch.zeros_like,
+    "new_empty",
+    "new_full",
+    "new_ones",
+    "new_zeros",
+}
+# These update running statistics, though their schemas do not say so.
+_UNDECLARED_WRITERS = {aten.batch_norm, aten.native_batch_norm, aten.instance_norm}
+
+
+def is_arithmetic(node: fx.Node) -> bool:
+    """Whether the node only works out a size or another number."""
+    if node.target == "size":
+        return True
+    stock = getattr(node.target, "__module__", None) in ("_operator", "math", "torch")
+    number = isinstance(value_of(node), (*SYMBOLIC, int, float))
+    return stock and not any(map(is_tensor, node.all_input_nodes)) and (number or _picks(node))
+
+
+def _picks(node: fx.Node) -> bool:
+    """Whether the node takes an item out of a tuple."""
+    return node.target is operator.getitem and not isinstance(value_of(node.args[0]), Tensor)
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether the node can be dropped when nothing uses its result."""
+    return node.op.startswith("call") and not writes(node) and not is_barrier(node)
+
+
+def is_barrier(node: fx.Node) -> bool:
+    """Whether nothing may move across the node: it may switch grad mode, autocast or the like."""
+    if node.op in ("placeholder", "get_attr") or is_arithmetic(node) or node.target == "item":
+        return False
+    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        return False
+    gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(value_of(node)))
+    return node.op in ("call_module", "output") or not gives_tensors
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether an op draws random numbers. Dropout that is switched off does not."""
+    assert isinstance(node.target, OpOverload)
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    arguments = named_arguments(node)
+    if node.target is aten.dropout.default:
+        return bool(arguments["train"]) and arguments["p"] != 0
+    return bool(arguments.get("dropout_p") != 0)
+
+
+def writes(node: fx.Node) -> set[int]:
+    """The storages that the node may change. An unknown call may change all that it is given."""
+    target = node.target
+    if isinstance(target, OpOverload) and target.overloadpacket not in _UNDECLARED_WRITERS:
+        changed = {_WORLD} if is_random(node) else set()
+        if target._schema.is_mutable:
+            arguments = named_arguments(node)
+            for parameter in target._schema.arguments:
+                if parameter.is_write and arguments[parameter.name] is not None:
+                    changed |= storages(tree_leaves(arguments[parameter.name]))
+        return changed
+    harmless = (target in _FACTORIES and "out" not in node.kwargs) or target == "item"
+    if harmless or not node.op.startswith("call") or is_arithmetic(node) or _picks(node):
+        return set()
+    return {_WORLD} | storages(node.all_input_nodes)
+
+
+def reads(node: fx.Node) -> set[int]:
+    """The storages whose contents the node may depend on."""
+    return set() if is_view(node) or is_arithmetic(node) else storages(node.all_input_nodes)
+
+
+def all_writes(nodes: Iterable[fx.Node]) -> set[int]:
+    return {storage for node in nodes for storage in writes(node)}
+
+
+def dependencies(nodes: Sequence[fx.Node]) -> "nx.DiGraph[fx.Node]":
+    """An edge to each node from those that must run before it, barriers aside."""
+    order: nx.DiGraph[fx.Node] = nx.DiGraph()
+    writer: dict[int, fx.Node] = {}
+    readers: dict[int, list[fx.Node]] = {}
+    for node in nodes:
+        read, written = reads(node), writes(node)
+        earlier = [*node.all_input_nodes, *(writer[s] for s in read | written if s in writer)]
+        for storage in written:
+            earlier += readers.pop(storage, [])
+            writer[storage] = node
+        for storage in read - written:
+            readers.setdefault(storage, []).append(node)
+        order.add_node(node)
+        order.add_edges_from((before, node) for before in earlier)
+    return order
+
+
+def erase_unused(nodes: Iterable[fx.Node]) -> None:
+    """Erase those of the nodes that are pure and unused, and then their inputs likewise."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if not node._erased and not node.users and is_pure(node):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

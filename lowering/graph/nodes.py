@@ -1,0 +1,114 @@
+"""Reading single nodes of a Dynamo graph."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+VALUE = "example_value"
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# Ops whose result is fixed by the shape, strides and offset of their first operand.
+_VIEWS = {
+    aten.alias.default,
+    aten.chunk.default,
+    aten.expand.default,
+    aten.flatten.using_ints,
+    aten.mT.default,
+    aten.narrow.default,
+    aten.numpy_T.default,
+    aten.permute.default,
+    aten.reshape.default,
+    aten.select.int,
+    aten.slice.Tensor,
+    aten.split.Tensor,
+    aten.split_with_sizes.default,
+    aten.squeeze.dim,
+    aten.t.default,
+    aten.transpose.int,
+    aten.unbind.int,
+    aten.unflatten.int,
+    aten.unsqueeze.default,
+    aten.view.default,
+    operator.getitem,
+}
+
+
+def value_of(argument: Any) -> Any:
+    """The argument with each node replaced by its example value."""
+    if isinstance(argument, fx.Node):
+        return argument.meta.get(VALUE)
+    if isinstance(argument, dict):
+        return {name: value_of(item) for name, item in argument.items()}
+    if isinstance(argument, list | tuple):
+        return [value_of(item) for item in argument]
+    return argument
+
+
+def is_tensor(argument: Any) -> bool:
+    """Whether the argument is a node that gives an ordinary strided tensor."""
+    value = value_of(argument)
+    plain = isinstance(argument, fx.Node) and type(value) is FakeTensor
+    return plain and value.layout == torch.strided
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A key that a tensor shares with its views."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def storages(nodes: Iterable[fx.Node]) -> set[int]:
+    """The memory behind these nodes' results. All tensors with none to inspect count as one."""
+    return {
+        storage_of(x) if type(x) is FakeTensor and x.layout == torch.strided else 0
+        for node in nodes
+        for x in tree_leaves(value_of(node))
+        if isinstance(x, Tensor)
+    }
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node only looks at its first operand's memory in another way."""
+    if node.op != "call_function" or node.target not in _VIEWS:
+        return False
+    source = node.args[0]
+    assert isinstance(source, fx.Node)
+    if node.target is operator.getitem:
+        return not is_tensor(source) and is_view(source)
+    return storages([node]) == storages([source])  # A reshape may have to copy.
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that `node` is a view of, or itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of a call of an op, by the names in its schema, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        parameter.name: node.args[index]
+        if index < len(node.args)
+        else node.kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(node.target._schema.arguments)
+    }
+
+
+def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    """The nodes after `first` and before `last`."""
+    while first is not last and (first := first.next) is not last:
+        yield first
+
+
+def graphs_in(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """The module, and the bodies of its checkpoints, conditionals and loops."""
+    return [child for child in module.modules() if isinstance(child, fx.GraphModule)]

@@ -1,0 +1,177 @@
+"""Programs: a stretch of ops and views, written as text so that torch's caches can hold it."""
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fusedk.lowering.kernels.executable import Executable
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
+from fusedk.lowering.kernels.planner import plan
+from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.ops.definition import OPS, Op
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
+
+_PLANS_KEPT = 256
+
+# A tensor's shape, strides, dtype, and its address modulo the widest vector.
+Signature = tuple[Sequence[int], Sequence[int], torch.dtype, int]
+
+
+@dataclass(frozen=True)
+class Value:
+    """Values are numbered: the program's tensors, its sizes, then one for each call."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Instruction:
+    target: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+def stand_in(signature: Signature) -> Tensor:
+    """A tensor to plan with."""
+    shape, strides, dtype, misalignment = signature
+    offset = misalignment // dtype.itemsize
+    extent = offset + 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if n)
+    return torch.empty(extent, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+
+
+def traced_signature(x: Tensor) -> Signature:
+    """The signature that a tensor being traced has in the example."""
+    sizes = [example_size(n) for n in (*x.shape, *x.stride(), x.storage_offset())]
+    known = [size for size in sizes if size is not None]
+    if len(known) < len(sizes):
+        raise Unsupported("a size depends on the data")
+    return known[: x.ndim], known[x.ndim : -1], x.dtype, known[-1] * x.element_size() % VECTOR_BYTES
+
+
+class Program:
+    """Calls that read and write the given tensors, and store the values `outputs` in others."""
+
+    def __init__(
+        self, instructions: Sequence[Instruction], outputs: Sequence[int], policy: Policy
+    ) -> None:
+        self.instructions, self.outputs, self.policy = instructions, outputs, policy
+        self._prepare = lru_cache(_PLANS_KEPT)(self._prepare_anew)
+
+    def text(self) -> str:
+        calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]
+        return json.dumps(
+            [calls, self.outputs, self.policy], default=_encode, separators=(",", ":")
+        )
+
+    @staticmethod
+    @lru_cache(4096)
+    def parse(text: str) -> "Program":
+        calls, outputs, policy = json.loads(text, object_hook=_decode)
+        return Program(
+            [Instruction(_target(name), *rest) for name, *rest in calls], outputs, policy
+        )
+
+    def plan(
+        self,
+        tensors: Sequence[Tensor],
+        sizes: Sequence[int],
+        outputs: Sequence[Tensor],
+        device: Device,
+    ) -> tuple[list[Step], list[Launch]]:
+        """The steps, and the launches that do them, for stand-ins of the tensors and outputs."""
+        steps: list[Step] = []
+        given = dict(zip(self.outputs, outputs, strict=True))
+
+        def note(op: Op[..., Any], arguments: dict[str, Any], index: int) -> Any:
+            steps.append(
+                Step(op, arguments, given[index] if index in given else op.layout(arguments))
+            )
+            return steps[-1].result
+
+        self._evaluate([*tensors, *sizes], note)
+        return steps, plan(steps, outputs, device, self.policy)
+
+    def launch(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    ) -> bool:
+        """Run on fusedk's kernels, or return False and do nothing."""
+        buffers = [*tensors, *outputs]
+        addresses = [x.data_ptr() for x in buffers]
+        signatures = tuple(
+            (x.shape, x.stride(), x.dtype, address % VECTOR_BYTES)
+            for x, address in zip(buffers, addresses, strict=True)
+        )
+        device = buffers[0].device
+        executable = self._prepare(signatures, tuple(sizes), device)
+        if executable:
+            executable.run(addresses, device)
+        return executable is not None
+
+    def run(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    ) -> None:
+        if not self.launch(tensors, sizes, outputs):
+            # These sizes are not the ones it was compiled for, so each op chooses for itself.
+            values = self._evaluate(
+                [*tensors, *sizes], lambda op, given, _: op.execute(given, self.policy)
+            )
+            for index, output in zip(self.outputs, outputs, strict=True):
+                output.copy_(values[index])
+
+    def _prepare_anew(
+        self, signatures: tuple[Signature, ...], sizes: tuple[int, ...], device: torch.device
+    ) -> Executable | None:
+        # Planning is no business of the caller's modes, such as a default device or a profiler.
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            buffers = list(map(stand_in, signatures))
+            inputs = len(buffers) - len(self.outputs)
+            try:
+                runtime = runtime_for(device)
+                _, launches = self.plan(buffers[:inputs], sizes, buffers[inputs:], runtime.device)
+            except Unsupported:
+                return None
+            return Executable(launches, buffers, runtime)
+
+    def _evaluate(
+        self, values: list[Any], apply: Callable[[Op[..., Any], dict[str, Any], int], Any]
+    ) -> list[Any]:
+        def resolve(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return [resolve(member) for member in item]
+            return values[item.index] if isinstance(item, Value) else item
+
+        for call in self.instructions:
+            args = resolve(call.args)
+            kwargs = {name: resolve(item) for name, item in call.kwargs.items()}
+            if op := OPS.get(call.target):
+                values.append(apply(op, op.bind(*args, **kwargs), len(values)))
+            else:
+                values.append(call.target(*args, **kwargs))
+        return values
+
+
+def _name(target: Any) -> str:
+    return "getitem" if target is operator.getitem else str(target)
+
+
+def _target(name: str) -> Any:
+    return operator.getitem if name == "getitem" else reduce(getattr, name.split("."), torch.ops)
+
+
+def _encode(item: Any) -> dict[str, Any]:
+    return {"$": item.index if isinstance(item, Value) else str(item).removeprefix("torch.")}
+
+
+def _decode(item: dict[str, Any]) -> Any:
+    if "$" not in item:
+        return item
+    return Value(item["$"]) if isinstance(item["$"], int) else getattr(torch, item["$"])

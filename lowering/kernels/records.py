@@ -1,0 +1,96 @@
+"""The data that planning takes and gives.
+
+Planning sees tensors on the `meta` device. Their storages stand for buffers, and their offsets
+keep the real alignment, so a plan names no address and needs no GPU.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from fusedk.lowering.codegen.source import Constant, kernel_source
+from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.ops.definition import Op
+from fusedk.lowering.runtime.platform import Unsupported
+
+
+def supported(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+@dataclass(eq=False)
+class Step:
+    """One call of an op."""
+
+    op: Op[..., Any]
+    arguments: dict[str, Any]
+    result: Any
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    @cached_property
+    def operands(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
+
+    @cached_property
+    def reads(self) -> set[int]:
+        return set(map(storage_of, self.operands.values()))
+
+    @cached_property
+    def writes(self) -> set[int]:
+        written = [self.result, *(self[name] for name in self.op.writes)]
+        return {storage_of(x) for x in written if x is not None}
+
+    def conflicts_with(self, other: "Step") -> bool:
+        return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
+
+
+Field = Tensor | int | float | None
+
+
+@dataclass(eq=False)
+class Launch:
+    """One kernel launch. `params` mirrors the kernel's `Params`, with tensors for its pointers."""
+
+    kernel: str
+    constants: dict[str, Constant]
+    params: dict[str, Any]
+    blocks: int
+    threads: int
+    block_groups: int = 1
+    cluster: int = 1
+    # What the kernel reads before it waits for earlier kernels.
+    early: Sequence[Tensor | None] = ()
+    steps: Sequence[Step] = field(default=())
+    chained: bool = False
+
+    def __post_init__(self) -> None:
+        supported(self.blocks < 2**31 and self.block_groups < 2**16, "the tensors are too large")
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        return dict(_flattened("", self.params))
+
+    @cached_property
+    def source(self) -> str:
+        return kernel_source(self.kernel, self.constants, self.fields)
+
+    @property
+    def entry(self) -> str:
+        return self.kernel.rpartition("/")[2]
+
+
+def _flattened(path: str, item: Any) -> Iterator[tuple[str, Field]]:
+    if isinstance(item, dict):
+        for name, member in item.items():
+            yield from _flattened(f"{path}.{name}" if path else name, member)
+    elif isinstance(item, list):
+        for index, member in enumerate(item):
+            yield from _flattened(f"{path}[{index}]", member)
+    else:
+        yield path, item

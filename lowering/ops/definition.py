@@ -1,0 +1,146 @@
+"""How a plain-PyTorch reference becomes an op under `torch.ops.fusedk`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from fusedk.lowering.ops.checks import ArgumentError, expect
+from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
+from fusedk.lowering.ops.shapes import with_strides
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Arguments = dict[str, Any]
+
+LIBRARY = torch.library.Library("fusedk", "FRAGMENT")
+OPS: dict[object, "Op[..., Any]"] = {}  # By their overloads, as they stand in a graph.
+
+
+class Op(Generic[P, R]):
+    """One operation, defined by its reference.
+
+    `fusedk::name` is opaque to a compiler and runs our kernel where there is one.
+    `fusedk::name.own`, and the like for the other policies, ignore FUSEDK_KERNELS.
+    `fusedk::name.inline` has the same meaning, and dissolves into stock PyTorch ops when traced.
+    """
+
+    def __init__(
+        self, reference: Callable[P, R], layout: Callable[..., Any], writes: Sequence[str]
+    ) -> None:
+        self.name = reference.__name__
+        self.reference = reference
+        self.writes = tuple(writes)
+        self.__doc__ = reference.__doc__
+        self.__signature__ = inspect.signature(reference)
+        self._layout = layout
+        # Set by the kernels package: a quicker spelling in stock ops, and our own kernels.
+        self.vendor: Callable[..., Any] = reference
+        self.execute: Callable[[Arguments, Policy], Any] = lambda given, _: self.fallback(given)
+
+        self._schema = torch.library.infer_schema(reference, mutates_args=self.writes)
+        self.opaque = self._define_opaque("default", default_policy)
+        self.with_policy = {
+            name: self._define_opaque(name, partial(str, name)) for name in POLICIES
+        }
+        LIBRARY.define(f"{self.name}.inline{self._schema}")
+        LIBRARY.impl(
+            f"{self.name}.inline",
+            lambda *args: self.fallback(self.bind(*args)),
+            "CompositeImplicitAutograd",
+        )
+        self.inline = self._overload("inline")
+        OPS.update(dict.fromkeys([self.opaque, *self.with_policy.values()], self))
+
+    def _overload(self, name: str) -> "OpOverload[..., Any]":
+        return getattr(getattr(torch.ops.fusedk, self.name), name)  # type: ignore[no-any-return]
+
+    def _define_opaque(self, overload: str, policy: Callable[[], Any]) -> "OpOverload[..., Any]":
+        definition = torch.library.custom_op(
+            f"fusedk::{self.name}.{overload}".removesuffix(".default"),
+            lambda *args: self.execute(self.bind(*args), policy()),
+            mutates_args=self.writes,
+            schema=self._schema,
+        )
+        definition.register_fake(lambda *args: self.layout(self.bind(*args)))
+        if not self.writes:
+            definition.register_autograd(self._gradients, setup_context=_save_arguments)
+        return self._overload(overload)
+
+    def __repr__(self) -> str:
+        return f"fusedk.ops.{self.name}"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.opaque(*args, **kwargs)
+        return result
+
+    def bind(self, *args: Any, **kwargs: Any) -> Arguments:
+        """Every argument by name, defaults included."""
+        bound = self.__signature__.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def layout(self, arguments: Arguments) -> Any:
+        """Check the arguments and return an empty result. Every implementation has its strides."""
+        try:
+            _check_one_device(arguments)
+            return self._layout(**arguments)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.name}: {error}") from None
+
+    def fallback(self, arguments: Arguments) -> Any:
+        """Compute the result with stock PyTorch ops."""
+        wanted = self.layout(arguments)
+        with torch._C._DisableAutocast():  # The op's dtypes follow from its arguments alone.
+            result = self.vendor(**arguments)
+        return None if wanted is None else with_strides(result, wanted)
+
+    def _gradients(self, context: Any, gradient: Tensor) -> tuple[Any, ...]:
+        """Differentiate the reference, recomputing it."""
+        saved = iter(context.saved_tensors)
+        leaves = [next(saved) if leaf is _SAVED else leaf for leaf in context.leaves]
+        wanted = [i for i, needed in enumerate(context.needed) if needed]
+        with torch.enable_grad():
+            for i in wanted:
+                leaves[i] = leaves[i].view_as(leaves[i])  # One tensor may be two arguments.
+            result = self.fallback(self.bind(*tree_unflatten(leaves, context.structure)))
+        found = torch.autograd.grad(
+            result, [leaves[i] for i in wanted], gradient, create_graph=torch.is_grad_enabled()
+        )
+        by_leaf = dict(zip(wanted, found, strict=True))
+        gradients = tree_unflatten([by_leaf.get(i) for i in range(len(leaves))], context.structure)
+        return tuple(gradients[: len(context.needs_input_grad)])
+
+
+_SAVED = object()
+
+
+def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    leaves, ctx.structure = tree_flatten(tuple(inputs))
+    ctx.leaves = [_SAVED if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    ctx.needed = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
+    ctx.save_for_backward(*(leaf for leaf in leaves if isinstance(leaf, Tensor)))
+
+
+def _check_one_device(arguments: Arguments) -> None:
+    first = None
+    for name, argument in arguments.items():
+        for tensor in tree_leaves(argument) if isinstance(argument, list) else (argument,):
+            if isinstance(tensor, Tensor):
+                first = first or (name, tensor.device)
+                expect(
+                    tensor.device == first[1],
+                    f"{name} is on {tensor.device}, but {first[0]} is on {first[1]}",
+                )
+
+
+def op(
+    layout: Callable[..., Any], writes: Sequence[str] = ()
+) -> Callable[[Callable[P, R]], Op[P, R]]:
+    """Define an op. `layout` takes the same arguments, checks them and returns an empty result."""
+    return lambda reference: Op(reference, layout, writes)

@@ -1,0 +1,81 @@
+"""Products of activations with a weight matrix, and what follows them element by element."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedk.lowering.ops.checks import expect_choice, expect_rows, expect_tensor
+from fusedk.lowering.ops.definition import op
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_sigmoid": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def _product_shape(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> list[Any]:
+    expect_rows("x", x)
+    expect_tensor(f"{prefix}weight", weight, ["outputs", x.shape[-1]], [x.dtype])
+    expect_tensor(f"{prefix}bias", bias, weight.shape[:1], [x.dtype])
+    return [*x.shape[:-1], weight.shape[0]]
+
+
+def _linear_layout(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
+) -> Tensor:
+    shape = _product_shape(x, weight, bias)
+    expect_choice("activation", activation, ACTIVATIONS)
+    expect_tensor("residual", residual, shape, [x.dtype])
+    return x.new_empty(shape)
+
+
+@op(_linear_layout)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual`."""
+    y = ACTIVATIONS[activation](F.linear(x, weight, bias))
+    return y if residual is None else residual + y
+
+
+def _gated_layout(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    shape = _product_shape(x, gate_weight, gate_bias, "gate_")
+    expect_tensor("up_weight", up_weight, gate_weight.shape, [x.dtype])
+    expect_tensor("up_bias", up_bias, shape[-1:], [x.dtype])
+    expect_choice("activation", activation, ACTIVATIONS)
+    return x.new_empty(shape)
+
+
+@op(_gated_layout)
+def gated_linear(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: str = "silu",
+) -> Tensor:
+    """`activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`."""
+    gate = linear.reference(x, gate_weight, gate_bias, activation)
+    return gate * linear.reference(x, up_weight, up_bias)

@@ -1,0 +1,93 @@
+"""Softmax attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.ops.checks import expect, expect_broadcasts, expect_dtype, expect_tensor
+from fusedk.lowering.ops.definition import op
+
+
+def _layout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    soft_cap: float | None,
+    **_: Any,
+) -> Tensor:
+    expect_tensor("query", query, ["batch", "heads", "queries", "width"])
+    batch, heads, queries, width = query.shape
+    expect(width > 0, "query has no channels")
+    expect_tensor("key", key, [batch, "heads", "keys", width], [query.dtype])
+    expect_tensor("value", value, [*key.shape[:3], "width"], [query.dtype])
+    expect(
+        key.shape[1] > 0 and heads % key.shape[1] == 0,
+        f"key has {key.shape[1]} heads, which does not divide the {heads} of query",
+    )
+    scores = [batch, heads, queries, key.shape[2]]
+    if mask is not None:
+        expect_dtype("mask", mask.dtype, [torch.bool])
+        expect_broadcasts("mask", mask, scores)
+    if bias is not None:
+        expect_dtype("bias", bias.dtype)
+        expect_broadcasts("bias", bias, scores)
+    expect_tensor("sinks", sinks, [heads])
+    expect(soft_cap is None or soft_cap > 0, f"soft_cap is {soft_cap}, expected more than 0")
+    # Heads inside tokens, as the output projection wants them.
+    return query.new_empty(batch, queries, heads, value.shape[3]).transpose(1, 2)
+
+
+def visible_keys(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
+    """`mask` and `causal` as one mask."""
+    if not causal:
+        return mask
+    earlier = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+    return earlier if mask is None else mask & earlier
+
+
+@op(_layout)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    masked_score: float | None = None,
+    nan_if_empty: bool = False,
+    round_scores: bool = False,
+) -> Tensor:
+    """`softmax(cap(scale · query @ key.mT) + bias) @ value`, over the keys that `mask` keeps.
+
+    A hidden key has the score `masked_score`, or -inf. A row of -inf gives zeros, or NaN with
+    `nan_if_empty`. `sinks` holds one more score for each head, with no value. `round_scores`
+    lets scores be held in the dtype of `query`, as written-out attention holds them.
+    """
+    batch, heads, queries, width = query.shape
+    groups, keys = key.shape[1:3]
+    # A group's heads become rows of one product, so keys and values are not repeated.
+    rows = (batch, groups, heads // groups * queries)
+    dtype = query.dtype if round_scores else torch.float32
+    scores = query.reshape(*rows, width).to(dtype) @ key.to(dtype).mT
+    scores = scores.reshape(batch, heads, queries, keys)
+    scores = scores * (1 / math.sqrt(width) if scale is None else scale)
+    if soft_cap is not None:
+        scores = torch.tanh(scores / soft_cap) * soft_cap
+    if bias is not None:
+        scores = scores + bias
+    scores = scores.float()
+    if (visible := visible_keys(query, key, mask, causal)) is not None:
+        scores = torch.where(visible, scores, -math.inf if masked_score is None else masked_score)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.float()[:, None, None].expand(batch, -1, queries, 1)), -1)
+    weights = scores.softmax(-1) if nan_if_empty else torch.ops.aten._safe_softmax(scores, -1)
+    result: Tensor = weights[..., :keys].to(value.dtype).reshape(*rows, keys) @ value
+    return result.reshape(batch, heads, queries, value.shape[3])

@@ -1,0 +1,17 @@
+"""Choosing how each op runs, and joining those that run on fusedk's kernels into launch lists."""
+
+from torch import fx
+
+from fusedk.lowering.graph.nodes import graphs_in
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.join import join
+from fusedk.lowering.passes.select import select
+
+
+def lower(module: fx.GraphModule, policy: Policy) -> None:
+    """Make every op in the module runnable, and note in its sites what became of it."""
+    for body in graphs_in(module):
+        select(body.graph, policy)
+        if body is module:  # The bodies of higher-order ops must stay free of writes.
+            join(body.graph, policy)
+        body.recompile()

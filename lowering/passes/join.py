@@ -1,0 +1,109 @@
+"""Replacing each stretch of ops with one call of `fusedk::run`."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusedk.lowering.graph.effects import erase_unused
+from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
+from fusedk.lowering.graph.sizes import Inexpressible, Sizes
+from fusedk.lowering.kernels.dispatch import RUN
+from fusedk.lowering.kernels.planner import CONTESTED
+from fusedk.lowering.kernels.program import Instruction, Program, Value
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_kernel
+from fusedk.lowering.passes.stretches import Stretch, find_stretches
+from fusedk.lowering.runtime.platform import Unsupported
+
+
+def join(graph: fx.Graph, policy: Policy) -> None:
+    sizes = Sizes(graph)
+    for stretch in find_stretches(graph):
+        if policy == "auto" and not any(OPS[node.target] in CONTESTED for node in stretch.ops):
+            for node in stretch.ops:
+                dissolve(
+                    node, "away from fusedk's products and attention, Inductor fuses it better"
+                )
+            continue
+        try:
+            _replace(stretch, policy, sizes)
+        except (Inexpressible, Unsupported):
+            continue  # A size depends on the data. The ops run one by one.
+
+
+def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
+    last = stretch.ops[-1]
+    graph = last.graph
+    body, inputs = _body_and_inputs(stretch.ops)
+    tensors = [node for node in inputs if is_tensor(node)]
+    writes = [node for node in tensors if storages([node]) & stretch.written]
+    reads = [node for node in tensors if not storages([node]) & stretch.written]
+    numbers = [node for node in inputs if not is_tensor(node)]
+    wanted = [node for node in stretch.ops if _is_used_outside(node, stretch)]
+
+    values = {node: Value(i) for i, node in enumerate([*reads, *writes, *numbers, *body])}
+    calls = [_instruction(node, values) for node in body]
+    program = Program(calls, [values[node].index for node in wanted], policy)
+    examples = (
+        [in_example(value_of(n)) for n in nodes] for nodes in (reads + writes, numbers, wanted)
+    )
+    steps, launches = program.plan(*examples, device_of(last))  # type: ignore[call-arg, arg-type]
+
+    with graph.inserting_before(last):
+        outputs = [_allocation(node, sizes) for node in wanted]
+        run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
+    kernels = {step: launch.kernel for launch in reversed(launches) for step in launch.steps}
+    for node, step in zip(stretch.ops, steps, strict=True):
+        note_kernel(node, kernels[step])
+    for node in reversed([node for node in stretch.waiting if node < last]):
+        last.append(node)
+    for node, output in zip(wanted, outputs, strict=True):
+        node.replace_all_uses_with(output)
+    for node in sorted({*stretch.members, *body}, reverse=True):
+        if not node.users and (node in stretch.ops or is_view(node)):
+            graph.erase_node(node)
+    erase_unused(run.all_input_nodes)
+
+
+def _body_and_inputs(ops: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The ops with the views that lead to them, in order, and what those start from."""
+    inside = set(ops)
+    body: dict[fx.Node, None] = {}
+    inputs: dict[fx.Node, None] = {}
+
+    def visit(node: fx.Node) -> None:
+        if node not in inside and not is_view(node):
+            inputs[node] = None
+        elif node not in body:
+            for operand in node.all_input_nodes:
+                visit(operand)
+            body[node] = None
+
+    for node in ops:
+        visit(node)
+    return list(body), list(inputs)
+
+
+def _is_used_outside(node: fx.Node, stretch: Stretch) -> bool:
+    return any(
+        user.target not in OPS and _is_used_outside(user, stretch)
+        if user in stretch.members
+        else True
+        for user in node.users
+    )
+
+
+def _instruction(node: fx.Node, values: dict[fx.Node, Value]) -> Instruction:
+    arguments: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[arg-type]
+    return Instruction(node.target, *arguments)
+
+
+def _allocation(node: fx.Node, sizes: Sizes) -> fx.Node:
+    value: torch.Tensor = value_of(node)
+    layout = tuple([sizes.node_for(n) for n in part] for part in (value.shape, value.stride()))
+    options = {"dtype": value.dtype, "device": value.device}
+    empty = node.graph.call_function(aten.empty_strided.default, layout, options)
+    empty.meta[VALUE] = value
+    return empty

@@ -1,0 +1,72 @@
+"""For each op: fusedk's kernel, or stock ops that the vendor's libraries and Inductor then run."""
+
+from typing import Any
+
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fusedk.lowering.graph.nodes import SYMBOLIC, named_arguments, value_of
+from fusedk.lowering.graph.sites import fused_sites
+from fusedk.lowering.kernels.planner import plan
+from fusedk.lowering.kernels.program import stand_in, traced_signature
+from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
+
+
+def select(graph: fx.Graph, policy: Policy) -> None:
+    for node in graph.nodes:
+        if op := OPS.get(node.target):
+            for site in fused_sites(node):
+                site.op = op.name
+            try:
+                kernel = _kernel_for(node, policy)
+            except Unsupported as reason:
+                dissolve(node, str(reason))
+            else:
+                node.target = op.with_policy[policy]
+                note_kernel(node, kernel)
+
+
+def dissolve(node: fx.Node, reason: str) -> None:
+    """Let the op become stock ops: an opaque op that gains nothing only blocks Inductor's fusion."""
+    node.target = OPS[node.target].inline
+    for site in fused_sites(node):
+        site.kernel, site.reason = None, reason
+
+
+def note_kernel(node: fx.Node, kernel: str) -> None:
+    for site in fused_sites(node):
+        site.kernel = kernel
+
+
+def needs_gradient(node: fx.Node) -> bool:
+    return not OPS[node.target].writes and bool(value_of(node).requires_grad)
+
+
+def device_of(node: fx.Node) -> Device:
+    first = next(x for x in tree_leaves(value_of(node.args)) if isinstance(x, Tensor))
+    return runtime_for(first.device).device
+
+
+def in_example(value: Any) -> Any:
+    """What planning would be given for this traced value, if it were the example's."""
+    if isinstance(value, Tensor):
+        return stand_in(traced_signature(value))
+    size = example_size(value)
+    supported(size is not None, "a size depends on the data")
+    return size
+
+
+def _kernel_for(node: fx.Node, policy: Policy) -> str:
+    """Symbolic sizes are judged by the example's. Each new size is judged again when it is run."""
+    device, op = device_of(node), OPS[node.target]
+    if policy == "auto":
+        supported(not needs_gradient(node), "Inductor is faster where a gradient is needed")
+    arguments = tree_map_only((Tensor, *SYMBOLIC), in_example, value_of(named_arguments(node)))
+    step = Step(op, arguments, op.layout(arguments))
+    launches = plan([step], [] if step.result is None else [step.result], device, policy)
+    supported(launches, "its tensors are empty")
+    return launches[0].kernel

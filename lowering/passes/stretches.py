@@ -1,0 +1,83 @@
+"""Finding the stretches of ops that can run from one call, and moving other nodes out of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
+from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, value_of
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.passes.select import needs_gradient
+
+
+@dataclass
+class Stretch:
+    """Ops that run together in the place of the last, and the other nodes that must wait for them."""
+
+    key: Any
+    ops: list[fx.Node] = field(default_factory=list)
+    waiting: list[fx.Node] = field(default_factory=list)
+    members: set[fx.Node] = field(default_factory=set)  # The ops, and views of their results.
+    blocked: set[fx.Node] = field(default_factory=set)  # The waiting nodes that are not such views.
+    bases: dict[int, set[fx.Node]] = field(default_factory=dict)  # The operands, by storage.
+    written: set[int] = field(default_factory=set)
+
+
+def find_stretches(graph: fx.Graph) -> list[Stretch]:
+    order = dependencies(list(graph.nodes))
+    stretches: list[Stretch] = []
+    current = None
+    for node in graph.nodes:
+        earlier = set(order.predecessors(node))
+        if node.target in OPS and not needs_gradient(node):
+            key = _key(node)
+            if (
+                not current
+                or key != current.key
+                or earlier & current.blocked
+                or _aliases(node, current)
+            ):
+                stretches.append(current := Stretch(key))
+            _add_op(node, current)
+        elif is_barrier(node):
+            current = None
+        elif current and (earlier & current.members or earlier & current.blocked):
+            current.waiting.append(node)
+            is_member = is_view(node) and not earlier & current.blocked
+            (current.members if is_member else current.blocked).add(node)
+    return stretches
+
+
+def _key(node: fx.Node) -> Any:
+    """What a stretch's ops have in common.
+
+    A list is planned anew for each value of its symbolic sizes. So ops with other symbols get a
+    list of their own: a growing cache then replans one attention, not the whole model.
+    """
+    tensors = [value_of(n) for n in node.all_input_nodes if is_tensor(n)]
+    stream = node.meta.get("custom", {}).get("stream")
+    return tensors[0].device, stream, frozenset(free_symbols(tensors))
+
+
+def _operand_bases(node: fx.Node) -> list[tuple[int, fx.Node]]:
+    bases = [base_of(n) for n in node.all_input_nodes if is_tensor(n)]
+    return [(storage, base) for base in bases for storage in storages([base])]
+
+
+def _aliases(node: fx.Node, stretch: Stretch) -> bool:
+    """Whether memory that is written would enter by two inputs. Planning could not see that."""
+    written = stretch.written | writes(node)
+    return any(
+        storage in written and stretch.bases.get(storage, set()) - {base}
+        for storage, base in _operand_bases(node)
+    )
+
+
+def _add_op(node: fx.Node, stretch: Stretch) -> None:
+    stretch.ops.append(node)
+    stretch.members.add(node)
+    stretch.written |= writes(node)
+    for storage, base in _operand_bases(node):
+        stretch.bases.setdefault(storage, set()).add(base)

@@ -1,0 +1,94 @@
+"""CUDA: NVRTC compiles, and the driver loads. Both come with torch's CUDA build."""
+
+import importlib.util
+from functools import cache
+from typing import Any
+
+import torch
+
+from fusedk import _C
+from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_digest
+from fusedk.lowering.runtime.platform import RUNTIMES, Device, Unsupported
+
+
+def describe(capability: tuple[int, int], multiprocessors: int) -> Device:
+    hopper = capability >= (9, 0)
+    return Device(multiprocessors, tensor_cores=True, clusters=hopper, dependent_launch=hopper)
+
+
+def compile_kernel(source: str, architecture: str) -> bytes:
+    """The cubin for a target such as `sm_90a`. Needs no GPU."""
+    from cuda.bindings import nvrtc
+
+    flags = [f"--gpu-architecture={architecture}", "--std=c++17", "--pre-include=platform/cuda.h"]
+
+    def build() -> bytes:
+        options = [flag.encode() for flag in (*flags, f"-I{package_folder('fusedk.csrc')}")]
+        (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status:
+                log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+                _checked(nvrtc.nvrtcGetProgramLog(program, log))
+                raise RuntimeError(f"a fusedk kernel does not compile:\n{log[:-1].decode()}")
+            cubin = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
+            _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+            return bytes(cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    version = str(_checked(nvrtc.nvrtcVersion()))
+    return cached([source, sources_digest("fusedk.csrc"), version, *flags], build)
+
+
+class CudaRuntime:
+    def __init__(self, index: int) -> None:
+        from cuda.bindings import driver
+
+        self._index = index
+        properties = torch.cuda.get_device_properties(index)
+        capability = (properties.major, properties.minor)
+        self._architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+        self.device = describe(capability, properties.multi_processor_count)
+        handle = _checked(driver.cuDeviceGet(index))[0]
+        (self._context,) = _checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self.driver = _C.Driver("libcuda.so.1", int(self._context))
+        self._loaded: dict[str, int] = {}
+
+    def load(self, source: str, entry: str) -> int:
+        from cuda.bindings import driver
+
+        if source not in self._loaded:
+            cubin = compile_kernel(source, self._architecture)
+            _checked(driver.cuCtxPushCurrent(self._context))
+            try:
+                (module,) = _checked(driver.cuModuleLoadData(cubin))
+                (function,) = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+            finally:
+                driver.cuCtxPopCurrent()
+            self._loaded[source] = int(function)
+        return self._loaded[source]
+
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self._index).cuda_stream)
+
+
+@cache
+def _runtime(device: torch.device) -> CudaRuntime:
+    if torch.version.hip:
+        raise Unsupported("fusedk has no HIP kernels")
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unsupported("fusedk's CUDA kernels need compute capability 8.0 or later")
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        raise Unsupported("fusedk's CUDA kernels need the package cuda-bindings")
+    return CudaRuntime(device.index)
+
+
+def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The results of a call that returns its status first."""
+    if returned[0]:
+        raise RuntimeError(f"CUDA reported {returned[0].name} to fusedk")
+    return returned[1:]
+
+
+RUNTIMES["cuda"] = _runtime

@@ -1,0 +1,34 @@
+"""Finding fusedk's ops in a Dynamo graph. Nothing here knows of kernels or devices."""
+
+from torch import fx
+from torch._ops import HigherOrderOperator
+
+from fusedk.lowering.graph.nodes import graphs_in
+from fusedk.patterns.layout import drop_invisible_copies
+from fusedk.patterns.matcher import apply_rules
+from fusedk.patterns.normalise import normalise
+from fusedk.patterns.respell import respell
+from fusedk.patterns.rules import PHASES
+from fusedk.patterns.rules.cache import absorb_slot_counters
+
+# Inside vmap, grad or jvp a tensor carries more than its example value shows.
+_TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
+
+
+def rewrite(module: fx.GraphModule) -> None:
+    """Replace every pattern in the module, and in its bodies, with a fusedk op."""
+    graphs = [body.graph for body in graphs_in(module)]
+    if any(_is_transform(node) for graph in graphs for node in graph.nodes):
+        return
+    for graph in graphs:
+        respell(graph)
+        normalise(graph)
+        for rules in PHASES:
+            apply_rules(graph, rules)
+        absorb_slot_counters(graph)
+        drop_invisible_copies(graph)
+
+
+def _is_transform(node: fx.Node) -> bool:
+    module = getattr(node.target, "__module__", None) or ""
+    return module.startswith(_TRANSFORMS) and not isinstance(node.target, HigherOrderOperator)

@@ -1,0 +1,164 @@
+"""Applying rules to a graph. Every check that does not depend on the rule is made here."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, fx
+from torch._ops import OpOverload
+
+from fusedk.lowering.graph.effects import erase_unused, is_barrier, writes
+from fusedk.lowering.graph.nodes import (
+    VALUE,
+    aten,
+    between,
+    is_tensor,
+    is_view,
+    storage_of,
+    storages,
+    value_of,
+)
+from fusedk.lowering.graph.sites import fused_sites, missed_sites, set_fused_sites, site_at
+from fusedk.lowering.graph.sizes import Inexpressible, Sizes
+from fusedk.lowering.ops.checks import ArgumentError
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.ops.shapes import axis_order, same_shape, same_strides
+from fusedk.patterns.language import Match, Pattern, values_in
+from fusedk.patterns.layout import RELAYOUT
+from fusedk.patterns.recorder import emit, record
+
+
+class Miss(Exception):
+    """A match may not be rewritten. The message tells the model's author why."""
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Miss(reason)
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Pattern
+    build: Callable[..., Tensor | None]
+    site: str | None
+
+    @cached_property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.build).parameters)
+
+
+def rule(pattern: Pattern, site: str | None = None) -> Callable[[Callable[..., Any]], Rule]:
+    """Make a rule of a function from captures to their replacement, written in plain PyTorch.
+
+    The function runs on example values; `result` is that of the matched expression. `site` names
+    the pattern in the report: each rewrite counts as one site, and each refusal as a near miss.
+    """
+    return lambda build: Rule(pattern, build, site)
+
+
+def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
+    """Rewrite each node, from first to last, with the first rule that takes it."""
+    sizes = Sizes(graph)
+    by_root: dict[Any, list[Rule]] = {}
+    for each in rules:
+        assert each.pattern.roots, f"{each.build.__name__} does not start from a known op"
+        for target in each.pattern.roots:
+            by_root.setdefault(target, []).append(each)
+    pending = list(reversed(graph.nodes))
+    while pending:
+        root = pending.pop()
+        for each in () if root._erased else by_root.get(root.target, ()):
+            if (added := _apply(each, root, sizes)) is not None:
+                pending += reversed(added)
+                break
+
+
+def _apply(rule: Rule, root: fx.Node, sizes: Sizes) -> list[fx.Node] | None:
+    reason = None
+    for match in rule.pattern.match(root, Match()):
+        try:
+            return _rewrite(rule, root, match, sizes)
+        except (Miss, ArgumentError, Inexpressible) as refusal:
+            reason = reason or str(refusal)
+    if reason and rule.site:
+        missed_sites(root).setdefault(rule.site, site_at(root, rule.site, reason))
+    return None
+
+
+def _rewrite(rule: Rule, root: fx.Node, match: Match, sizes: Sizes) -> list[fx.Node]:
+    matched = sorted(match.nodes)
+    old = value_of(root)
+    operands: list[fx.Node] = []
+    captures = values_in({**match.captures, "result": root}, operands)
+    wanted = {name: item for name, item in captures.items() if name in rule.parameters}
+    is_write = isinstance(root.target, OpOverload) and root.target._schema.is_mutable
+    require(is_tensor(root), "the result is a tensor subclass")
+
+    def build() -> Any:
+        new = rule.build(**wanted)
+        return new if is_write else _conform(new, old)
+
+    _, calls = record(build, old.fake_mode)
+    _check_order(matched, root)
+    _check_users(match, root)
+    added = emit(calls, (node for node in operands if node is not root), root, sizes)
+    if not is_write:
+        _take_over(added, old)
+        root.replace_all_uses_with(added[-1])
+
+    inputs = root.all_input_nodes
+    sites = tuple(site for node in matched for site in fused_sites(node))
+    if op_node := next((node for node in reversed(added) if node.target in OPS), None):
+        set_fused_sites(op_node, (*sites, site_at(root, rule.site)) if rule.site else sites)
+    root.graph.erase_node(root)
+    erase_unused([*inputs, *added[:-1]])
+    return added
+
+
+def _conform(new: Tensor, old: Tensor) -> Tensor:
+    require(same_shape(new.shape, old.shape), "broadcasting makes the result larger than its input")
+    require(new.dtype == old.dtype, f"type promotion makes the result {old.dtype}")
+    if not same_strides(new, old):
+        new = RELAYOUT(new, axis_order(old))
+    require(same_strides(new, old), "the result has gaps in memory")
+    return new
+
+
+def _check_order(matched: list[fx.Node], root: fx.Node) -> None:
+    """The replacement stands where the root stood, so all that was matched moves down to there."""
+    touched = storages(n for node in matched[:-1] for n in (node, *node.all_input_nodes))
+    for node in between(matched[0], root):
+        require(not is_barrier(node), "grad mode, autocast or other state may change in its midst")
+        require(not writes(node) & touched, "one of its tensors may be written to in its midst")
+
+
+def _check_users(match: Match, root: fx.Node) -> None:
+    """What is used outside the match stays in the graph, and must be cheap."""
+    staying: set[fx.Node] = set()
+    for node in sorted(match.nodes - {root}, reverse=True):
+        if any(user in staying or user not in match.nodes for user in node.users):
+            cheap = node in match.shareable or is_view(node) or node.target is aten.to.dtype
+            require(cheap, f"the result of {_name(node)} is also used elsewhere")
+            staying.add(node)
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).split(".")[0]
+
+
+def _take_over(added: Iterable[fx.Node], old: Tensor) -> None:
+    """Give the new nodes the old result's storage, which later nodes' example values share."""
+    *earlier, last = added
+    memory = storage_of(value_of(last))
+    for node in filter(is_tensor, earlier):
+        value = value_of(node)
+        if storage_of(value) == memory:
+            with old.fake_mode:  # type: ignore[attr-defined]
+                value = old.detach().as_strided(value.shape, value.stride(), old.storage_offset())
+            node.meta[VALUE] = value
+        if node.target in OPS:
+            value.requires_grad_(old.requires_grad)
+    last.meta[VALUE] = old

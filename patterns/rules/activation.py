@@ -1,0 +1,64 @@
+"""Activations that are written out become the stock op; `activated` matches any of them."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedk.lowering.graph.nodes import aten
+from fusedk.patterns.language import Pattern, call, one_of, tensor
+from fusedk.patterns.matcher import rule
+from fusedk.patterns.spellings import product, require_floats, square
+
+x = tensor("x")
+_ROOT_2_OVER_PI, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _sigmoid(of: Pattern) -> Pattern:
+    return call(aten.sigmoid.default, of)
+
+
+def _half_of_product(a: Pattern, b: Pattern) -> Pattern:
+    return product(a, b, 0.5) | (a * b) / 2 | (a / 2) * b | a * (b / 2)
+
+
+_cubic = one_of(x**3 * _CUBIC, product(x, x, _CUBIC) * x, square(x) * x * _CUBIC)
+_tanh_argument = (x + _cubic) * _ROOT_2_OVER_PI | product(
+    x, product(x, x, _CUBIC) + 1, _ROOT_2_OVER_PI
+)
+
+
+@rule(_half_of_product(call(aten.tanh.default, _tanh_argument) + 1, x))
+def spell_tanh_gelu(x: Tensor) -> Tensor:
+    require_floats(x)
+    return F.gelu(x, approximate="tanh")
+
+
+@rule(_half_of_product(call(aten.erf.default, x / math.sqrt(2) | x * math.sqrt(0.5)) + 1, x))
+def spell_gelu(x: Tensor) -> Tensor:
+    require_floats(x)
+    return F.gelu(x)
+
+
+@rule(_sigmoid(x) * x)
+def spell_silu(x: Tensor) -> Tensor:
+    require_floats(x)
+    return F.silu(x)
+
+
+def activated(of: Pattern) -> Pattern:
+    """An activation of `of`. Captures the name that the ops know it by as `activation`."""
+    relu = call(aten.relu.default, of)
+    spellings = {
+        "relu": relu,
+        "silu": call(aten.silu.default, of),
+        "gelu": call(aten.gelu.default, of),
+        "gelu_tanh": call(aten.gelu.default, of, approximate="tanh"),
+        "gelu_sigmoid": _sigmoid(of.named("input") * 1.702) * tensor("input"),
+        "sigmoid": _sigmoid(of),
+        "tanh": call(aten.tanh.default, of),
+    }
+    return one_of(*(pattern.meaning("activation", name) for name, pattern in spellings.items()))
+
+
+RECOGNISE = (spell_tanh_gelu, spell_gelu, spell_silu)

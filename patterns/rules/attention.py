@@ -1,0 +1,312 @@
+"""Softmax attention, stock or written out, and the copies and scalings in front of it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusedk.lowering import ops
+from fusedk.lowering.graph.nodes import aten, named_arguments, value_of
+from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.patterns.equations import Labelled, parse
+from fusedk.patterns.language import (
+    ANYTHING,
+    PREVIOUS,
+    Call,
+    Pattern,
+    argument,
+    call,
+    chain,
+    number,
+    one_of,
+    tensor,
+)
+from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.scores import NEUTRAL_STEP, SCORE_STEP, Heads, Scores
+from fusedk.patterns.spellings import (
+    as_dtype,
+    as_shape,
+    channels,
+    is_last,
+    item,
+    joined_last,
+    require_floats,
+    reshaped,
+    specialised,
+    upcast,
+)
+
+query, key, value = tensor("query"), tensor("key"), tensor("value")
+
+
+def _swaps_last_axes(node: fx.Node) -> bool:
+    rank = value_of(node).ndim
+    arguments = named_arguments(node)
+    order = list(range(rank))
+    if "dims" in arguments:
+        return [axis % rank for axis in arguments["dims"]] == [*order[:-2], rank - 1, rank - 2]
+    return sorted(arguments[name] % rank for name in ("dim0", "dim1")) == order[-2:]
+
+
+def _transposed(x: Pattern) -> Pattern:
+    swap = call(aten.transpose.int, x, ANYTHING, ANYTHING) | call(aten.permute.default, x, ANYTHING)
+    return call(aten.mT.default, x) | swap.where(_swaps_last_axes)
+
+
+def _matmul(a: Pattern, b: Pattern) -> Pattern:
+    return one_of(*(call(op.default, a, b) for op in (aten.matmul, aten.bmm, aten.mm)))
+
+
+def _less_row_maximum(x: Pattern) -> Pattern:
+    """`x - max(x)`. The rule checks the axis."""
+    rows = tensor("shifted")
+    peak = item(call(aten.max.dim, rows, keep="peak"), 0) | call(
+        aten.amax.default, rows, keep="peak"
+    )
+    return x.named("shifted") - (call(aten.detach.default, peak) | peak)
+
+
+def _softmax(x: Pattern) -> Pattern:
+    powers = call(aten.exp.default, _less_row_maximum(x)).named("powers")
+    total = call(aten.sum.dim_IntList, tensor("powers"), dtype=None, keep="softmax")
+    return call(aten.softmax.int, _less_row_maximum(x) | x, keep="softmax") | powers / total
+
+
+_keys = _transposed(key) | tensor("transposed_key")
+_product = one_of(
+    _matmul(query, _keys),
+    call(aten.baddbmm.default, ANYTHING, query, _keys, keep="baddbmm"),
+    call(ops.einsum, argument("score_equation"), [query, key]),
+)
+_scores = chain("steps", _product.named("product"), SCORE_STEP)
+_sink_column = call(aten.expand.default, tensor("sinks"), ANYTHING).named("sink_column")
+_weights = chain(
+    "later_steps",
+    _softmax(_scores) | channels(_softmax(joined_last([_scores, _sink_column])), "kept"),
+    NEUTRAL_STEP | call(aten.dropout.default, PREVIOUS, keep="dropout"),
+).named("weights")
+_output_equation = argument("output_equation")
+
+
+@rule(
+    _matmul(_weights, value)
+    | call(ops.einsum, _output_equation, [_weights, value]).meaning("weights_first", True)
+    | call(ops.einsum, _output_equation, [value, _weights]).meaning("weights_first", False),
+    site="attention",
+)
+def recognise_written_out(
+    query: Tensor,
+    value: Tensor,
+    product: Tensor,
+    steps: list[dict[str, Any]],
+    softmax: Call,
+    later_steps: list[dict[str, Any]],
+    weights: Tensor,
+    result: Tensor,
+    key: Tensor | None = None,
+    transposed_key: Tensor | None = None,
+    baddbmm: Call | None = None,
+    peak: Call | None = None,
+    sinks: Tensor | None = None,
+    kept: Any = None,
+    score_equation: str | None = None,
+    output_equation: str | None = None,
+    weights_first: bool = True,
+) -> Tensor:
+    stages = [product, *(step["result"] for step in (*steps, *later_steps))]
+    require_floats(query, value, softmax.result, *stages)
+    for reduction in filter(None, (softmax, peak)):
+        axis, rows = reduction["dim"], reduction["self"]
+        require(is_last(axis, rows), f"softmax is over axis {axis}, not the last")
+        require(reduction.arguments.get("keepdim", True), "a reduction drops its axis")
+    for dropout in (step["dropout"] for step in later_steps if "dropout" in step):
+        require(not dropout["train"] or same(dropout["p"], 0), "dropout is active")
+    if key is None:
+        assert transposed_key is not None
+        require(transposed_key.ndim > 1, "the keys are a vector")
+        key = transposed_key.mT
+    if score_equation is not None:
+        query, key = _score_operands(score_equation, query, key)
+    restore = None
+    if output_equation is not None:
+        value, restore = _value_operand(output_equation, weights, value, weights_first)
+    require(min(query.ndim, value.ndim) > 1, "the queries or values are a vector")
+    require(_spans(weights, value), "the values have more heads or batches than the scores")
+
+    heads = Heads.of(stages)
+    scores = Scores(heads.operand(as_dtype(query, product.dtype), product), heads)
+    if baddbmm is not None:
+        scores.multiply(specialised(baddbmm["alpha"], query.shape[-1]))
+        if (beta := specialised(baddbmm["beta"])) != 0:
+            scores.add(baddbmm["self"] if beta == 1 else baddbmm["self"] * beta, product)
+    for step in steps:
+        scores.follow(step)
+    if sinks is not None:
+        per_head = product.ndim == 4 and same_shape(sinks.shape[-3:], [product.shape[1], 1, 1])
+        require(per_head and same(sinks.numel(), product.shape[1]), "the sinks are not one a head")
+        require(kept.are(0, product.shape[-1]), "the sink's column is not the one dropped")
+        sinks = sinks.reshape(-1)
+
+    grouped = all(x.ndim < 3 or same(x.shape[-3], 1) for x in (key, value))
+    key = heads.operand(as_dtype(key, product.dtype), product, grouped)
+    value = heads.operand(as_dtype(value, result.dtype), weights, grouped)
+    # Scores may be float32 beside 16-bit values; `absorb_upcasts` then takes these casts back.
+    dtype = product.dtype if product.dtype == value.dtype else torch.float32
+    output = ops.attention(
+        *(as_dtype(x, dtype) for x in (scores.query, key, value)),
+        mask=scores.mask,
+        bias=scores.bias,
+        sinks=sinks,
+        scale=scores.scale,
+        soft_cap=scores.cap,
+        masked_score=None if scores.fill == -math.inf else scores.fill,
+        nan_if_empty=True,
+        round_scores=dtype != torch.float32 and not scores.widened,
+    )
+    output = as_shape(as_dtype(output, result.dtype), [*weights.shape[:-1], value.shape[-1]])
+    return output if restore is None else Labelled(output, restore[0]).arranged(restore[1])
+
+
+def _spans(scores: Tensor, x: Tensor) -> bool:
+    """Whether the leading axes of `x` broadcast to those of `scores`."""
+    sizes = zip(reversed(x.shape[:-2]), reversed(scores.shape[:-2]), strict=False)
+    return x.ndim <= scores.ndim and all(same(n, 1) or same(n, m) for n, m in sizes)
+
+
+def _score_operands(equation: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys as `[..., tokens, width]`."""
+    first, second, width, output = parse(equation, a, b)
+    require(len(output) > 1, "the scores are a vector")
+    queries, keys = (second, first) if output[-1] in first.labels else (first, second)
+    leading = output[:-2]
+    return queries.arranged(leading + output[-2] + width), keys.arranged(
+        leading + output[-1] + width
+    )
+
+
+def _value_operand(
+    equation: str, weights: Tensor, value: Tensor, weights_first: bool
+) -> tuple[Tensor, tuple[str, str]]:
+    """Values as `[..., keys, width]`, and the labels of the product and of the einsum's result."""
+    operands = (weights, value) if weights_first else (value, weights)
+    first, second, keys, output = parse(equation, *operands)
+    scores, values = (first, second) if weights_first else (second, first)
+    require(scores.labels[-1] == keys, "the values are not summed over the softmax's axis")
+    width = "".join(label for label in output if label not in scores.labels)
+    require(len(width) == 1, "the values do not have one axis of channels")
+    return values.arranged(scores.labels[:-2] + keys + width), (scores.labels[:-1] + width, output)
+
+
+@rule(call(aten.scaled_dot_product_attention.default, keep="stock"), site="attention")
+def recognise_stock(stock: Call, result: Tensor) -> Tensor:
+    query, key, value = (stock[name] for name in ("query", "key", "value"))
+    require_floats(query, key, value)
+    require(specialised(stock["dropout_p"]) == 0, "dropout is active")
+    heads = Heads.of([result])
+    query, key, value = (as_dtype(x, result.dtype) for x in (query, key, value))
+    if not (stock["enable_gqa"] and result.ndim == 4):
+        require(all(_spans(result, x) for x in (key, value)), "grouped heads need four axes")
+        grouped = all(x.ndim < 3 or same(x.shape[-3], 1) for x in (key, value))
+        key, value = (heads.operand(x, result, grouped) for x in (key, value))
+    mask = None if stock["attn_mask"] is None else heads.addend(stock["attn_mask"], result)
+    boolean = mask is None or mask.dtype == torch.bool
+    output = ops.attention(
+        heads.operand(query, result),
+        key,
+        value,
+        mask=mask if boolean else None,
+        bias=None if boolean else mask,
+        scale=None if stock["scale"] is None else specialised(stock["scale"], query.shape[-1]),
+        causal=stock["is_causal"],
+    )
+    return as_shape(output, result.shape)
+
+
+def _attention(**arguments: Any) -> Pattern:
+    return call(ops.attention, keep="attention", **arguments)
+
+
+def _repeats_heads(node: fx.Node) -> bool:
+    """Whether the node is `[b, h, 1, s, d]`, expanded and merged into `[b, h·n, s, d]`."""
+    expanded = node.all_input_nodes[0]
+    narrow, wide = (value_of(n).shape for n in (expanded.all_input_nodes[0], expanded))
+    return (
+        len(wide) == 5
+        and same_shape(narrow, [*wide[:2], 1, *wide[3:]])
+        and same_shape(value_of(node).shape, [wide[0], wide[1] * wide[2], *wide[3:]])
+    )
+
+
+def _with_repeated_heads(x: Pattern) -> Pattern:
+    expanded = call(aten.expand.default, call(aten.unsqueeze.default, x, _axis(2, -3)), ANYTHING)
+    return one_of(
+        reshaped(expanded).where(_repeats_heads),
+        call(aten.repeat_interleave.self_int, x, ANYTHING, _axis(1, -3), output_size=ANYTHING),
+        call(aten.expand.default, x, ANYTHING),
+    ).shared()
+
+
+def _axis(*axes: int) -> Pattern:
+    return ANYTHING.where(lambda axis: axis in axes)
+
+
+@rule(_attention(key=_with_repeated_heads(key), value=_with_repeated_heads(value)))
+def absorb_repeated_heads(attention: Call, key: Tensor, value: Tensor) -> Any:
+    for narrow, wide in ((key, attention["key"]), (value, attention["value"])):
+        require(narrow.ndim == 4 and same_shape(narrow.shape[2:], wide.shape[2:]), "not only heads")
+    return attention(key=key, value=value)
+
+
+_VIEW_STEP = one_of(
+    *(
+        call(view, PREVIOUS, keep="view")
+        for view in (
+            aten.view.default,
+            aten.reshape.default,
+            aten.transpose.int,
+            aten.permute.default,
+        )
+    )
+)
+_scaled = tensor("unscaled") * number("factor") | tensor("unscaled") / number("divisor")
+_scaled_then_viewed = chain("views", _scaled.named("scaled"), _VIEW_STEP)
+
+
+@rule(
+    _attention(query=_scaled_then_viewed).meaning("operand", "query")
+    | _attention(key=_scaled_then_viewed).meaning("operand", "key")
+)
+def absorb_scale(
+    attention: Call,
+    operand: str,
+    unscaled: Tensor,
+    scaled: Tensor,
+    views: list[dict[str, Any]],
+    factor: Any = 1,
+    divisor: Any = 1,
+) -> Any:
+    width = attention["query"].shape[-1]
+    held_in_float16 = attention["round_scores"] and scaled.dtype == torch.float16
+    require(not held_in_float16, "scaling first is what keeps the scores finite")
+    require(same_shape(unscaled.stride(), scaled.stride()) and divisor != 0, "another layout")
+    for step in views:
+        unscaled = step["view"](self=unscaled)
+    scale = 1 / math.sqrt(width) if attention["scale"] is None else attention["scale"]
+    scale = specialised(scale * factor / divisor, width)
+    return attention(**{operand: unscaled}, scale=scale)
+
+
+@rule(
+    call(
+        aten.to.dtype,
+        _attention(query=upcast(query), key=upcast(key), value=upcast(value)),
+        ANYTHING,
+    )
+)
+def absorb_upcasts(attention: Call, query: Tensor, key: Tensor, value: Tensor) -> Any:
+    return attention(query=query, key=key, value=value)
+
+
+RECOGNISE = (recognise_written_out, recognise_stock)
+ABSORB = (absorb_repeated_heads, absorb_scale, absorb_upcasts)

@@ -1,0 +1,172 @@
+"""Writes to a KV cache: at positions, into a slice, by rolling a window and by growing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusedk.lowering import ops
+from fusedk.lowering.graph.effects import erase_unused, is_barrier, reads, writes
+from fusedk.lowering.graph.nodes import (
+    aten,
+    base_of,
+    between,
+    is_tensor,
+    is_view,
+    named_arguments,
+    storage_of,
+    storages,
+    value_of,
+)
+from fusedk.lowering.graph.sites import origin_of
+from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.patterns.constants import number_in
+from fusedk.patterns.language import ANYTHING, argument, call, tensor
+from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.spellings import as_dtype, joined, require_floats
+
+
+def _is_cache(node: fx.Node) -> bool:
+    """A cache outlives the call, and has axes for at least batch or heads, slots and channels."""
+    return base_of(node).op in ("placeholder", "get_attr") and value_of(node).ndim >= 3
+
+
+cache, values, axis = tensor("cache").where(_is_cache), tensor("values"), argument("axis")
+indices = argument("indices")
+
+
+def _slots(values: Tensor, cache: Tensor, axis: int, count: Any) -> Tensor:
+    """The values as the write stores them: `count` slots, in the cache's dtype."""
+    require_floats(cache, values)
+    require(not (cache.requires_grad or values.requires_grad), "a gradient flows through the write")
+    require(storage_of(values) != storage_of(cache), "the values are a view of the cache")
+    shape = list(cache.shape)
+    shape[axis] = count
+    values = as_dtype(values, cache.dtype)
+    return values if same_shape(values.shape, shape) else values.expand(shape)
+
+
+def _indexed_axis(indices: list[Tensor | None]) -> tuple[int, Tensor]:
+    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    require(len(given) == 1, "several axes are indexed at once")
+    positions = given[0][1]
+    require(
+        positions.ndim == 1 and positions.dtype != torch.bool, "the index is not a list of slots"
+    )
+    return given[0]
+
+
+@rule(call(aten.index_copy_.default, cache, axis, tensor("positions"), values), site="kv_write")
+def recognise_index_copy(cache: Tensor, axis: int, positions: Tensor, values: Tensor) -> None:
+    ops.cache_write(cache, axis, positions, _slots(values, cache, axis, positions.numel()))
+
+
+@rule(call(aten.index_put_.default, cache, indices, values), site="kv_write")
+def recognise_assignment(cache: Tensor, indices: list[Tensor | None], values: Tensor) -> None:
+    axis, positions = _indexed_axis(indices)
+    ops.cache_write(
+        cache, axis, positions, _slots(values, cache, axis, positions.numel()), wrap=True
+    )
+
+
+_run_of_slots = call(aten.slice.Tensor, cache, axis, argument("start"), ANYTHING).named("slots")
+
+
+@rule(call(aten.copy_.default, _run_of_slots, values, ANYTHING), site="kv_write")
+def recognise_slice_assignment(
+    cache: Tensor, axis: int, start: Any, slots: Tensor, values: Tensor
+) -> None:
+    start, count = start or 0, slots.shape[axis]
+    require(start >= 0, "the slice counts from the end")
+    values = _slots(values, cache, axis, count)
+    ops.cache_write(cache, axis, torch.arange(start, start + count, device=cache.device), values)
+
+
+_rolled = call(aten.roll.default, cache, [-1], [axis])
+_at_last_slot = indices.where(
+    lambda items: [number_in(item) for item in items if item is not None] == [-1]
+)
+
+
+@rule(
+    call(aten.copy_.default, cache, call(aten.index_put.default, _rolled, _at_last_slot, values)),
+    site="kv_write",
+)
+def recognise_roll(cache: Tensor, axis: int, indices: list[Tensor | None], values: Tensor) -> None:
+    require(_indexed_axis(indices)[0] == axis % cache.ndim, "it rolls one axis and indexes another")
+    ops.cache_roll(cache, axis, _slots(values, cache, axis, 1))
+
+
+def _is_attended_to(node: fx.Node) -> bool:
+    return any(
+        node in user.args[1:3]
+        if user.target is ops.attention.opaque
+        else is_view(user) and _is_attended_to(user)
+        for user in node.users
+    )
+
+
+_nothing = tensor("nothing").where(lambda node: same_shape(value_of(node).shape, [0]))
+
+
+@rule(joined([cache | _nothing, values], axis).where(_is_attended_to), site="kv_write")
+def recognise_growth(values: Tensor, axis: int, cache: Tensor | None = None) -> Tensor:
+    require_floats(values)
+    return ops.cache_append(values.narrow(axis, 0, 0) if cache is None else cache, axis, values)
+
+
+def absorb_slot_counters(graph: fx.Graph) -> None:
+    """Make one op of `positions = arange(n) + length` and `length.add_(n)`.
+
+    Left to Inductor these would be two tiny kernels for each layer. No rule can match them,
+    since neither uses the other's result.
+    """
+    for increment in graph.find_nodes(op="call_function", target=aten.add_.Tensor):
+        length, count, alpha = named_arguments(increment).values()
+        if alpha != 1 or is_tensor(count) or not _is_counter(length):
+            continue
+        positions = next((n for n in length.users if _counts_from(n, length, count)), None)
+        if positions is None or not positions < increment:
+            continue
+        memory = storages([length])
+        crossed = between(positions, increment)
+        if any(is_barrier(node) or memory & (reads(node) | writes(node)) for node in crossed):
+            continue
+        with graph.inserting_before(positions):
+            claim = graph.call_function(ops.claim_slots.opaque, (length, count))
+        claim.meta = origin_of(positions)
+        positions.replace_all_uses_with(claim)
+        graph.erase_node(increment)
+        erase_unused([positions])
+
+
+def _is_counter(node: fx.Node) -> bool:
+    value = value_of(node)
+    single = is_tensor(node) and value.ndim <= 1 and same(value.numel(), 1)
+    return single and value.dtype == torch.int64
+
+
+def _counts_from(node: fx.Node, length: fx.Node, count: Any) -> bool:
+    """Whether the node is `arange(count) + length`, and positions a cache write."""
+    if node.target is not aten.add.Tensor or node.kwargs:
+        return False
+    offsets = node.args[0] if node.args[1] is length else node.args[1]
+    return (
+        isinstance(offsets, fx.Node)
+        and offsets.target is torch.arange
+        and len(offsets.args) == len(offsets.users) == 1
+        and not offsets.kwargs.keys() - {"device", "dtype"}
+        and same(value_of(offsets.args[0]), value_of(count))
+        and value_of(offsets).dtype == torch.int64
+        and value_of(offsets).device == value_of(length).device
+        and any(user.target is ops.cache_write.opaque for user in node.users)
+    )
+
+
+RECOGNISE = (
+    recognise_index_copy,
+    recognise_assignment,
+    recognise_slice_assignment,
+    recognise_roll,
+    recognise_growth,
+)

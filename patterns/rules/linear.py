@@ -1,0 +1,125 @@
+"""Linear layers, what follows them element by element, and the gated pair."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.graph.nodes import aten, value_of
+from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.patterns.language import Call, Pattern, argument, call, tensor
+from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.rules.activation import activated
+from fusedk.patterns.spellings import (
+    Channels,
+    as_dtype,
+    as_vector,
+    channels,
+    require_floats,
+    reshaped,
+    square,
+)
+
+x, addend = tensor("x"), tensor("addend")
+matrix = tensor("matrix").where(lambda node: value_of(node).ndim == 2)
+
+
+def linear_in(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer whose operands are cast as autocast casts them."""
+    require_floats(x, weight)
+    bias = None if bias is None else as_dtype(bias, dtype)
+    return ops.linear(as_dtype(x, dtype), as_dtype(weight, dtype), bias)
+
+
+def _linear(name: str = "layer", **arguments: Any) -> Pattern:
+    return call(ops.linear, keep=name, residual=None, **arguments)
+
+
+def _product_with(addend: Tensor | None, x: Tensor, weight: Tensor, result: Tensor) -> Tensor:
+    if addend is not None and addend.ndim > 1 and same_shape(addend.shape, result.shape):
+        require_floats(x, weight)
+        x, weight, addend = (as_dtype(t, result.dtype) for t in (x, weight, addend))
+        return ops.linear(x, weight, residual=addend)
+    bias = None if addend is None else as_vector(addend, result, "the bias")
+    return linear_in(result.dtype, x, weight, bias)
+
+
+@rule(call(aten.linear.default, x, matrix, argument("bias")), site="linear")
+def recognise_linear(x: Tensor, matrix: Tensor, bias: Tensor | None, result: Tensor) -> Tensor:
+    return _product_with(bias, x, matrix, result)
+
+
+@rule(call(aten.matmul.default, x, matrix) | call(aten.mm.default, x, matrix), site="linear")
+def recognise_product(x: Tensor, matrix: Tensor, result: Tensor) -> Tensor:
+    return linear_in(result.dtype, x, matrix.t())
+
+
+@rule(call(aten.addmm.default, addend, x, matrix, keep="addmm"), site="linear")
+def recognise_addmm(
+    addend: Tensor, x: Tensor, matrix: Tensor, addmm: Call, result: Tensor
+) -> Tensor:
+    require(same(addmm["alpha"], 1) and same(addmm["beta"], 1), "addmm has an alpha or a beta")
+    return _product_with(addend, x, matrix.t(), result)
+
+
+@rule(reshaped(_linear(x=reshaped(x))))
+def absorb_flattening(layer: Call, x: Tensor, result: Tensor) -> Tensor:
+    require(same_shape(x.shape[:-1], result.shape[:-1]), "the rows are regrouped")
+    require(x.ndim and same(x.shape[-1], layer["x"].shape[-1]), "the rows are regrouped")
+    return layer(x=x)  # type: ignore[no-any-return]
+
+
+@rule(_linear() + addend)
+def absorb_addend(layer: Call, addend: Tensor, result: Tensor) -> Any:
+    require(addend.dtype == result.dtype, "the addend has another dtype")
+    plain = layer["bias"] is None and layer["activation"] is None
+    if same_shape(addend.shape, result.shape) and (addend.ndim > 1 or not plain):
+        return layer(residual=addend)
+    require(plain, "the layer has its bias already")
+    return layer(bias=as_vector(addend, result, "the addend"))
+
+
+@rule(activated(_linear(activation=None)))
+def absorb_activation(layer: Call, activation: str) -> Any:
+    return layer(activation=activation)
+
+
+@rule(square(_linear(activation="relu")))
+def absorb_square(layer: Call) -> Any:
+    return layer(activation="relu_squared")
+
+
+_with_activation = argument("activation").where(lambda name: name is not None)
+
+
+@rule(
+    _linear("gate", x=x, activation=_with_activation) * _linear("up", x=x, activation=None),
+    site="gated_mlp",
+)
+def recognise_gated_pair(x: Tensor, gate: Call, up: Call, activation: str) -> Tensor:
+    return ops.gated_linear(x, gate["weight"], up["weight"], gate["bias"], up["bias"], activation)
+
+
+@rule(
+    activated(channels(_linear(activation=None).named("packed"), "gate"))
+    * channels(tensor("packed"), "up"),
+    site="gated_mlp",
+)
+def recognise_packed_gated_pair(
+    layer: Call, gate: Channels, up: Channels, activation: str
+) -> Tensor:
+    weight, bias = layer["weight"], layer["bias"]
+    biases = (None, None) if bias is None else (gate.of(bias), up.of(bias))
+    return ops.gated_linear(layer["x"], gate.of(weight), up.of(weight), *biases, activation)
+
+
+RECOGNISE = (recognise_linear, recognise_product, recognise_addmm)
+ABSORB = (
+    absorb_flattening,
+    absorb_addend,
+    absorb_activation,
+    absorb_square,
+    recognise_gated_pair,
+    recognise_packed_gated_pair,
+)

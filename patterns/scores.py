@@ -1,0 +1,150 @@
+"""The steps between attention's first product and its softmax, folded into the op's arguments."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.graph.nodes import aten, value_of
+from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.patterns.language import PREVIOUS, call, number, one_of, tensor
+from fusedk.patterns.matcher import require
+from fusedk.patterns.spellings import as_dtype, as_shape, cast, reshaped, specialised
+
+_fill, _keep = number("fill"), tensor("keep")
+_inverted = one_of(
+    call(aten.bitwise_not.default, _keep),
+    call(aten.logical_not.default, _keep.where(lambda node: value_of(node).dtype == torch.bool)),
+)
+_hide = _inverted.shared() | tensor("hide")
+
+# Changes the dtype or regroups the leading axes, and so leaves each row what it was.
+NEUTRAL_STEP = cast(PREVIOUS) | reshaped(PREVIOUS).where(
+    lambda node: same_shape(value_of(node).shape[-2:], value_of(node.args[0]).shape[-2:])
+)
+SCORE_STEP = one_of(
+    PREVIOUS * number("factor"),
+    PREVIOUS / number("divisor"),
+    PREVIOUS * tensor("factors"),
+    PREVIOUS / tensor("divisors"),
+    call(aten.tanh.default, PREVIOUS).meaning("capped", True),
+    PREVIOUS + tensor("bias"),
+    PREVIOUS - tensor("penalty"),
+    *(
+        call(op, PREVIOUS, _hide, _fill)
+        for op in (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+    ),
+    *(call(op, _keep, PREVIOUS, _fill) for op in (aten.where.self, aten.where.ScalarOther)),
+    *(call(op, _hide, _fill, PREVIOUS) for op in (aten.where.self, aten.where.ScalarSelf)),
+    NEUTRAL_STEP,
+)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The batch and head sizes that stand for the leading axes of the scores."""
+
+    sizes: Sequence[Any]
+
+    @staticmethod
+    def of(stages: Sequence[Tensor]) -> "Heads":
+        leading = next((x for x in stages if x.ndim == 4), stages[0]).shape[:-2]
+        if len(leading) < 2:
+            return Heads([math.prod(leading), 1])
+        return Heads([math.prod(leading[:-1]), leading[-1]])
+
+    def operand(self, x: Tensor, scores: Tensor, broadcast_heads: bool = False) -> Tensor:
+        """A tensor that broadcasts over the leading axes of `scores`, with four axes."""
+        leading, sizes = list(scores.shape[:-2]), list(self.sizes)
+        one_head = x.ndim < 3 or same(x.shape[-3], 1)
+        if broadcast_heads and one_head and leading and same(leading[-1], sizes[-1]):
+            leading[-1] = sizes[-1] = 1
+        if not same_shape(x.shape[:-2], leading):
+            x = x.expand(*leading, *x.shape[-2:])
+        return as_shape(x, [*sizes, *x.shape[-2:]])
+
+    def addend(self, x: Tensor, scores: Tensor) -> Tensor:
+        """A mask or a bias, so that it broadcasts to the four axes of the scores."""
+        if x.ndim <= 2 or same_shape(scores.shape[:-2], self.sizes):
+            return x
+        return self.operand(x, scores, broadcast_heads=True)
+
+
+@dataclass
+class Scores:
+    """`where(mask, cap(scale · query @ key.mT) + bias, fill)`, built up step by step."""
+
+    query: Tensor
+    heads: Heads
+    scale: float = 1.0
+    cap: float | None = None
+    bias: Tensor | None = None
+    mask: Tensor | None = None
+    fill: float = -math.inf
+    widened: bool = False  # Whether a 16-bit bias was added in float32.
+
+    def follow(self, step: dict[str, Any]) -> None:
+        result = step["result"]
+        require(
+            same(result.numel(), step["previous"].numel()), "a mask or bias enlarges the scores"
+        )
+        width = self.query.shape[-1]
+        match step:
+            case {"factor": factor}:
+                self.multiply(specialised(factor, width))
+            case {"divisor": divisor}:
+                require(specialised(divisor, width) != 0, "the scores are divided by zero")
+                self.multiply(1 / specialised(divisor, width))
+            case {"factors": factors}:
+                self.query = self.query * self._per_query(factors, result)
+            case {"divisors": divisors}:
+                self.query = self.query / self._per_query(divisors, result)
+            case {"capped": True}:
+                require(self._is_plain(), "tanh comes after a mask, a bias or another tanh")
+                self.cap = 1.0
+            case {"bias": bias}:
+                self.add(bias, result)
+            case {"penalty": penalty}:
+                self.add(-penalty, result)
+            case {"keep": keep, "fill": fill}:
+                self.restrict(keep, specialised(fill), result)
+            case {"hide": hide, "fill": fill}:
+                self.restrict(~hide, specialised(fill), result)
+
+    def multiply(self, factor: float) -> None:
+        require(self._is_plain() or factor > 0, "masked or capped scores change their sign")
+        self.scale *= factor
+        if not self._is_plain():
+            self.fill *= factor
+            self.cap = None if self.cap is None else self.cap * factor
+            self.bias = None if self.bias is None else self.bias * factor
+
+    def add(self, bias: Tensor, result: Tensor) -> None:
+        if not bias.is_floating_point():
+            bias = bias.to(result.dtype)
+        self.widened |= bias.dtype != result.dtype
+        bias = self.heads.addend(bias, result)
+        if self.mask is not None and self.fill != -math.inf:
+            # A huge fill swallows the score, so it may as well be added to it.
+            exact = self.fill < -1e30 and not result.requires_grad
+            require(exact, "a bias is added to scores that were filled with a finite value")
+            bias = bias + (~self.mask).to(result.dtype) * self.fill
+            self.mask, self.fill = None, -math.inf
+        self.bias = bias if self.bias is None else self.bias + bias
+
+    def restrict(self, keep: Tensor, fill: float, result: Tensor) -> None:
+        require(keep.dtype == torch.bool, "the mask is not boolean")
+        require(self.mask is None or fill == self.fill, "two masks fill with different values")
+        keep = self.heads.addend(keep, result)
+        self.mask, self.fill = keep if self.mask is None else self.mask & keep, fill
+
+    def _is_plain(self) -> bool:
+        return self.cap is None and self.bias is None and self.mask is None
+
+    def _per_query(self, factors: Tensor, result: Tensor) -> Tensor:
+        require(self._is_plain(), "masked or capped scores are multiplied by a tensor")
+        require(not factors.ndim or same(factors.shape[-1], 1), "each key has a scale of its own")
+        return as_dtype(self.heads.addend(factors, result), self.query.dtype)

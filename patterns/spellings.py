@@ -1,0 +1,170 @@
+"""Pieces of patterns that several families of rules use."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusedk.lowering.graph.nodes import aten, is_tensor, is_view, value_of
+from fusedk.lowering.ops.checks import FLOATS
+from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
+from fusedk.patterns.matcher import require
+
+
+def cast(x: Pattern) -> Pattern:
+    """A conversion from one of our floating-point types to another."""
+    return call(aten.to.dtype, x, ANYTHING).where(
+        lambda node: value_of(node).dtype in FLOATS and value_of(node.args[0]).dtype in FLOATS
+    )
+
+
+def upcast(x: Pattern) -> Pattern:
+    """A conversion that loses nothing."""
+    return cast(x).where(lambda node: value_of(node).dtype == torch.float32)
+
+
+def maybe_cast(x: Pattern) -> Pattern:
+    return cast(x) | x
+
+
+def maybe_upcast(x: Pattern) -> Pattern:
+    return upcast(x) | x
+
+
+def reshaped(x: Pattern) -> Pattern:
+    """The same elements in the same order. The rule checks the new shape."""
+    return one_of(
+        call(aten.view.default, x, ANYTHING),
+        call(aten.reshape.default, x, ANYTHING),
+        call(aten.flatten.using_ints, x, ANYTHING, ANYTHING),
+        call(aten.unflatten.int, x, ANYTHING, ANYTHING),
+        call(aten.unsqueeze.default, x, ANYTHING),
+    )
+
+
+def product(a: Any, b: Any, c: Any) -> Pattern:
+    """Three factors, however they are bracketed. The first two are patterns."""
+    return one_of((a * b) * c, (a * c) * b, (b * c) * a)
+
+
+def square(x: Pattern) -> Pattern:
+    return x**2 | x * x | call(aten.square.default, x)
+
+
+def item(of: Pattern, index: int) -> Pattern:
+    """One result of an op that has several."""
+
+    def match(node: Any, so_far: Match) -> Iterator[Match]:
+        if isinstance(node, fx.Node) and node.target is operator.getitem and node.args[1] == index:
+            yield from of.match(node.args[0], so_far.including(node))
+
+    return Pattern(match, frozenset([operator.getitem]))
+
+
+def joined(parts: list[Pattern], axis: Any, stack: bool = False) -> Pattern:
+    targets = [aten.stack] if stack else [aten.cat, aten.concat, aten.concatenate]
+    return one_of(*(call(target.default, parts, axis) for target in targets))
+
+
+def joined_last(parts: list[Pattern], stack: bool = False) -> Pattern:
+    """`cat` or `stack` along the last axis."""
+
+    def along_last(node: fx.Node) -> bool:
+        axis = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+        return is_last(axis, value_of(node))
+
+    return joined(parts, ANYTHING, stack).where(along_last)
+
+
+def is_last(axes: Any, x: Tensor) -> bool:
+    """Whether `axes`, one axis or a list, is the last axis of `x` and no other."""
+    return (
+        list(axes) in ([-1], [x.ndim - 1]) if isinstance(axes, list) else axes in (-1, x.ndim - 1)
+    )
+
+
+@dataclass(frozen=True)
+class Channels:
+    """`count` entries of the last axis, from `start`, `step` apart."""
+
+    start: Any
+    count: Any
+    step: int
+
+    def are(self, start: Any, count: Any, step: int = 1) -> bool:
+        stepped = self.step == step or same(count, 1)
+        return bool(stepped and self.start == start and self.count == count)
+
+    def of(self, x: Tensor) -> Tensor:
+        """The same entries of the first axis of `x`."""
+        stop = self.start + (self.count - 1) * self.step + 1
+        return x[self.start : stop : self.step]
+
+
+def channels(source: Pattern, name: str) -> Pattern:
+    """Some entries of the last axis of `source`, whichever views pick them out."""
+
+    def match(node: Any, so_far: Match) -> Iterator[Match]:
+        if not is_tensor(node):
+            return
+        part = value_of(node)
+        while is_view(node) and node.target is not aten.expand.default:
+            so_far, node = so_far.including(node), node.all_input_nodes[0]
+            if is_tensor(node) and (found := _channels_of(part, value_of(node))):
+                for matched in source.match(node, so_far):
+                    yield from matched.capture(name, found)
+
+    return Pattern(match)
+
+
+def _channels_of(part: Tensor, whole: Tensor) -> Channels | None:
+    if (
+        part.ndim == 0
+        or part.ndim != whole.ndim
+        or not same_shape(part.shape[:-1], whole.shape[:-1])
+    ):
+        return None
+    rows = zip(part.shape[:-1], part.stride(), whole.stride(), strict=False)
+    unit = whole.stride(-1)
+    if not all(same(n, 1) or same(s, t) for n, s, t in rows) or same(unit, 0):
+        return None
+    step = next((n for n in (1, 2) if same(part.stride(-1), n * unit)), None)
+    start = (part.storage_offset() - whole.storage_offset()) // unit
+    return Channels(start, part.shape[-1], step) if step else None
+
+
+def require_floats(*tensors: Tensor) -> None:
+    for x in tensors:
+        name = str(x.dtype).removeprefix("torch.")
+        require(x.dtype in FLOATS, f"it computes in {name}, not float32, float16 or bfloat16")
+
+
+def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as autocast or type promotion would hand it to the op that is being replaced."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def as_shape(x: Tensor, shape: Any) -> Tensor:
+    return x if same_shape(x.shape, shape) else x.reshape(shape)
+
+
+def as_vector(x: Tensor, rows: Tensor, what: str) -> Tensor:
+    """`x` as one value for each channel of `rows`."""
+    lone = x.ndim <= rows.ndim and all(same(n, 1) for n in x.shape[:-1])
+    require(
+        x.ndim and lone and same(x.shape[-1], rows.shape[-1]), f"{what} is not one value a channel"
+    )
+    return as_shape(x, rows.shape[-1:])
+
+
+def specialised(number: Any, *may_depend_on: Any) -> float:
+    """The number as a float. It must not change with a length, or each length would recompile."""
+    if isinstance(number, torch.SymInt | torch.SymFloat):
+        sizes = {symbol for symbol in number.node.expr.free_symbols if symbol.is_integer}
+        allowed = [n.node.expr.free_symbols for n in may_depend_on if isinstance(n, torch.SymInt)]
+        require(not sizes.difference(*allowed), "one of its constants depends on a dynamic size")
+    return float(number)

@@ -1,0 +1,111 @@
+// The platform header of the CPU emulator: each thread of a kernel is a fiber.
+// It offers what csrc/platform/cuda.h offers.
+#pragma once
+
+#include <math.h>
+#include <stddef.h>
+#include <string.h>
+
+#include "scheduler.h"
+
+#define FK_FUNCTION inline
+#define FK_UNROLL
+#define FK_NO_UNROLL
+#define FK_SHARED(Type, name)                            \
+  static_assert(sizeof(Type) <= emulator::SHARED_BYTES); \
+  Type& name = *static_cast<Type*>(emulator::shared_memory())
+#define FK_KERNEL(name, threads, resident_blocks)                                         \
+  static void body(const Params& p);                                                      \
+  extern "C" void name(const void* params) { body(*static_cast<const Params*>(params)); } \
+  static void body(const Params& p)
+#define FK_ASSERT_OFFSET(field, bytes) static_assert(offsetof(Params, field) == bytes)
+#define FK_INFINITY INFINITY
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using Index = long long;
+
+inline int thread_index() { return emulator::thread_index(); }
+inline u32 block_index() { return emulator::block_index(); }
+inline u32 block_group() { return emulator::block_group(); }
+
+inline float bits_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 float_as_bits(float x) { return __builtin_bit_cast(u32, x); }
+
+inline bool barrier_any(bool vote) { return emulator::block_barrier(vote); }
+inline void barrier() { barrier_any(false); }
+
+inline u32 ballot(bool vote) {
+  const emulator::Message* lanes = emulator::exchange({vote});
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= lanes[lane].words[0] << lane;
+  return bits;
+}
+
+inline float shuffle(float x, int lane) {
+  return bits_as_float(emulator::exchange({float_as_bits(x)})[lane].words[0]);
+}
+inline float shuffle_xor(float x, int mask) { return shuffle(x, thread_index() % 32 ^ mask); }
+
+inline int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+inline float fast_exp(float x) { return expf(x); }
+inline float inverse_root(float x) { return 1.0f / sqrtf(x); }
+inline void fail(const char* message) { emulator::fail(message); }
+
+inline float f16_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline u32 round_to_f16_pair(float low, float high) {
+  const auto round = [](float x) -> u32 { return __builtin_bit_cast(u16, _Float16(x)); };
+  return round(low) | round(high) << 16;
+}
+
+inline u32 round_to_bf16_pair(float low, float high) {
+  const auto round = [](float x) -> u32 {
+    const u32 bits = float_as_bits(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline u32 zip_halves(u32 a, u32 b, bool high) {
+  return high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+}
+
+inline void load_streaming(u32 (&words)[4], const void* address) {
+  if (size_t(address) % 16) fail("misaligned address");
+  memcpy(words, address, 16);
+}
+
+template <class Decode>
+void emulate_mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2], Decode decode) {
+  const emulator::Message* lanes = emulator::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
+  const int lane = thread_index() % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      const u32 left = lanes[lane / 4 * 4 + k % 8 / 2].words[i / 2 + k / 8 * 2];
+      const u32 right = lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].words[4 + k / 8];
+      c[i] += decode(left >> k % 2 * 16) * decode(right >> k % 2 * 16);
+    }
+  }
+}
+
+inline void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  emulate_mma(c, a, b, f16_to_float);
+}
+inline void mma_bf16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  emulate_mma(c, a, b, [](u32 bits) { return bits_as_float(bits << 16); });
+}
+
+// Launches do not overlap here.
+inline void release_successor() {}
+inline void wait_for_predecessors() {}
+inline void prefetch(const void* address, u32 bytes) {
+  if (size_t(address) % 16 || bytes % 16) fail("misaligned prefetch");
+}
+
+inline void cluster_announce() { emulator::cluster_arrive(); }
+inline void cluster_await_peers() { emulator::cluster_wait(); }
+inline void cluster_barrier() { cluster_announce(), cluster_await_peers(); }
+inline void store_in_peer(float* shared, int rank, float value) {
+  *static_cast<float*>(emulator::in_peer(shared, rank)) = value;
+}
