@@ -21,7 +21,7 @@ class Executable:
         self, launches: Sequence[Launch], buffers: Sequence[Tensor], runtime: Runtime
     ) -> None:
         """`buffers` are the planning tensors for those that each run is given."""
-        self._runtime = runtime
+        self.launches, self._runtime = launches, runtime
         places = {storage_of(x): (index, -_byte_offset(x)) for index, x in enumerate(buffers)}
         offsets, self._workspace_bytes = _workspace(launches, places.keys())
         places |= {storage: (len(buffers), offset) for storage, offset in offsets.items()}
@@ -36,7 +36,7 @@ class Executable:
         )
 
     def run(self, addresses: list[int], device: torch.device) -> None:
-        # Torch's allocator keeps freed memory for its stream, so this may go before the kernels end.
+        # Torch keeps freed memory for its stream, so this may go before the kernels end.
         workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
         self._list.run([*addresses, workspace.data_ptr()], self._runtime.stream())
 

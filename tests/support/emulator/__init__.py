@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from fusedk import _C
-from fusedk.lowering.runtime.cuda import describe
+from fusedk.lowering.runtime.cuda import compile_kernel, describe
 from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_digest
 
 HERE = Path(__file__).parent
@@ -47,6 +47,7 @@ def driver():
 
 @cache
 def load(source, entry):
+    compile_kernel(source, "sm_90a")  # What runs here must also be valid CUDA.
     library = ctypes.CDLL(build(source, "-Wl,-Bsymbolic", "-includeplatform.h"))
     return ctypes.cast(library[entry], ctypes.c_void_p).value
 

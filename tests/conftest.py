@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from fusedk.lowering.kernels import dispatch
+from fusedk.lowering.kernels.executable import Executable
+from fusedk.lowering.kernels.program import Program
+from fusedk.lowering.runtime.platform import RUNTIMES
+from support.emulator import Emulator
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+def forget_plans():
+    dispatch._single_call.cache_clear()
+    Program.parse.cache_clear()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches of fusedk's kernels, in the order that they run.
+
+    The default device has those kernels: it is the GPU, or the CPU with the emulator behind it.
+    """
+    seen, run = [], Executable.run
+
+    def recording(executable, *args):
+        seen.extend(executable.launches)
+        run(executable, *args)
+
+    monkeypatch.setattr(Executable, "run", recording)
+    if DEVICES[-1] == "cpu":
+        monkeypatch.setitem(RUNTIMES, "cpu", lambda _: Emulator())
+    forget_plans()
+    with torch.device(DEVICES[-1]):
+        yield seen
+    forget_plans()
+
+
+@pytest.fixture(params=["own", "portable"])
+def policy(request, monkeypatch):
+    monkeypatch.setenv("FUSEDK_KERNELS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def own(monkeypatch):
+    monkeypatch.setenv("FUSEDK_KERNELS", "own")
