@@ -38,6 +38,8 @@ _FACTORIES = {
     "new_ones",
     "new_zeros",
 }
+# Calls that give no tensor, and yet change nothing that another node could notice.
+_INERT = {"item", torch._C._log_api_usage_once}
 # These update running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = {aten.batch_norm, aten.native_batch_norm, aten.instance_norm}
 
@@ -63,7 +65,7 @@ def is_pure(node: fx.Node) -> bool:
 
 def is_barrier(node: fx.Node) -> bool:
     """Whether nothing may move across the node: it may switch grad mode, autocast or the like."""
-    if node.op in ("placeholder", "get_attr") or is_arithmetic(node) or node.target == "item":
+    if node.op in ("placeholder", "get_attr") or is_arithmetic(node) or node.target in _INERT:
         return False
     if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
         return False
@@ -93,7 +95,7 @@ def writes(node: fx.Node) -> set[int]:
                 if parameter.is_write and arguments[parameter.name] is not None:
                     changed |= storages(tree_leaves(arguments[parameter.name]))
         return changed
-    harmless = (target in _FACTORIES and "out" not in node.kwargs) or target == "item"
+    harmless = (target in _FACTORIES and "out" not in node.kwargs) or target in _INERT
     if harmless or not node.op.startswith("call") or is_arithmetic(node) or _picks(node):
         return set()
     return {_WORLD} | storages(node.all_input_nodes)
