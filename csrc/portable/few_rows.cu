@@ -47,10 +47,11 @@ struct Shared {
   Epilogue::Shared epilogue;
 };
 
-FK_FUNCTION Vector load_weights(const T* row, int k) {
-  Vector weights = {};
+template <class Element>
+FK_FUNCTION Vector load_weights(const Element* row, int k) {
+  Pack<Element, VECTOR> weights = {};
   if (!within_depth(k)) return weights;
-  if constexpr (sizeof(Vector) == 16) {
+  if constexpr (sizeof(weights) == 16) {
     load_streaming(weights.words, row + k);
     return weights;
   }

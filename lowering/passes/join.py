@@ -57,13 +57,15 @@ def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
     kernels = {step: launch.kernel for launch in reversed(launches) for step in launch.steps}
     for node, step in zip(stretch.ops, steps, strict=True):
         note_kernel(node, kernels[step])
-    for node in reversed([node for node in stretch.waiting if node < last]):
-        last.append(node)
+    late = [node for node in stretch.waiting if node < last]
     for node, output in zip(wanted, outputs, strict=True):
         node.replace_all_uses_with(output)
     for node in sorted({*stretch.members, *body}, reverse=True):
         if not node.users and (node in stretch.ops or is_view(node)):
             graph.erase_node(node)
+    for node in reversed(late):
+        if not node._erased:
+            run.append(node)
     erase_unused(run.all_input_nodes)
 
 

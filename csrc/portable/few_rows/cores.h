@@ -55,10 +55,9 @@ struct ScalarCore {
 //
 // With fewer than 8 tokens, each takes FOLD columns, which hold FOLD consecutive stages of it. One
 // load then serves all those stages; each stage's mma sees zeros in the other stages' columns.
-template <class Element>
+template <class Element, int COLUMN_TILES = TOKENS * FOLD / 8>
 struct TensorCore {
-  static constexpr int COLUMN_TILES = TOKENS * FOLD / 8;
-  static_assert(TOKENS * FOLD % 8 == 0 && STAGES % FOLD == 0 &&
+  static_assert(TOKENS * FOLD == 8 * COLUMN_TILES && STAGES % FOLD == 0 &&
                 sizeof(Pack<Element, VECTOR>) == 16);
 
   const int column, part;

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from fusedk import ops
+from fusedk.lowering.ops.products import ACTIVATIONS
+from support.accuracy import FLOATS, check, misaligned
+
+KERNELS = ["few_rows"]
+
+
+def operands(tokens, outputs, depth, dtype=torch.bfloat16):
+    x, weight = torch.randn(tokens, depth), torch.randn(outputs, depth) * depth**-0.5
+    return x.to(dtype), weight.to(dtype), torch.randn(outputs, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_bias_and_residual(launches, policy, dtype):
+    residual = torch.randn(3, 50, dtype=dtype)[:, :37]
+    check(ops.linear, launches, KERNELS, *operands(3, 37, 136, dtype), residual=residual)
+
+
+# Tokens fill 1, 2, 8 and 16 columns of the tensor cores.
+@pytest.mark.parametrize("tokens", [1, 2, 7, 9, 16])
+def test_token_counts(launches, tokens):
+    check(ops.linear, launches, KERNELS, *operands(tokens, 20, 1024))
+
+
+# Less than a stage, and several batches with a ragged end.
+@pytest.mark.parametrize("depth", [8, 9000])
+def test_depths(launches, depth):
+    check(ops.linear, launches, KERNELS, *operands(1, 17, depth))
+
+
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name])
+def test_activations(launches, activation):
+    check(ops.linear, launches, KERNELS, *operands(1, 32, 16, torch.float32), activation)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_gated_pair_from_one_packed_weight(launches, dtype):
+    x, weight, bias = operands(2, 42, 64, dtype)
+    check(ops.gated_linear, launches, KERNELS, x, *weight.chunk(2), *bias.chunk(2))
+
+
+def test_misaligned_rows_run_only_when_asked_for(launches, monkeypatch):
+    x, weight, _ = operands(2, 9, 40)
+    check(ops.linear, launches, [], misaligned(x), weight)
+    monkeypatch.setenv("FUSEDK_KERNELS", "own")
+    check(ops.linear, launches, KERNELS, misaligned(x), weight)
+
+
+def test_a_non_finite_token_leaves_the_others_alone(launches):
+    x, weight, _ = operands(2, 16, 512)
+    x[1, 300] = torch.nan
+    assert check(ops.linear, launches, KERNELS, x, weight)[0].isfinite().all()

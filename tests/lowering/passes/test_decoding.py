@@ -1,0 +1,75 @@
+"""Whole decode steps, from the model's code to the launches."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+from support.accuracy import assert_accurate
+
+SIZES = {
+    "vocab_size": 48,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+GROUPED = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
+LAYER = ["few_rows", "decode_attention", "few_rows", "few_rows", "few_rows"]
+
+
+def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, **options):
+    """Assert that two compiled steps give eager's logits and cache. Returns the last's kernels."""
+    model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    with torch.no_grad():
+        for parameter in model.eval().parameters():
+            parameter.normal_(float(parameter.ndim == 1), 0.15)
+        cache = hf.StaticCache(config, max_cache_len=40) if static else hf.DynamicCache(config=config)
+        model(torch.randint(48, (batch, 17)), past_key_values=cache)
+        eager_cache = copy.deepcopy(cache)
+        compiled = torch.compile(model, backend="fusedk", options={"remainder": "aten"} | options)
+        for token in torch.randint(48, (2, batch, 1)):
+            launches.clear()
+            got = compiled(token, past_key_values=cache).logits
+            assert_accurate(got, model(token, past_key_values=eager_cache).logits.double(), slack=4)
+    for ours, eager in zip(cache.layers, eager_cache.layers, strict=True):
+        assert_accurate(ours.keys, eager.keys.double(), slack=4)
+        assert_accurate(ours.values, eager.values.double(), slack=4)
+    return [launch.entry for launch in launches if launch.entry != "claim_slots"]
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "batch"),
+    [
+        (hf.LlamaConfig, torch.bfloat16, 1),
+        (hf.LlamaConfig, torch.float16, 11),
+        (hf.Qwen3Config, torch.float32, 2),
+    ],
+)
+def test_a_layer_is_five_chained_launches(launches, config, dtype, batch):
+    assert decode(config(**GROUPED), dtype, launches, batch) == [*LAYER, *LAYER, "few_rows"]
+    assert all(launch.chained for launch in launches[-10:])
+
+
+def test_through_inductor_with_written_out_attention(launches):
+    options = {"attention": "eager", "remainder": "inductor"}
+    kernels = decode(hf.Qwen3Config(**GROUPED), torch.bfloat16, launches, **options)
+    assert kernels == [*LAYER, *LAYER, "few_rows"]
+
+
+def test_portable_kernels_do_the_same_unchained(launches):
+    kernels = decode(hf.LlamaConfig(**GROUPED), torch.bfloat16, launches, kernels="portable")
+    assert kernels == [*LAYER, *LAYER, "few_rows"]
+    assert not any(launch.chained for launch in launches)
+
+
+def test_layer_norm_and_one_packed_projection(launches):
+    kernels = decode(hf.GPTNeoXConfig(**SIZES), torch.float32, launches)
+    assert kernels.count("decode_attention") == 2
+    assert not {"norm_rows", "rotary", "copy_rows"} & set(kernels)
+
+
+def test_a_growing_cache(launches):
+    kernels = decode(hf.LlamaConfig(**GROUPED), torch.float32, launches, static=False)
+    assert kernels.count("decode_attention") == 2

@@ -1,0 +1,53 @@
+"""Judging a kernel's result by the same formula in float64."""
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+# Relative to an element's size plus the tensor's mean size.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def widened(item):
+    if isinstance(item, Tensor):
+        return item.double() if item.is_floating_point() else item.clone()
+    return torch.float64 if item in FLOATS else item
+
+
+class InFloat64(TorchFunctionMode):
+    """Casts to narrower floats become casts to float64."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        function = Tensor.double if function is Tensor.float else function
+        args = [torch.float64 if isinstance(x, torch.dtype) and x in FLOATS else x for x in args]
+        return function(*args, **(kwargs or {}))
+
+
+def exactly(function, *args, **kwargs):
+    args, kwargs = tree_map(widened, (args, kwargs))
+    with InFloat64():
+        return function(*args, **kwargs)
+
+
+def assert_accurate(got, exact, slack=1):
+    tolerance = TOLERANCE[got.dtype] * slack
+    scale = float(exact.nan_to_num(0, 0, 0).abs().mean()) if exact.numel() else 0
+    torch.testing.assert_close(
+        got.double(), exact, rtol=tolerance, atol=tolerance * scale, equal_nan=True
+    )
+
+
+def check(op, launches, kernels, *args, **kwargs):
+    """Call an op, and assert that these kernels ran and gave its reference's values."""
+    launches.clear()
+    got = op(*args, **kwargs)
+    assert [launch.entry for launch in launches] == kernels
+    assert_accurate(got, exactly(op.reference, *args, **kwargs))
+    return got
+
+
+def misaligned(x):
+    """The same values, one element past an aligned address."""
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
