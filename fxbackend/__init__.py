@@ -1,7 +1,7 @@
 """fusedk: a `torch.compile` backend that runs a model's patterns on fused kernels."""
 
-from fusedk import ops
-from fusedk.explanation import explain
+from fusedk import extend, ops
+from fusedk.explanation import explain, explain_with
 from fusedk.report import Report
 
-__all__ = ["Report", "explain", "ops"]
+__all__ = ["Report", "explain", "explain_with", "extend", "ops"]

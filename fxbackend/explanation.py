@@ -1,46 +1,26 @@
 """`fusedk.explain`: compile once, and keep a record of what happened."""
 
-from collections.abc import Callable, Sequence
-from pathlib import PurePath
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx, nn
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from fusedk.backend import compile_graph
-from fusedk.lowering.graph.sites import Site
+from fusedk import dynamo
+from fusedk.backend import find_sites
+from fusedk.lowering.graph.nodes import graphs_in, value_of
+from fusedk.lowering.graph.sites import name_modules
+from fusedk.lowering.ops.checks import expect, expect_choice
+from fusedk.lowering.passes import lower
+from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.options import Options
 from fusedk.report import Report
-
-
-class Recorder:
-    """The fusedk backend, keeping what a report needs."""
-
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._devices: list[str] = []
-        self._graphs = 0
-        self._graph_breaks: list[dict[str, Any]] = []
-        self._sites: list[Site] = []
-
-    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        # Dynamo may abandon a compilation and start again, so only a finished one is counted.
-        compiled, sites = compile_graph(module, inputs, self._options)
-        self._graphs += 1
-        self._sites += sites
-        self._devices += [x.device.type for x in inputs if isinstance(x, Tensor)]
-        ending: Any = module.compile_subgraph_reason
-        if ending.graph_break:
-            frames = [
-                f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in ending.user_stack
-            ]
-            cause = ending.reason.strip().partition("\n")[0]
-            self._graph_breaks.append({"reason": cause, "source": frames[-1] if frames else None})
-        return compiled
-
-    def report(self) -> Report:
-        device = next((device for device in self._devices if device != "cpu"), "cpu")
-        return Report(device, self._graphs, self._graph_breaks, self._sites)
+from fusedk.report.costs import Meter, tensors_in
+from fusedk.report.operations import Operation, operations_in
+from fusedk.report.summary import Findings, Graph, summarise
+from fusedk.verification import Verdict, Verifier
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -49,12 +29,92 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     Like `torch._dynamo.explain`, this clears what `torch.compile` holds in memory, so that every
     graph is seen. Functions compiled earlier still work, and compile again on their next call.
     """
-    if not callable(fn):
-        raise TypeError(f"explain needs a model or a function, not {type(fn).__name__}")
-    recorder = Recorder(Options(remainder="aten"))
-    torch.compiler.reset()
-    try:
-        torch.compile(getattr(fn, "_orig_mod", fn), backend=recorder)(*args, **kwargs)
-    finally:
+    return explain_with()(fn, *args, **kwargs)
+
+
+def explain_with(
+    *, options: Mapping[str, Any] | None = None, device: str | None = None, verify: bool = False
+) -> Callable[..., Report]:
+    """An `explain` with settings.
+
+    `options` are the backend's. `device` is the platform whose kernels are reported, which need
+    not be present. `verify` compares each site with eager PyTorch.
+    """
+    chosen = Options.parse(options or {})
+    if device is not None:
+        expect_choice("device", device, PLATFORMS)
+
+    def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+        if not callable(fn):
+            raise TypeError(f"explain needs a model or a function, not {type(fn).__name__}")
+        fn = getattr(fn, "_orig_mod", fn)
+        recorder = _Recorder(fn, chosen, device, Verdict() if verify else None)
         torch.compiler.reset()
-    return recorder.report()
+        try:
+            compiled = torch.compile(fn, backend=recorder)
+            with dynamo.graph_breaks() as breaks, Meter() as outside_graphs:
+                compiled(*args, **kwargs)
+        finally:
+            torch.compiler.reset()
+        return recorder.report(breaks, outside_graphs)
+
+    return explain
+
+
+class _Recorder:
+    """The fusedk backend without Inductor, keeping what a report needs."""
+
+    def __init__(
+        self, fn: object, options: Options, platform: str | None, verdict: Verdict | None
+    ) -> None:
+        model = getattr(fn, "__self__", fn)
+        modules = model.named_modules() if isinstance(model, nn.Module) else ()
+        self._paths = {id(module): path for path, module in modules}
+        self._options, self._platform, self._verdict = options, platform, verdict
+        self._graphs: list[Graph] = []
+        self._platforms: list[str] = []
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        values = tensors_in(value_of(list(module.graph.nodes)))
+        platforms = {platform_of(x.device) for x in values}
+        for body in graphs_in(module):
+            name_modules(body.graph, self._paths, dynamo.frame_owner())
+        verifier = self._verifier(module, platforms)
+        sites = find_sites(module, self._options)
+        graph = Graph(sites, operations_in(module))
+        if verifier:
+            verifier.prepare(module, self._options.kernels)
+        lower(module, self._options.kernels, self._platform)
+        # Dynamo may abandon a compilation and start again, so only a finished one is counted.
+        self._graphs.append(graph)
+        self._platforms += sorted(platforms)
+        forward = partial(verifier.run, module.forward) if verifier else module.forward
+
+        def run(*args: Any) -> Any:
+            graph.runs += 1
+            with _pop_mode_temporarily():  # The meter is for what runs outside graphs.
+                return forward(*args)
+
+        return run
+
+    def _verifier(self, module: fx.GraphModule, platforms: set[str]) -> Verifier | None:
+        if self._verdict is None:
+            return None
+        expect("meta" not in platforms, "verify needs tensors that have values")
+        expect(
+            self._platform in (None, *platforms) or not platforms,
+            f"verify runs the kernels of {self._platform}, so the tensors must be there",
+        )
+        return Verifier(module, self._verdict)
+
+    def report(self, graph_breaks: list[dict[str, Any]], outside_graphs: Meter) -> Report:
+        findings = Findings(
+            self._platform or next((name for name in self._platforms if name != "cpu"), "cpu"),
+            self._options.disable,
+            self._graphs,
+            graph_breaks,
+            [Operation(name, cost=cost) for name, cost in outside_graphs.calls],
+            self._verdict.to_dict() if self._verdict else None,
+        )
+        operations = [op for graph in self._graphs for op in graph.operations]
+        return Report(summarise(findings), operations)

@@ -1,11 +1,13 @@
 """Finding fusedk's ops in a Dynamo graph. Nothing here knows of kernels or devices."""
 
+from collections.abc import Collection, Sequence
+
 from torch import fx
 from torch._ops import HigherOrderOperator
 
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.patterns.layout import drop_invisible_copies
-from fusedk.patterns.matcher import apply_rules
+from fusedk.patterns.matcher import Rule, apply_rules
 from fusedk.patterns.normalise import normalise
 from fusedk.patterns.respell import respell
 from fusedk.patterns.rules import PHASES
@@ -15,17 +17,20 @@ from fusedk.patterns.rules.cache import absorb_slot_counters
 _TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
 
 
-def rewrite(module: fx.GraphModule) -> None:
-    """Replace every pattern in the module, and in its bodies, with a fusedk op."""
+def rewrite(
+    module: fx.GraphModule, disabled: Collection[str] = (), user_rules: Sequence[Rule] = ()
+) -> None:
+    """Replace every pattern not `disabled` in the module, and in its bodies, with a fusedk op."""
     graphs = [body.graph for body in graphs_in(module)]
     if any(_is_transform(node) for graph in graphs for node in graph.nodes):
         return
     for graph in graphs:
         respell(graph)
         normalise(graph)
-        for rules in PHASES:
-            apply_rules(graph, rules)
-        absorb_slot_counters(graph)
+        for rules in (*PHASES, user_rules):
+            apply_rules(graph, [rule for rule in rules if rule.site not in disabled])
+        if "kv_write" not in disabled:
+            absorb_slot_counters(graph)
         drop_invisible_copies(graph)
 
 

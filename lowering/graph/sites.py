@@ -1,13 +1,21 @@
 """Sites: the places in a model where a pattern stands. They travel in the nodes' metadata."""
 
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
+import torch
 from torch import fx
 
-_FUSED, _MISSED = "fusedk_sites", "fusedk_misses"
+from fusedk.lowering.graph.nodes import graphs_in
+
+_FUSED, _MISSED, _MODULE = "fusedk_sites", "fusedk_misses", "fusedk_module"
 _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+)')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_VARIABLE = re.compile(r"^(getattr\()*[LG]\['\w+'\]")
+_SUBSCRIPT = re.compile(r"""(?:\._modules)?\[(['"]?)(.*?)\1\]|, '(.*?)'\)""")
 
 
 @dataclass(eq=False)
@@ -23,18 +31,38 @@ class Site:
 
 
 def site_at(node: fx.Node, pattern: str, reason: str | None = None) -> Site:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    source = f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None
-    return Site(pattern, _module_path(node), source, reason=reason)
+    return Site(pattern, module_of(node), source_of(node), reason=reason)
 
 
-def _module_path(node: fx.Node) -> str | None:
-    """Dynamo's `L['self'].layers[0].norm` as `layers.0.norm`."""
+def source_of(node: fx.Node) -> str | None:
+    return source_in(node.meta.get("stack_trace") or "")
+
+
+def source_in(traceback: str) -> str | None:
+    """The innermost line that is the model's own: one inside `nn.Linear` would tell nothing."""
+    frames = _FRAME.findall(traceback)
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None
+
+
+def module_of(node: fx.Node) -> str | None:
+    """The path of the module that ran the node: `L['self'].layers[0].norm` is `layers.0.norm`."""
+    if _MODULE in node.meta:
+        return str(node.meta[_MODULE]) or None
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     if not stack:
         return None
-    _variable, *names = re.findall(r"\w+", re.sub(r"\b(getattr|_modules)\b", "", stack[-1][0]))[1:]
-    return ".".join(names)
+    path = _SUBSCRIPT.sub(lambda key: f".{key[2] or key[3]}", _VARIABLE.sub("", stack[-1][0]))
+    return path.removeprefix(".") or None
+
+
+def name_modules(graph: fx.Graph, paths: Mapping[int, str], owner: object) -> None:
+    """Give nodes their modules' `paths`, by id. Dynamo's own start from the frame's `owner`."""
+    for node in graph.nodes:
+        keys = list(node.meta.get("nn_module_stack") or [str(id(owner))])
+        identity = keys[-1].partition("@")[0]
+        if identity.isdigit() and int(identity) in paths:
+            node.meta[_MODULE] = paths[int(identity)]
 
 
 def fused_sites(node: fx.Node) -> tuple[Site, ...]:
@@ -50,6 +78,15 @@ def missed_sites(node: fx.Node) -> dict[str, Site]:
     """The near misses that end in this node, by pattern."""
     misses: dict[str, Site] = node.meta.setdefault(_MISSED, {})
     return misses
+
+
+def sites_at(node: fx.Node) -> list[Site]:
+    return [*fused_sites(node), *missed_sites(node).values()]
+
+
+def sites_in(module: fx.GraphModule) -> list[Site]:
+    nodes = (node for body in graphs_in(module) for node in body.graph.nodes)
+    return [site for node in nodes for site in sites_at(node)]
 
 
 def origin_of(node: fx.Node) -> dict[str, object]:

@@ -8,10 +8,13 @@ from fusedk.lowering.passes.join import join
 from fusedk.lowering.passes.select import select
 
 
-def lower(module: fx.GraphModule, policy: Policy) -> None:
-    """Make every op in the module runnable, and note in its sites what became of it."""
+def lower(module: fx.GraphModule, policy: Policy, platform: str | None = None) -> None:
+    """Make every op in the module runnable, and note in its sites what became of it.
+
+    With a `platform`, choose as if the tensors were on such a device, which may be absent.
+    """
     for body in graphs_in(module):
-        select(body.graph, policy)
+        select(body.graph, policy, platform)
         if body is module:  # The bodies of higher-order ops must stay free of writes.
             join(body.graph, policy)
         body.recompile()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -10,17 +11,25 @@ from fusedk.lowering.graph.sites import fused_sites
 from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.program import stand_in, traced_signature
 from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.kernels.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
+from fusedk.lowering.runtime.targets import description_of, platform_of
+
+_PLATFORM = "fusedk_platform"
 
 
-def select(graph: fx.Graph, policy: Policy) -> None:
+def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None:
     for node in graph.nodes:
         if op := OPS.get(node.target):
+            node.meta[_PLATFORM] = platform
             for site in fused_sites(node):
                 site.op = op.name
+            if isinstance(op, UserOp):
+                _select_user_kernel(node, op)
+                continue
             try:
                 kernel = _kernel_for(node, policy)
             except Unsupported as reason:
@@ -31,7 +40,7 @@ def select(graph: fx.Graph, policy: Policy) -> None:
 
 
 def dissolve(node: fx.Node, reason: str) -> None:
-    """Let the op become stock ops: an opaque op that gains nothing only blocks Inductor's fusion."""
+    """Let the op become stock ops: an opaque op that gains nothing blocks Inductor's fusion."""
     node.target = OPS[node.target].inline
     for site in fused_sites(node):
         site.kernel, site.reason = None, reason
@@ -47,8 +56,14 @@ def needs_gradient(node: fx.Node) -> bool:
 
 
 def device_of(node: fx.Node) -> Device:
-    first = next(x for x in tree_leaves(value_of(node.args)) if isinstance(x, Tensor))
-    return runtime_for(first.device).device
+    """The device that the op is planned for."""
+    if platform := node.meta.get(_PLATFORM):
+        return description_of(platform)
+    return runtime_for(_tensors_device(node)).device
+
+
+def _tensors_device(node: fx.Node) -> torch.device:
+    return next(x.device for x in tree_leaves(value_of(node.args)) if isinstance(x, Tensor))
 
 
 def in_example(value: Any) -> Any:
@@ -70,3 +85,13 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
     launches = plan([step], [] if step.result is None else [step.result], device, policy)
     supported(launches, "its tensors are empty")
     return launches[0].kernel
+
+
+def _select_user_kernel(node: fx.Node, op: UserOp[..., Any]) -> None:
+    platform = node.meta[_PLATFORM] or platform_of(_tensors_device(node))
+    if kernel := op.kernels.get(platform):
+        node.target = uncached(op.external)
+        note_kernel(node, f"user/{kernel.__name__}")
+    else:
+        dissolve(node, f"{op.name} has no {platform} kernel")
+        node.target = uncached(op.inline)

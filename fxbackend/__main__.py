@@ -1,0 +1,3 @@
+from fusedk.cli import main
+
+main()

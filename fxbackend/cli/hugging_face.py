@@ -1,0 +1,119 @@
+"""Targets that are Hugging Face models. Unless weights are asked for, only the config is read."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+from fusedk.cli.errors import Refusal, failing_as, refuse_unless
+from fusedk.cli.example_inputs import add_example_inputs
+from fusedk.cli.workload import Request, Workload
+
+_MOST_LAYERS = 512
+
+
+def load_hugging_face(name: str, request: Request) -> Workload:
+    weights = request.weights or ("random" if request.needs_values else "none")
+    refuse_unless(
+        weights != "none" or not request.needs_values,
+        "--verify and --bench run the model, so they need --weights random or pretrained",
+    )
+    config = _config(name, request.trust_remote_code)
+    kind = _model_class(config, request.trust_remote_code)
+    # Left to the config, these two could name a kernel to be fetched from the Hub and run.
+    config._experts_implementation = None
+    has_sdpa = getattr(kind, "_supports_sdpa", False)
+    settings: dict[str, Any] = {
+        "attn_implementation": request.attention or ("sdpa" if has_sdpa else "eager")
+    }
+    with failing_as(f"cannot build a model from the config of {name}"):
+        settings["dtype"] = request.dtype or config.dtype or torch.float32
+        with torch.device("meta"):
+            model = kind._from_config(config, **settings)
+    device = request.device or torch.device("cpu")
+    if weights != "none":
+        _require_memory(model)
+        with failing_as(f"cannot make the {weights} weights of {name}"):
+            if weights == "pretrained":
+                model = kind.from_pretrained(name, config=config, **settings)
+            else:
+                torch.manual_seed(0)
+                model = kind._from_config(config, **settings)
+            model.to(device)
+    workload = Workload(model.train(request.train), train=request.train)
+    if weights == "none":
+        workload.fake_meta_tensors()
+    with failing_as(f"cannot make inputs for {name}"), workload.running(), device:
+        add_example_inputs(workload, request)
+    return workload
+
+
+def _config(name: str, trusted: bool) -> Any:
+    folder = Path(name)
+    refuse_unless(
+        not folder.is_dir() or (folder / "config.json").exists(), f"{name} has no config.json"
+    )
+    with failing_as(f"cannot read the config of {name}"):
+        fields = _fields(name)
+        kind = fields.get("model_type")
+        if kind not in transformers.CONFIG_MAPPING and not (trusted and "auto_map" in fields):
+            refuse_unless(
+                "auto_map" not in fields,
+                f"{name} comes with its own code; read it, then pass --trust-remote-code to run it",
+            )
+            refuse_unless(kind, f"the config of {name} has no model_type")
+            raise Refusal(f"transformers {transformers.__version__} has no model type {kind!r}")
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+        layers = getattr(config.get_text_config(), "num_hidden_layers", 1)
+        refuse_unless(
+            0 < layers <= _MOST_LAYERS,
+            f"the config of {name} has {layers} layers; a report takes 1 to {_MOST_LAYERS}",
+        )
+    return config
+
+
+def _fields(name: str) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(name)[0]
+    except OSError as error:
+        cause = error.__cause__
+        if isinstance(cause, GatedRepoError):
+            raise Refusal(f"{name} is gated; accept its terms and run `hf auth login`") from error
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            raise Refusal(
+                f"{name} is neither a file or folder here nor a model on the Hugging Face Hub"
+            ) from error
+        raise
+    return fields
+
+
+def _model_class(config: Any, trusted: bool) -> Any:
+    """The class that the checkpoint was saved from, or else the model without a head."""
+    own_code = getattr(config, "auto_map", None) or {}
+    references = [path for auto, path in own_code.items() if auto.startswith("AutoModel")]
+    saved_as = config.architectures or []
+    if trusted and references:
+        path = next((p for p in references if p.rpartition(".")[2] in saved_as), references[0])
+        with failing_as(f"cannot import {path}"):
+            return transformers.dynamic_module_utils.get_class_from_dynamic_module(
+                path, config.name_or_path
+            )
+    with failing_as(f"transformers has no model class for the type {config.model_type!r}"):
+        for kind in (getattr(transformers, name, None) for name in saved_as):
+            if getattr(kind, "config_class", None) is type(config):
+                return kind
+        base = transformers.MODEL_MAPPING[type(config)]
+    return base[0] if isinstance(base, tuple) else base
+
+
+def _require_memory(model: torch.nn.Module) -> None:
+    """The system would kill the process, with no word of why."""
+    needed = sum(weight.nbytes for weight in model.parameters())
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    refuse_unless(
+        needed < present,
+        f"the weights take {needed / 2**30:.0f} GiB, and this machine has {present / 2**30:.0f}",
+    )

@@ -1,0 +1,55 @@
+"""Tables on standard output, and progress on standard error."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from threading import Timer
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from fusedk.report.tables import Table
+from fusedk.report.wording import printable
+
+_UNWRAPPED = 10_000
+
+
+def show(lines: Iterable[str], tables: Iterable[Table]) -> None:
+    """Only `Text` is printed, since rich would read a name such as `[red]` in a str as markup."""
+    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    for line in lines:
+        console.print(Text(line))
+    for table in tables:
+        drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim")
+        for column, is_figure in zip(table.columns, table.is_figure, strict=True):
+            justify: rich.console.JustifyMethod = "right" if is_figure else "left"
+            drawn.add_column(column, justify=justify, overflow="fold")
+        for row in table.rows:
+            drawn.add_row(*map(Text, row))
+        console.print(Text(f"\n{table.title}", "bold red" if table.alarming else "bold"), drawn)
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(activity: str, quiet_seconds: float = 0) -> Iterator[None]:
+    """A spinner in a terminal. A log gets a line instead, if the work outlasts `quiet_seconds`."""
+    if sys.stderr.isatty():
+        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
+        with Progress(
+            *columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True
+        ) as display:
+            display.add_task(printable(activity), total=None)
+            yield
+        return
+    timer = Timer(quiet_seconds, tell, [f"{activity}..."])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,104 @@
+"""A model with the inputs of one call, and what the command line asks of them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from fusedk.cli.errors import refuse_unless
+from fusedk.report.costs import tensors_in
+
+Weights = Literal["none", "random", "pretrained"]
+Attention = Literal["sdpa", "eager"]
+_INPUTS_DESCRIBED = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """None and False leave a thing to the target. `device` is where to put the tensors."""
+
+    device: torch.device | None = None
+    needs_values: bool = False
+    dtype: torch.dtype | None = None
+    batch: int | None = None
+    length: int | None = None
+    decode: bool = False
+    train: bool = False
+    attention: Attention | None = None
+    weights: Weights | None = None
+    trust_remote_code: bool = False
+
+    def refuse(self, *names: str, because: str) -> None:
+        for name in names:
+            refuse_unless(not getattr(self, name), f"--{name} does not apply: {because}")
+
+
+@dataclass
+class Workload:
+    model: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    train: bool = False
+    fake_mode: FakeTensorMode | None = None
+    remark: str = ""
+    # Undoes what a call does to its inputs, so that the next call is the same.
+    rewind: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        faking: AbstractContextManager[Any] = self.fake_mode or nullcontext()
+        with faking, torch.set_grad_enabled(self.train):
+            yield
+
+    def tensors(self) -> list[Tensor]:
+        weights = self.model.parameters() if isinstance(self.model, nn.Module) else ()
+        return [*weights, *tensors_in((self.args, self.kwargs))]
+
+    def describe(self) -> str:
+        inputs = [
+            f"{name} {list(x.shape)}".strip()
+            for name, x in (*(("", x) for x in self.args), *self.kwargs.items())
+            if isinstance(x, Tensor)
+        ]
+        if len(inputs) > _INPUTS_DESCRIBED:
+            inputs[_INPUTS_DESCRIBED:] = ["..."]
+        dtypes = [str(x.dtype) for x in self.tensors() if x.is_floating_point()]
+        parts = [
+            getattr(self.model, "__name__", type(self.model).__name__),
+            *(dtype.removeprefix("torch.") for dtype in dtypes[:1]),
+            "training" if self.train else "inference",
+            self.remark,
+            *inputs,
+        ]
+        return ", ".join(filter(None, parts))
+
+    def move(self, device: torch.device | None, dtype: torch.dtype | None) -> None:
+        def moved(x: Tensor) -> Tensor:
+            return x.to(device, dtype if x.is_floating_point() else None)
+
+        if isinstance(self.model, nn.Module):
+            self.model.to(device, dtype)
+        self.args, self.kwargs = tree_map_only(Tensor, moved, (self.args, self.kwargs))
+
+    def fake_meta_tensors(self) -> None:
+        """Let `meta` tensors pose as CPU tensors, since models and Dynamo refuse the former."""
+        mode = self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        fakes: dict[Tensor, Tensor] = {}  # Tied weights stay tied.
+
+        def faked(x: Tensor) -> Tensor:
+            if x.is_meta and x not in fakes:
+                with mode:
+                    fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+                    is_weight = isinstance(x, nn.Parameter)
+                    fakes[x] = nn.Parameter(fake, x.requires_grad) if is_weight else fake
+            return fakes.get(x, x)
+
+        for module in self.model.modules() if isinstance(self.model, nn.Module) else ():
+            for table in (module._parameters, module._buffers, vars(module)):
+                table.update({k: faked(x) for k, x in table.items() if isinstance(x, Tensor)})  # type: ignore[misc]
+        self.args, self.kwargs = tree_map_only(Tensor, faked, (self.args, self.kwargs))

@@ -1,0 +1,53 @@
+"""What Dynamo knows of a compilation and does not tell its backend."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Any
+
+_BREAK = re.compile(r"in user code at (?P<path>.*):(?P<line>\d+)\nGraph Break Reason: ")
+_CAUSE = re.compile(r"(?:Graph Break Reason: )?(.+)\n  Explanation: (.+)")
+_FIRST_SENTENCE = re.compile(r".+?(?<!e\.g)(?<!i\.e)\.(?= [A-Z])|.+")
+
+
+@contextmanager
+def graph_breaks() -> Iterator[list[dict[str, Any]]]:
+    """Collect each place where Dynamo stops tracing.
+
+    Only its log has them all: a break inside a loop, or before any op, ends no graph.
+    """
+    found: list[dict[str, Any]] = []
+    log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_breaks")
+    level, wanted_by_user = log.level, log.isEnabledFor(logging.DEBUG)
+
+    def collect(record: logging.LogRecord) -> bool:
+        entry = _parse(record.getMessage())
+        if entry and entry not in found:
+            found.append(entry)
+        return wanted_by_user
+
+    log.addFilter(collect)
+    log.setLevel(logging.DEBUG)
+    try:
+        yield found
+    finally:
+        log.setLevel(level)
+        log.removeFilter(collect)
+
+
+def _parse(message: str) -> dict[str, Any] | None:
+    if not (where := _BREAK.search(message)):
+        return None
+    reason = message[where.end() :].strip().partition("\n")[0]
+    if (cause := _CAUSE.search(message)) and (detail := _FIRST_SENTENCE.match(cause[2])):
+        reason = f"{cause[1].rstrip('.')}: {detail[0].strip()}"
+    return {"reason": reason, "source": f"{PurePath(where['path']).name}:{where['line']}"}
+
+
+def frame_owner() -> object:
+    """The `self` of the function that is being compiled."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator  # Takes a second to import.
+
+    return InstructionTranslator.current_tx().f_locals.get("self")

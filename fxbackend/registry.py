@@ -1,0 +1,14 @@
+"""The patterns that fusedk knows: its own, and those that users have added."""
+
+from fusedk.patterns.matcher import Rule
+from fusedk.patterns.rules import PHASES
+
+# By their function's qualified name, so that defining one again replaces it.
+USER_RULES: dict[str, Rule] = {}
+
+_USUAL_ORDER = ("linear", "rmsnorm", "layernorm", "rotary", "attention", "einsum", "gated_mlp")
+
+
+def pattern_names() -> list[str]:
+    rules = [rule for phase in (*PHASES, USER_RULES.values()) for rule in phase]
+    return list(dict.fromkeys([*_USUAL_ORDER, *(rule.site for rule in rules if rule.site)]))

@@ -1,0 +1,107 @@
+"""What an op costs: arithmetic and memory traffic, worked out from its shapes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from fusedk.lowering.graph.nodes import aten
+
+# Roughly what a GPU computes while it moves a byte. It serves only to rank ops.
+_FLOPS_PER_BYTE = 100
+_FREE = {aten._unsafe_view, aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+_COPIES = {
+    *(aten._to_copy, aten.cat, aten.clone, aten.copy_, aten.repeat, aten.roll, aten.stack),
+    *(aten.embedding, aten.gather, aten.index, aten.index_select),
+    *(aten.index_copy_, aten.index_put_),
+}
+_WHOLE_LAYERS = {aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd}
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int = 0
+    bytes: int = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+
+    @property
+    def weight(self) -> int:
+        return max(self.flops, self.bytes * _FLOPS_PER_BYTE)
+
+
+class Meter(TorchDispatchMode):
+    """Notes the cost of each op that runs under it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[tuple[str, Cost]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or Dynamo would compile nothing under this mode.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
+            return func(*args, **kwargs)
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:  # Under inference mode, `linear` and its like arrive whole.
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        result = func(*args, **kwargs)
+        if not func.is_view and func.overloadpacket not in _FREE:
+            self.calls.append((func.overloadpacket.__name__, _cost(func, args, kwargs, result)))
+        return result
+
+
+def _cost(func: Any, args: Any, kwargs: Any, result: Any) -> Cost:
+    operands, results = tensors_in((args, kwargs)), tensors_in(result)
+    if not all(map(_is_countable, operands + results)):
+        return Cost()
+    if func.overloadpacket in _COPIES:  # They touch no more of a table or cache than they move.
+        return Cost(0, 2 * _bytes(operands[1:] if func._schema.is_mutable else results))
+    traffic = _bytes(operands + results)
+    flops = _product_flops(func.overloadpacket, args, kwargs, result)
+    if flops is None and any(x.is_floating_point() or x.is_complex() for x in operands):
+        flops = max(x.numel() for x in operands + results)
+    return Cost(int(flops or 0), traffic)
+
+
+def _product_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Torch's count, and that of the products for which it has no formula."""
+    if op is aten._scaled_dot_product_flash_attention_for_cpu:
+        op = aten._scaled_dot_product_flash_attention
+    if op in flop_registry:
+        return flop_registry[op](*args, **kwargs, out_val=result)
+    if "grouped_mm" in op.__name__:
+        return 2 * result.numel() * args[0].shape[-1]
+    if op in _WHOLE_LAYERS:
+        x = args[0]
+        weights = sum(w.numel() for w in tensors_in(args) if w.ndim == 2)
+        return 2 * x.shape[:-1].numel() * weights + 4 * x.numel() * x.shape[-2]
+    return None
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+def _is_countable(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and isinstance(x.numel(), int)
+
+
+def _bytes(tensors: list[Tensor]) -> int:
+    """An expanded axis is read once."""
+    distinct = (
+        torch.Size(n for n, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
+        * x.element_size()
+        for x in tensors
+    )
+    return sum(distinct)

@@ -1,0 +1,123 @@
+"""A rewritten graph as a report sees it: the operations that do work, without views or sizes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from fusedk.lowering.graph.nodes import SYMBOLIC, graphs_in, is_view, named_arguments, value_of
+from fusedk.lowering.graph.sites import Site, module_of, sites_at, source_of
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.passes.select import in_example
+from fusedk.report.costs import Cost, Meter, tensors_in
+
+# The arguments of fusedk's ops that stand for a neighbour which the op has absorbed.
+_ABSORBED = ("bias", "activation", "residual", "mask", "causal", "soft_cap", "sinks")
+
+
+@dataclass(eq=False)
+class Operation:
+    name: str
+    module: str | None = None
+    source: str | None = None
+    cost: Cost = field(default_factory=Cost)
+    shape: str = ""
+    is_input: bool = False
+    is_fused: bool = False
+    absorbed: list[str] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    operands: list["Operation"] = field(default_factory=list)
+
+    @property
+    def kernel(self) -> str | None:
+        return next((site.kernel for site in self.sites if site.kernel), None)
+
+    @property
+    def misses(self) -> list[Site]:
+        return [site for site in self.sites if site.op is None]
+
+
+def operations_in(module: fx.GraphModule) -> list[Operation]:
+    found: list[Operation] = []
+    costs: dict[str, Cost] = {}
+    makers: dict[fx.Node, list[Operation]] = {}
+    for node in (node for body in graphs_in(module) for node in body.graph.nodes):
+        operands = list(dict.fromkeys(op for n in node.all_input_nodes for op in makers[n]))
+        makers[node] = operands
+        if node.op == "placeholder" and _is_activation(value_of(node)):
+            name = node.name.removeprefix("l_").removeprefix("kwargs_").strip("_")
+            makers[node] = [Operation(name, shape=_shape(node), is_input=True)]
+        elif _does_work(node):
+            found.append(_operation(node, operands, _cost(node, costs)))
+            makers[node] = found[-1:]
+        elif not tensors_in(value_of(node)):
+            makers[node] = []
+    return found
+
+
+def _is_activation(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+
+
+def _does_work(node: fx.Node) -> bool:
+    if sites_at(node) or node.target in OPS:
+        return True
+    is_item = _name(node) == "getitem" and not isinstance(value_of(node.args[0]), Tensor)
+    gives_tensors = bool(tensors_in(value_of(node)))
+    return node.op.startswith("call") and gives_tensors and not is_item and not is_view(node)
+
+
+def _operation(node: fx.Node, operands: list[Operation], cost: Cost) -> Operation:
+    op = OPS.get(node.target)
+    arguments = named_arguments(node) if op else {}
+    return Operation(
+        op.name if op else _name(node),
+        module_of(node),
+        source_of(node),
+        cost,
+        _shape(node),
+        is_fused=op is not None,
+        absorbed=[
+            arguments[name] if isinstance(arguments[name], str) else name
+            for name in _ABSORBED
+            if arguments.get(name)
+        ],
+        sites=sites_at(node),
+        operands=operands,
+    )
+
+
+def _name(node: fx.Node) -> str:
+    target = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+    return str(getattr(target, "__name__", target))
+
+
+def _shape(node: fx.Node) -> str:
+    return " ".join(str(list(x.shape)) for x in tensors_in(value_of(node))[:1])
+
+
+def _cost(node: fx.Node, known: dict[str, Cost]) -> Cost:
+    """Run the call on shapes alone. Layers repeat, so most calls are `known`."""
+    target: Any = node.target
+    arguments = fx.map_arg((node.args, node.kwargs), value_of)
+    if isinstance(target, HigherOrderOperator) or not tensors_in(arguments):
+        return Cost()  # The nodes of a body are counted themselves.
+    if op := OPS.get(target):
+        target = op.reference
+    try:
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            args, kwargs = tree_map_only((Tensor, *SYMBOLIC), in_example, arguments)
+            key = repr((node.target, args, kwargs))
+            if key not in known:
+                with Meter() as meter:
+                    (getattr(Tensor, target) if isinstance(target, str) else target)(
+                        *args, **kwargs
+                    )
+                known[key] = sum((cost for _, cost in meter.calls), Cost())
+    except Exception:  # Any call may stand in a graph, and one such as `nonzero` needs values.
+        return Cost()
+    return known[key]

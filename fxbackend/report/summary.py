@@ -1,0 +1,96 @@
+"""What was found, reduced to the dictionary that docs/report.md defines."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from fusedk.lowering.graph.sites import Site
+from fusedk.registry import pattern_names
+from fusedk.report.costs import Cost
+from fusedk.report.operations import Operation
+from fusedk.report.wording import folded, grouped, unnumbered
+
+FORMAT_VERSION = 1
+_LEFTOVERS_LISTED = 10
+
+
+@dataclass
+class Graph:
+    """A compiled graph. After a graph break, one graph may serve many layers."""
+
+    sites: list[Site]
+    operations: list[Operation]
+    runs: int = 0
+
+
+@dataclass
+class Findings:
+    device: str = "cpu"
+    disabled: Sequence[str] = ()
+    graphs: list[Graph] = field(default_factory=list)
+    graph_breaks: list[dict[str, Any]] = field(default_factory=list)
+    uncompiled: list[Operation] = field(default_factory=list)
+    verification: dict[str, Any] | None = None
+
+
+def summarise(findings: Findings) -> dict[str, Any]:
+    sites = [site for graph in findings.graphs for site in graph.sites]
+    calls = [op for graph in findings.graphs for op in graph.operations * graph.runs]
+    flops = {
+        "total": _flops([*calls, *findings.uncompiled]),
+        "fused": _flops(op for op in calls if op.is_fused),
+        "native": _flops(op for op in calls if op.kernel),
+        "uncompiled": _flops(findings.uncompiled),
+    }
+    eager = [replace(op, name=f"{op.name} (uncompiled)") for op in findings.uncompiled]
+    return {
+        "version": FORMAT_VERSION,
+        "device": findings.device,
+        "graphs": len(findings.graphs),
+        "graph_breaks": findings.graph_breaks,
+        "patterns": {
+            name: _counts([site for site in sites if site.pattern == name])
+            for name in pattern_names()
+        },
+        "sites": list(map(asdict, sites)),
+        "disabled": list(findings.disabled),
+        "flops": flops,
+        "coverage": {
+            "sites": _counts(sites)["fused"] / len(sites) if sites else None,
+            "flops": flops["fused"] / flops["total"] if flops["total"] else None,
+        },
+        "leftovers": _costliest([op for op in calls if not op.is_fused] + eager),
+        "verification": findings.verification,
+    }
+
+
+def _counts(sites: Sequence[Site]) -> dict[str, int]:
+    return {
+        "fused": sum(site.op is not None for site in sites),
+        "native": sum(site.kernel is not None for site in sites),
+        "missed": sum(site.op is None for site in sites),
+    }
+
+
+def _total(operations: Iterable[Operation]) -> Cost:
+    return sum((op.cost for op in operations), Cost())
+
+
+def _flops(operations: Iterable[Operation]) -> int:
+    return _total(operations).flops
+
+
+def _costliest(calls: Iterable[Operation]) -> list[dict[str, Any]]:
+    costly = (op for op in calls if op.cost.weight)
+    groups = grouped(costly, lambda op: (op.name, unnumbered(op.module), op.source))
+    groups.sort(key=lambda group: -_total(group).weight)
+    return [
+        {
+            "op": group[0].name,
+            "module": folded(op.module for op in group) or None,
+            "source": group[0].source,
+            "calls": len(group),
+            **asdict(_total(group)),
+        }
+        for group in groups[:_LEFTOVERS_LISTED]
+    ]

@@ -1,0 +1,162 @@
+"""The report's dictionary as sentences and tables, which every form of the report shows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusedk.lowering.graph.sites import Site
+from fusedk.report.wording import (
+    alike,
+    amount,
+    counted,
+    folded,
+    grouped,
+    percent,
+    place,
+    printable,
+)
+
+Data = dict[str, Any]
+_FIGURES = {
+    *("fused", "native", "missed", "sites", "calls", "FLOPs", "memory traffic"),
+    *("first call", "median", "speed-up"),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    alarming: bool = False
+
+    @property
+    def is_figure(self) -> list[bool]:
+        return [column in _FIGURES for column in self.columns]
+
+
+def headlines(data: Data) -> list[str]:
+    flops, total = data["flops"], data["flops"]["total"]
+    fused = sum(counts["fused"] for counts in data["patterns"].values())
+    lines = [
+        f"{data['target']}: {data['workload']}" if "target" in data else None,
+        f"Device {data['device']}, {counted(data['graphs'], 'graph')}, "
+        f"{counted(len(data['graph_breaks']), 'graph break')}. "
+        f"{fused} of {counted(len(data['sites']), 'site')} fused.",
+        total
+        and f"Of {amount(total, 'FLOP')}, {percent(flops['fused'] / total)} run in fusedk ops "
+        f"and {percent(flops['native'] / total)} on its own kernels.",
+        flops["uncompiled"]
+        and f"{amount(flops['uncompiled'], 'FLOP')} run outside any graph, in eager PyTorch.",
+        data["disabled"] and f"Switched off: {', '.join(data['disabled'])}.",
+        data["verification"] and verdict(data["verification"]),
+    ]
+    return [printable(line) for line in lines if line]
+
+
+def verdict(verification: Data) -> str:
+    if found := verification["first_difference"]:
+        what = f"{found['pattern']} at" if found["pattern"] else "the result of the graph ending at"
+        return (
+            f"First to differ from eager: {what} {place(found['module'], found['source'])}: "
+            f"{found['detail']}."
+        )
+    skipped = verification["skipped"]
+    return (
+        f"Verified: {counted(verification['compared'], 'site')} and the graphs' results agree with "
+        f"eager; a site's largest relative error is {verification['largest_error']:.1e}."
+        + (f" {counted(skipped, 'site')} could not be compared alone." if skipped else "")
+    )
+
+
+def tables(data: Data) -> list[Table]:
+    return [table for table in _all_tables(data) if table.rows]
+
+
+def make_table(
+    title: str, columns: str, rows: Iterable[Iterable[Any]], alarming: bool = False
+) -> Table:
+    cells = [["-" if x in (None, "") else printable(str(x)) for x in row] for row in rows]
+    return Table(title, columns.split(", "), cells, alarming)
+
+
+def _all_tables(data: Data) -> Iterator[Table]:
+    sites = [Site(**site) for site in data["sites"]]
+    yield make_table(
+        "Patterns",
+        "pattern, fused, native, missed, kernels",
+        (
+            [name, *counts.values(), _listed(s.kernel for s in sites if s.pattern == name)]
+            for name, counts in data["patterns"].items()
+            if any(counts.values())
+        ),
+    )
+    yield make_table(
+        "Missed",
+        "pattern, sites, module, source, reason",
+        (
+            [g[0].pattern, len(g), folded(site.module for site in g), g[0].source, g[0].reason]
+            for g in alike(site for site in sites if site.op is None)
+        ),
+        alarming=True,
+    )
+    yield make_table(
+        "Graph breaks",
+        "source, cause",
+        ([each["source"], each["reason"]] for each in data["graph_breaks"]),
+        alarming=True,
+    )
+    fallbacks = (site for site in sites if site.op and not site.kernel)
+    yield make_table(
+        "Fused, but not on fusedk's kernels",
+        "patterns, sites, reason",
+        (
+            [_listed(site.pattern for site in group), len(group), group[0].reason]
+            for group in grouped(fallbacks, lambda site: site.reason)
+        ),
+    )
+    yield make_table(
+        "Costliest ops left over",
+        "op, calls, module, source, FLOPs, memory traffic",
+        (
+            [
+                *(op[key] for key in ("op", "calls", "module", "source")),
+                amount(op["flops"], "").rstrip(),
+                amount(op["bytes"], "B"),
+            ]
+            for op in data["leftovers"]
+        ),
+    )
+    if bench := data.get("bench"):
+        eager = bench["timings"]["eager"]["median_seconds"]
+        yield make_table(
+            printable(f"Time for one call on {bench['hardware']}"),
+            "backend, first call, median, speed-up",
+            (
+                [
+                    name,
+                    f"{timing['first_call_seconds']:.2f} s",
+                    f"{timing['median_seconds'] * 1000:.3f} ms",
+                    f"{eager / timing['median_seconds']:.2f}x",
+                ]
+                for name, timing in bench["timings"].items()
+            ),
+        )
+
+
+def _listed(names: Iterable[str | None]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, names)))
+
+
+def plain_text(data: Data) -> str:
+    """For logs and `print`: no colour, and no line is wrapped."""
+    lines = headlines(data)
+    for table in tables(data):
+        rows = [table.columns, *table.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        template = "".join(
+            f"  {{:{'>' if is_figure else '<'}{width}}}"
+            for is_figure, width in zip(table.is_figure, widths, strict=True)
+        )
+        lines += ["", table.title, *(template.format(*row).rstrip() for row in rows)]
+    return "\n".join(lines)

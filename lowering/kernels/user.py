@@ -1,0 +1,88 @@
+"""Ops defined outside fusedk. Their kernels are Python callables, which plans cannot see into."""
+
+from collections.abc import Callable
+from functools import wraps
+from itertools import count
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fusedk.lowering.ops.checks import expect, expect_choice
+from fusedk.lowering.ops.definition import Arguments, Op, P, R
+from fusedk.lowering.ops.policy import default_policy
+from fusedk.lowering.ops.shapes import with_strides
+from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Tensor | None])
+_serial_numbers = count()
+
+
+class UserOp(Op[P, R]):
+    """An op whose result has the shape, dtype and strides that its reference gives."""
+
+    def __init__(self, reference: Callable[P, R]) -> None:
+        @wraps(reference)
+        def numbered(*args: P.args, **kwargs: P.kwargs) -> R:
+            return reference(*args, **kwargs)
+
+        # Torch defines a name once. A notebook's cell may run twice, or take a name of ours.
+        numbered.__name__ = f"user{next(_serial_numbers)}_{reference.__name__}"
+        super().__init__(numbered, self._empty_result, writes=())
+        self.external = self._define_opaque("external", default_policy)
+        self.name = reference.__name__
+        self.kernels: dict[str, Callable[..., Tensor | None]] = {}
+        self.execute = lambda arguments, _: self._run(arguments)
+
+    def kernel(self, platform: str) -> Callable[[Kernel], Kernel]:
+        """Run the op with this function there. It returns None for a call that it cannot do."""
+        expect_choice("platform", platform, PLATFORMS)
+
+        def register(kernel: Kernel) -> Kernel:
+            self.kernels[platform] = kernel
+            return kernel
+
+        return register
+
+    def _empty_result(self, **arguments: Any) -> Tensor:
+        shapes = tree_map_only(
+            Tensor, lambda x: x.new_empty_strided(x.shape, x.stride(), device="meta"), arguments
+        )
+        reference: Callable[..., Any] = self.reference
+        return torch.empty_like(reference(**shapes), device=_device_of(arguments))
+
+    def _run(self, arguments: Arguments) -> Any:
+        kernel = self.kernels.get(platform_of(_device_of(arguments)))
+        if kernel is None or (result := kernel(*arguments.values())) is None:
+            return self.fallback(arguments)
+        wanted = self.layout(arguments)
+        expect(
+            _summary(result) == _summary(wanted),
+            f"{kernel.__name__} returned {_summary(result)}, "
+            f"but the reference of {self.name} gives {_summary(wanted)}",
+        )
+        return with_strides(result, wanted)
+
+
+def _device_of(arguments: Arguments) -> torch.device:
+    return next(x.device for x in tree_leaves(arguments) if isinstance(x, Tensor))
+
+
+def _summary(result: object) -> str:
+    if isinstance(result, Tensor):
+        return f"{result.dtype} {list(result.shape)} on {result.device}"
+    return type(result).__name__
+
+
+def uncached(overload: Callable[..., Any]) -> Callable[..., Any]:
+    """The op as a plain function, which keeps its graph out of AOTAutograd's cache.
+
+    That cache's key cannot cover a user's reference, so it would serve an old formula. Inductor's
+    own cache comes after tracing, and still applies.
+    """
+
+    def user_op(*args: Any, **kwargs: Any) -> Any:
+        return overload(*args, **kwargs)
+
+    return user_op
