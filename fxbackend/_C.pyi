@@ -11,9 +11,11 @@ class Launch:
         block_groups: int,
         threads: int,
         cluster: int,
+        shared_bytes: int,
         chained: bool,
         words: Sequence[int],
         pointers: Sequence[tuple[int, int]],
+        tensor_maps: Sequence[int],
         /,
     ) -> None: ...
 

@@ -40,7 +40,8 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Executable, "run", recording)
     if DEVICES[-1] == "cpu":
-        monkeypatch.setitem(RUNTIMES, "cpu", lambda _: Emulator())
+        emulator = Emulator()
+        monkeypatch.setitem(RUNTIMES, "cpu", lambda _: emulator)
     forget_plans()
     with torch.device(DEVICES[-1]):
         yield seen

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -23,6 +24,7 @@ class Driver {
     void* library = dlopen(path.c_str(), RTLD_NOW);
     if (!library) throw std::runtime_error(dlerror());
     find(library, "cuLaunchKernelEx", launch_);
+    find(library, "cuTensorMapEncodeTiled", encode_);
     find(library, "cuCtxPushCurrent_v2", push_context_);
     find(library, "cuCtxPopCurrent_v2", pop_context_);
     find(library, "cuGetErrorString", error_string_);
@@ -48,6 +50,18 @@ class Driver {
     check(launch_(&config, function, &params, nullptr));
   }
 
+  // Turns sixteen words into the tensor map that they describe: an address, five sizes, four byte
+  // strides and a box's two sizes, all innermost first. A box's row is 64 or 128 bytes.
+  void encode(std::int64_t* words) const {
+    const unsigned box[] = {unsigned(words[10]), unsigned(words[11]), 1, 1, 1};
+    const unsigned steps[] = {1, 1, 1, 1, 1};
+    cuda::TensorMap map;
+    check(encode_(&map, cuda::UINT16, 5, words[0], words + 1, words + 6, box, steps,
+                  cuda::NO_INTERLEAVE, box[0] == 64 ? cuda::SWIZZLE_128 : cuda::SWIZZLE_64,
+                  cuda::PROMOTE_256, cuda::FILL_ZERO));
+    std::memcpy(words, &map, sizeof(map));
+  }
+
  private:
   template <class Function>
   static void find(void* library, const char* name, Function*& function) {
@@ -65,6 +79,7 @@ class Driver {
 
   std::uintptr_t context_;
   cuda::LaunchKernel* launch_;
+  cuda::EncodeTensorMap* encode_;
   cuda::PushContext* push_context_;
   cuda::PopContext* pop_context_;
   cuda::GetErrorString* error_string_;
@@ -72,10 +87,11 @@ class Driver {
 
 struct Launch {
   std::uintptr_t function;
-  unsigned blocks, block_groups, threads, cluster;
+  unsigned blocks, block_groups, threads, cluster, shared_bytes;
   bool chained;                     // Whether it may start before the launch in front has ended.
   std::vector<std::int64_t> words;  // The kernel's Params, with offsets where its pointers go.
   std::vector<std::pair<std::size_t, std::size_t>> pointers;  // (word, buffer)
+  std::vector<std::size_t> tensor_maps;  // The words at which they start.
 };
 
 class LaunchList {
@@ -89,6 +105,7 @@ class LaunchList {
     for (const Launch& launch : launches_) {
       params = launch.words;
       for (const auto& [word, buffer] : launch.pointers) params.at(word) += buffers.at(buffer);
+      for (const std::size_t word : launch.tensor_maps) driver_->encode(&params.at(word));
 
       cuda::LaunchAttribute attributes[2];
       unsigned count = 0;
@@ -97,7 +114,7 @@ class LaunchList {
       if (launch.chained) attributes[count++] = {cuda::PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
       driver_->launch({{launch.blocks, launch.block_groups, 1},
                        {launch.threads, 1, 1},
-                       0,
+                       launch.shared_bytes,
                        stream,
                        attributes,
                        count},
@@ -116,8 +133,8 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver")
       .def(py::init<const std::string&, std::uintptr_t>());
   py::class_<Launch>(module, "Launch")
-      .def(py::init<std::uintptr_t, unsigned, unsigned, unsigned, unsigned, bool,
-                    decltype(Launch::words), decltype(Launch::pointers)>());
+      .def(py::init<std::uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, bool,
+                    decltype(Launch::words), decltype(Launch::pointers), decltype(Launch::tensor_maps)>());
   py::class_<LaunchList>(module, "LaunchList")
       .def(py::init<std::shared_ptr<Driver>, std::vector<Launch>>())
       .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>());

@@ -21,14 +21,28 @@ FK_FUNCTION u32 block_index() { return blockIdx.x; }
 FK_FUNCTION u32 block_group() { return blockIdx.y; }
 
 FK_FUNCTION void barrier() { __syncthreads(); }
+FK_FUNCTION void warp_barrier() { __syncwarp(); }
 FK_FUNCTION bool barrier_any(bool vote) { return __syncthreads_or(vote); }
 FK_FUNCTION u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 FK_FUNCTION float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 FK_FUNCTION float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+FK_FUNCTION void atomic_or(u32* shared, u32 bits) { atomicOr(shared, bits); }
+// Returns the counter, and adds one; after `last` comes 0.
+FK_FUNCTION u32 take_ticket(u32* counter, u32 last) { return atomicInc(counter, last); }
 
 FK_FUNCTION int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
-FK_FUNCTION float fast_exp(float x) { return __expf(x); }
+FK_FUNCTION int count_bits(u32 bits) { return __popc(bits); }
 FK_FUNCTION float inverse_root(float x) { return rsqrtf(x); }
+
+#define FK_APPROXIMATE(name, instruction)           \
+  FK_FUNCTION float name(float x) {                 \
+    asm(instruction ".f32 %0, %0;" : "+f"(x));      \
+    return x;                                       \
+  }
+
+FK_APPROXIMATE(fast_exp2, "ex2.approx.ftz")
+FK_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
+FK_APPROXIMATE(rough_tanh, "tanh.approx")  // Good to 11 bits; the others to 22.
 
 // Stops the program with a device-side assertion, as PyTorch's own index checks do.
 FK_FUNCTION void fail(const char* message) { __assertfail(message, "fusedk", 0, "kernel", 1); }
@@ -79,8 +93,8 @@ FK_FUNCTION void load_streaming(u32 (&words)[4], const void* address) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-FK_FUNCTION void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("f16"); }
-FK_FUNCTION void mma_bf16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("bf16"); }
+FK_FUNCTION void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("f16"); }
+FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("bf16"); }
 
 #if __CUDA_ARCH__ >= 900
 #include "hopper/cluster.h"

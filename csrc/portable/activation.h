@@ -1,7 +1,23 @@
 // The activations of lowering/ops/products.py.
 #pragma once
 
-FK_FUNCTION float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
+// A matrix product's epilogue competes with its main loop for issue slots, so 16-bit results use
+// short formulas. Their error is still far below the rounding that follows.
+constexpr bool SHORT_FORMULAS = sizeof(T) == 2;
+
+FK_FUNCTION float logistic(float x) {
+  return SHORT_FORMULAS ? fast_reciprocal(1.0f + fast_exp(-x)) : 1.0f / (1.0f + expf(-x));
+}
+
+// The normal distribution function. The short formula is Abramowitz and Stegun's 26.2.17.
+FK_FUNCTION float normal_below(float x) {
+  if constexpr (!SHORT_FORMULAS) return 0.5f * (1.0f + erff(x * 0.70710678f));
+  const float t = fast_reciprocal(1.0f + 0.2316419f * fabsf(x));
+  const float series =
+      0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702714f)));
+  const float tail = t * series * fast_exp2(-0.5f * LOG2_E * x * x);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
 
 template <Activation KIND>
 FK_FUNCTION float activate(float x) {
@@ -14,9 +30,9 @@ FK_FUNCTION float activate(float x) {
     case Activation::silu:
       return x * logistic(x);
     case Activation::gelu:
-      return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+      return x * normal_below(x);
     case Activation::gelu_tanh:
-      return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+      return x * logistic(x * (1.59576912f + 0.07135482f * x * x));
     case Activation::gelu_sigmoid:
       return x * logistic(1.702f * x);
     case Activation::sigmoid:

@@ -53,6 +53,10 @@ FK_FUNCTION constexpr N ceil_div(N a, N b) {
   return (a + b - 1) / b;
 }
 
+constexpr float LOG2_E = 1.44269504f;
+
+FK_FUNCTION float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
+
 FK_FUNCTION float to_float(float x) { return x; }
 FK_FUNCTION float to_float(f16 x) { return f16_to_float(x.bits); }
 FK_FUNCTION float to_float(bf16 x) { return bits_as_float(u32(x.bits) << 16); }
@@ -77,7 +81,7 @@ FK_FUNCTION float rounded_to(float x) {
 }
 
 template <class T>
-FK_FUNCTION void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+FK_FUNCTION void mma(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   is_same<T, f16> ? mma_f16(c, a, b) : mma_bf16(c, a, b);
 }
 

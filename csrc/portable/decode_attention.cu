@@ -10,7 +10,6 @@
 // their masks), WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, and those of the headers.
 #include "portable/attention/cores.h"
 #include "portable/attention/partial.h"
-
 #include "portable/attention/scores.h"
 
 constexpr int THREADS = 32 * WARPS;

@@ -1,72 +1,106 @@
-// y = affine((x - mean) / sqrt(mean((x - mean)^2) + eps)) over the last axis; an RMS norm takes
-// the mean as 0.
+// y = norm(sum), where sum = first_norm(x) + addend is stored too. Each of the three steps may be
+// absent. A norm is affine((x - mean) / sqrt(mean((x - mean)^2) + eps)) over the last axis; an RMS
+// norm takes the mean as 0.
 //
 // TEAM threads share a row and hold it in registers, ITEMS vectors each, so it is read once.
-// Constants: In, Out, NormAffine, NORM, RANK, VECTOR, ITEMS, TEAM, THREADS.
+// Constants: In, Out, FIRST_NORM, FirstAffine, ADDS, NORM, NormAffine, RANK, VECTOR, ITEMS, TEAM,
+// THREADS.
 #include "portable/rows.h"
 
 struct Params {
   Shape shape;
-  Rows<const In> x;
+  Rows<const In> x, addend;
+  Rows<In> sum;  // Null if nothing else reads it.
   Rows<Out> y;
   Index width;
+  FirstAffine first_affine;
   NormAffine affine;
 };
 
 static_assert(THREADS % TEAM == 0 && (TEAM <= 32 || TEAM == THREADS));
 
+// One array for each sum, so that one barrier each is enough.
+using WarpSums = float[2][THREADS / 32];
+
 struct Shared {
-  float of_warp[2][THREADS / 32];  // One array for each sum, so that one barrier each is enough.
+  WarpSums of_norm[2];
 };
 
-FK_FUNCTION float team_sum(float x, float* of_warp, int thread) {
+FK_FUNCTION float team_sum(float x, float* of_warp) {
+  const int thread = thread_index();
   x = lane_sum<smaller(TEAM, 32)>(x);
   if constexpr (TEAM > 32) {
     if (thread % 32 == 0) of_warp[thread / 32] = x;
     barrier();
-    x = lane_sum<TEAM / 32>(of_warp[thread % (TEAM / 32)]);
+    x = lane_sum<TEAM / 32>(of_warp[thread % ceil_div(TEAM, 32)]);
   }
   return x;
 }
 
-FK_KERNEL(norm_rows, THREADS, 1) {
-  FK_SHARED(Shared, shared);
-  const int thread = thread_index(), width = p.width;
-  const Index row = Index(block_index()) * (THREADS / TEAM) + thread / TEAM;
-  // Spare teams repeat the last row, since every lane takes part in the shuffles.
-  const Place place = p.shape.locate(smaller(row, p.shape.rows - 1));
-  const auto channel = [&](int item) { return (item * TEAM + thread % TEAM) * VECTOR; };
-  release_successor();
-  wait_for_predecessors();
+FK_FUNCTION int channel(int item) { return (item * TEAM + thread_index() % TEAM) * VECTOR; }
 
-  Pack<In, VECTOR> x[ITEMS] = {};
-  FK_UNROLL
-  for (int item = 0; item < ITEMS; ++item) {
-    if (channel(item) < width) x[item] = p.x.at(place).load<VECTOR>(channel(item));
-  }
-
-  float mean = 0.0f;
-  if constexpr (NORM == Norm::layer) {
+template <Norm KIND, class Result, class Weights>
+FK_FUNCTION void normalise(Pack<Result, VECTOR> (&y)[ITEMS], const Pack<In, VECTOR> (&x)[ITEMS],
+                           const Weights& affine, int width, WarpSums& sums) {
+  float mean = 0.0f, squares = 0.0f;
+  if constexpr (KIND == Norm::layer) {
     FK_UNROLL
     for (int i = 0; i < ITEMS * VECTOR; ++i) mean += x[i / VECTOR][i % VECTOR];
-    mean = team_sum(mean, shared.of_warp[0], thread) / width;
+    mean = team_sum(mean, sums[0]) / width;
   }
-  float squares = 0.0f;
   FK_UNROLL
   for (int i = 0; i < ITEMS * VECTOR; ++i) {
     const float centred = x[i / VECTOR][i % VECTOR] - mean;
-    if (channel(i / VECTOR) < width) squares += centred * centred;
+    if (KIND == Norm::rms || channel(i / VECTOR) < width) squares += centred * centred;
   }
-  const float scale =
-      inverse_root(team_sum(squares, shared.of_warp[1], thread) / width + p.affine.eps);
-
+  const float scale = inverse_root(team_sum(squares, sums[1]) / width + affine.eps);
   FK_UNROLL
   for (int item = 0; item < ITEMS; ++item) {
-    if (channel(item) >= width || row >= p.shape.rows) break;
-    const auto affine = p.affine.load<VECTOR>(channel(item));
-    float y[VECTOR];
+    if (channel(item) >= width) break;
+    const auto weights = affine.template load<VECTOR>(channel(item));
+    float values[VECTOR];
     FK_UNROLL
-    for (int i = 0; i < VECTOR; ++i) y[i] = p.affine.apply((x[item][i] - mean) * scale, affine, i);
-    p.y.at(place).store(channel(item), Pack<Out, VECTOR>::of(y));
+    for (int i = 0; i < VECTOR; ++i) values[i] = affine.apply((x[item][i] - mean) * scale, weights, i);
+    y[item] = Pack<Result, VECTOR>::of(values);
+  }
+}
+
+FK_KERNEL(norm_rows, THREADS, 1) {
+  FK_SHARED(Shared, shared);
+  const int width = p.width;
+  const Index row = Index(block_index()) * (THREADS / TEAM) + thread_index() / TEAM;
+  // Spare teams repeat the last row, since every lane takes part in the shuffles.
+  const Place place = p.shape.locate(smaller(row, p.shape.rows - 1));
+  const auto store_row = [&](const auto& to, const auto& vectors) {
+    FK_UNROLL
+    for (int item = 0; item < ITEMS; ++item) {
+      if (channel(item) < width && row < p.shape.rows) to.at(place).store(channel(item), vectors[item]);
+    }
+  };
+  release_successor();
+  wait_for_predecessors();
+
+  Pack<In, VECTOR> x[ITEMS] = {}, addend[ITEMS] = {};
+  FK_UNROLL
+  for (int item = 0; item < ITEMS; ++item) {
+    if (channel(item) >= width) break;
+    x[item] = p.x.at(place).load<VECTOR>(channel(item));
+    if (ADDS) addend[item] = p.addend.at(place).load<VECTOR>(channel(item));
+  }
+  if constexpr (FIRST_NORM != Norm::none) normalise<FIRST_NORM>(x, x, p.first_affine, width, shared.of_norm[0]);
+  if constexpr (ADDS) {
+    FK_UNROLL
+    for (int item = 0; item < ITEMS; ++item) {
+      float sum[VECTOR];
+      FK_UNROLL
+      for (int i = 0; i < VECTOR; ++i) sum[i] = x[item][i] + addend[item][i];
+      x[item] = Pack<In, VECTOR>::of(sum);
+    }
+    if (p.sum.data) store_row(p.sum, x);
+  }
+  if constexpr (NORM != Norm::none) {
+    Pack<Out, VECTOR> y[ITEMS];
+    normalise<NORM>(y, x, p.affine, width, shared.of_norm[1]);
+    store_row(p.y, y);
   }
 }

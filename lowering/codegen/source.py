@@ -1,7 +1,8 @@
 """A kernel's source: its named constants, its file, and a check of its parameters' layout."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
@@ -34,16 +35,19 @@ class Header:
 Constant = bool | int | torch.dtype | Enumerator | Template | Header
 
 
-def kernel_source(name: str, constants: Mapping[str, Constant], fields: Iterable[str]) -> str:
-    """`fields` are the members of the kernel's `Params`, in the order that the launcher packs."""
-    fields = list(fields)
+def kernel_source(name: str, constants: Mapping[str, Constant], fields: Mapping[str, int]) -> str:
+    """`fields` are the members of `Params` in the launcher's order, each with its 8-byte words."""
+    *offsets, size = accumulate((8 * words for words in fields.values()), initial=0)
     return "\n".join(
         [
             '#include "portable/common.h"',
             *(_definition(key, constant) for key, constant in constants.items()),
             f'#include "{name}.cu"',
-            f"static_assert(sizeof(Params) == {8 * len(fields)});",
-            *(f"FK_ASSERT_OFFSET({field}, {8 * i});" for i, field in enumerate(fields)),
+            f"static_assert(sizeof(Params) - {size} < alignof(Params));",
+            *(
+                f"FK_ASSERT_OFFSET({field}, {at});"
+                for field, at in zip(fields, offsets, strict=True)
+            ),
             "",
         ]
     )

@@ -31,6 +31,10 @@ class Dataflow:
         """The readers of a result, or None if it is also wanted outside the list."""
         return None if storage_of(result) in self._outputs else self.readers(result)
 
+    def sole_reader(self, result: Tensor) -> Step | None:
+        uses = self.uses(result) or []
+        return uses[0][0] if len(uses) == 1 else None
+
     def gather(self, group: Collection[Step]) -> bool:
         """Make the steps of `group` consecutive, if those between them can go before or after."""
         places = [self.index[step] for step in group]

@@ -165,10 +165,10 @@ def plan_product(step: Step, device: Device, norm: Step | None = None) -> list[L
     return [plan_few_rows(step["x"], norm, [weight for weight, _ in layers], epilogue, device)]
 
 
-def check_product_is_faster(step: Step) -> None:
+def check_is_faster(step: Step) -> None:
+    """Than a tiled product."""
     x = step["x"]
-    tokens = token_count(x)
-    supported(tokens <= MOST_TOKENS, f"the vendor's product is faster for over {MOST_TOKENS} rows")
+    supported(token_count(x) <= MOST_TOKENS and x.shape[-1], "there are too many rows, or no depth")
     operands = (x, *(weight for weight, _ in weights_of(step)))
     vectorised = all(is_vectorised(t, VECTOR_BYTES // x.element_size()) for t in operands)
-    supported(vectorised, "the vendor's product is faster where rows are not aligned to 16 bytes")
+    supported(vectorised, "the rows are not aligned")

@@ -10,10 +10,10 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels.cache import slot_params, slot_targets
+from fusedk.lowering.kernels.copies import slot_params, slot_targets
 from fusedk.lowering.kernels.dataflow import Dataflow
 from fusedk.lowering.kernels.few_rows import Epilogue, layer_params, plan_few_rows, token_count
-from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.kernels.layouts import ceil_div, strided
 from fusedk.lowering.kernels.norm import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary import broadcast_tables, rotation_constants
@@ -99,7 +99,7 @@ class Segment:
 
 
 def segments_of(linear: Step, flow: Dataflow) -> list[Segment]:
-    """A segment for each part of the layer's result that is read, or none if it has no such parts."""
+    """A segment for each part of the layer's result that is read, if it has such parts."""
     segments = []
     uses = flow.uses(linear.result) or []
     for reader, view in uses:
@@ -196,5 +196,4 @@ def _segment_params(segment: Segment, first_block: int) -> dict[str, Any]:
 
 
 def _per_head(x: Tensor | None) -> dict[str, Any]:
-    names = ("outer_stride", "inner_stride", "head_stride", "step")
-    return {"data": x} | dict(zip(names, (0,) * 4 if x is None else x.stride(), strict=True))
+    return strided(x, ("outer_stride", "inner_stride", "head_stride", "step"))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from fusedk.lowering.kernels.records import supported
 
 VECTOR_BYTES = 16
+HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -37,20 +39,46 @@ def widest_vector(tensors: Sequence[Tensor | None], divides: int = 0) -> int:
     return vector
 
 
-def as_rows(**tensors: Tensor | None) -> tuple[int, dict[str, Any]]:
-    """RANK, and the `Shape` and `Rows` of portable/rows.h for tensors with the same leading axes."""
+def fits_copy_engine(x: Tensor) -> bool:
+    """Whether a `TensorMap` can describe `x`."""
+    outer = (stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1)
+    aligned = math.gcd(int(x.storage_offset()), *outer) % 8 == 0
+    return x.element_size() == 2 and x.numel() > 0 and x.stride(-1) == 1 and aligned
+
+
+def strided(x: Tensor | None, names: Sequence[str]) -> dict[str, Any]:
+    """A kernel's struct of a pointer and named strides."""
+    return {"data": x} | dict(zip(names, x.stride() if x is not None else repeat(0), strict=False))
+
+
+def viewed_alike(x: Tensor, base: Tensor, view: Tensor) -> Tensor:
+    """`x`, which has the shape of `base`, with its leading axes permuted as `view` has those."""
+    strides = dict(zip(zip(base.shape[:-1], base.stride(), strict=False), x.stride(), strict=False))
+    axes = list(zip(view.shape[:-1], view.stride(), strict=False))
+    ends = [(t.numel(), t.storage_offset(), t.shape[-1], t.stride(-1)) for t in (base, view)]
+    permuted = ends[0] == ends[1] and all(axis[0] == 1 or axis in strides for axis in axes)
+    supported(permuted, "the rows are regrouped between two steps")
+    return x.as_strided(view.shape, [*(strides.get(axis, 0) for axis in axes), x.stride(-1)])
+
+
+def as_rows(least_rank: int = 1, /, **tensors: Tensor | None) -> tuple[int, dict[str, Any]]:
+    """RANK, and the `Shape` and `Rows` of portable/rows.h, for tensors with equal leading axes.
+
+    Rows are numbered in the order that the first tensor has them in memory.
+    """
     given = [x for x in tensors.values() if x is not None]
     sizes: list[int] = []
     axes: list[int] = []  # The innermost of each run of axes that every tensor can step as one.
-    for axis, size in enumerate(given[0].shape[:-1]):
-        if size == 1:
+    for axis in sorted(range(given[0].ndim - 1), key=given[0].stride, reverse=True):
+        if (size := given[0].shape[axis]) == 1:
             continue
         if axes and all(x.stride(axes[-1]) == size * x.stride(axis) for x in given):
             sizes[-1], axes[-1] = sizes[-1] * size, axis
         else:
             sizes.append(size)
             axes.append(axis)
-    sizes, axes = sizes or [1], axes or [0]
+    spare = least_rank - len(sizes)
+    sizes, axes = [1] * spare + sizes, [0] * spare + axes
     supported(math.prod(sizes) < 2**32, "the tensors have too many rows")
     params: dict[str, Any] = {"shape": {"rows": math.prod(sizes), "sizes": sizes}}
     for name, x in tensors.items():

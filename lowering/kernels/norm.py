@@ -50,29 +50,50 @@ def affine_params(norm: Step | None) -> dict[str, Any]:
 
 
 def plan_norm(step: Step, device: Device) -> list[Launch]:
-    x, y = step["x"], step.result
+    """A norm or an add, alone."""
+    add, norm = (step, None) if step.op is ops.add else (None, step)
+    return [plan_rows(None, add, norm, True, device)]
+
+
+def plan_rows(
+    first: Step | None, add: Step | None, norm: Step | None, stores_sum: bool, device: Device
+) -> Launch:
+    """`norm(first(x) + addend)`, where each step is given the whole result of the one before."""
+    source = first or add or norm
+    assert source is not None
+    x, addend = source["x"], None
+    if add:
+        addend = add["x"] if first and add["y"] is first.result else add["y"]
+    total, y = add.result if add and stores_sum else None, norm.result if norm else None
     width = x.shape[-1]
-    vector = widest_vector([x, y, *affine_tensors(step)])
-    rank, rows = as_rows(x=x, y=y)
+    vector = widest_vector([x, addend, total, y, *affine_tensors(first), *affine_tensors(norm)])
+    rank, rows = as_rows(x=x, addend=addend, sum=total, y=y)
     count = rows["shape"]["rows"]
-    # With few rows only latency counts; with many, each thread should have several loads in flight.
-    items = 1 if count < 2 * device.multiprocessors else 2
-    team = min(power_of_two_above(ceil_div(width, vector * items)), _MOST_THREADS)
+    team = choose_team(width // vector, count, device)
     items = ceil_div(width, vector * team)
     supported(items * vector <= _MOST_VALUES, f"rows are over {_MOST_VALUES * _MOST_THREADS} wide")
     threads = team if team > 32 else 128
     constants = {
         "In": x.dtype,
-        "Out": y.dtype,
-        "NormAffine": affine_type(step),
-        "NORM": norm_kind(step),
+        "Out": (x if y is None else y).dtype,
+        "FIRST_NORM": norm_kind(first),
+        "FirstAffine": affine_type(first),
+        "ADDS": add is not None,
+        "NORM": norm_kind(norm),
+        "NormAffine": affine_type(norm),
         "RANK": rank,
         "VECTOR": vector,
         "ITEMS": items,
         "TEAM": team,
         "THREADS": threads,
     }
-    params = rows | {"width": width, "affine": affine_params(step)}
-    return [
-        Launch("portable/norm_rows", constants, params, ceil_div(count, threads // team), threads)
-    ]
+    params = rows | {"width": width, "first_affine": affine_params(first)}
+    params["affine"] = affine_params(norm)
+    blocks = ceil_div(count, threads // team)
+    return Launch("portable/norm_rows", constants, params, blocks, threads)
+
+
+def choose_team(vectors: int, rows: int, device: Device) -> int:
+    """With few rows only latency counts; with many, a thread needs several loads in flight."""
+    items = 1 if rows < 2 * device.multiprocessors else 4
+    return min(power_of_two_above(ceil_div(vectors, items)), _MOST_THREADS)

@@ -7,7 +7,7 @@ keep the real alignment, so a plan names no address and needs no GPU.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ class Step:
 
     @cached_property
     def operands(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
+        return {name: x for name, x in _flattened("", self.arguments) if isinstance(x, Tensor)}
 
     @cached_property
     def reads(self) -> set[int]:
@@ -46,11 +46,36 @@ class Step:
         written = [self.result, *(self[name] for name in self.op.writes)]
         return {storage_of(x) for x in written if x is not None}
 
+    def reads_what_it_writes(self) -> bool:
+        """A kernel's blocks run in no order. Only an addend may be the very result."""
+        return any(
+            storage_of(x) == storage_of(self[written])
+            and not (name == "addend" and _coincide(x, self[written]))
+            for written in self.op.writes
+            for name, x in self.operands.items()
+            if name != written
+        )
+
     def conflicts_with(self, other: "Step") -> bool:
         return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
 
 
-Field = Tensor | int | float | None
+def _coincide(a: Tensor, b: Tensor) -> bool:
+    return (a.storage_offset(), a.stride()) == (b.storage_offset(), b.stride())
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A 16-bit tensor of up to five axes, which Hopper's copy engine moves a box at a time."""
+
+    WORDS: ClassVar[int] = 16
+
+    tensor: Tensor
+    box_rows: int
+    box_columns: int = 64
+
+
+Field = Tensor | TensorMap | int | float | None
 
 
 @dataclass(eq=False)
@@ -64,6 +89,7 @@ class Launch:
     threads: int
     block_groups: int = 1
     cluster: int = 1
+    shared_bytes: int = 0  # For a kernel that needs more than it may declare.
     # What the kernel reads before it waits for earlier kernels.
     early: Sequence[Tensor | None] = ()
     steps: Sequence[Step] = field(default=())
@@ -78,7 +104,13 @@ class Launch:
 
     @cached_property
     def source(self) -> str:
-        return kernel_source(self.kernel, self.constants, self.fields)
+        words = {name: getattr(field, "WORDS", 1) for name, field in self.fields.items()}
+        return kernel_source(self.kernel, self.constants, words)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        items = (x.tensor if isinstance(x, TensorMap) else x for x in self.fields.values())
+        return [x for x in items if isinstance(x, Tensor)]
 
     @property
     def entry(self) -> str:
@@ -89,7 +121,7 @@ def _flattened(path: str, item: Any) -> Iterator[tuple[str, Field]]:
     if isinstance(item, dict):
         for name, member in item.items():
             yield from _flattened(f"{path}.{name}" if path else name, member)
-    elif isinstance(item, list):
+    elif isinstance(item, list | tuple):
         for index, member in enumerate(item):
             yield from _flattened(f"{path}[{index}]", member)
     else:

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of
+from fusedk.lowering.ops.shapes import example_size, same
 from fusedk.lowering.ops.softmax_attention import visible_keys
 
 
@@ -52,3 +53,16 @@ def _has_grouped_kernel(query: Tensor, mask: Tensor | None) -> bool:
 
 def _repeated(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+
+
+def einsum(equation: str, operands: list[Tensor]) -> Tensor:
+    """Left to itself, torch contracts from left to right unless opt_einsum is installed."""
+    if len(operands) == 2:
+        return torch.einsum(equation, operands)
+    shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
+    terms, output, sizes = labels_of(equation, shapes)
+    path = [
+        i for pair in contraction_order(list(map(set, terms)), set(output), sizes) for i in pair
+    ]
+    result: Tensor = torch.ops.aten.einsum(equation, operands, path=path)
+    return result

@@ -7,7 +7,7 @@ from fusedk.lowering.ops.checks import ArgumentError, expect, expect_dtype
 from fusedk.lowering.ops.definition import op
 
 
-def _layout(equation: str, operands: list[Tensor]) -> Tensor:
+def result_of(equation: str, operands: list[Tensor]) -> Tensor:
     expect(len(operands) > 1, f"operands has {len(operands)} tensors, expected two or more")
     expect_dtype("operands[0]", operands[0].dtype)
     for index, operand in enumerate(operands):
@@ -20,7 +20,7 @@ def _layout(equation: str, operands: list[Tensor]) -> Tensor:
     return torch.empty_like(result, device=operands[0].device)
 
 
-@op(_layout)
+@op(result_of)
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     """`torch.einsum` of two or more operands."""
     return torch.einsum(equation, operands)

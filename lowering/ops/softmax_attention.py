@@ -50,6 +50,39 @@ def visible_keys(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) 
     return earlier if mask is None else mask & earlier
 
 
+def _scores(
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    soft_cap: float | None,
+    causal: bool,
+    masked_score: float | None,
+    round_scores: bool,
+) -> Tensor:
+    """What the softmax is taken of, in float32."""
+    batch, heads, queries, width = query.shape
+    groups, keys = key.shape[1:3]
+    # A group's heads become rows of one product, so keys and values are not repeated.
+    rows = (batch, groups, heads // groups * queries)
+    dtype = query.dtype if round_scores else torch.float32
+    scores = query.reshape(*rows, width).to(dtype) @ key.to(dtype).mT
+    scores = scores.reshape(batch, heads, queries, keys)
+    scores = scores * (1 / math.sqrt(width) if scale is None else scale)
+    if soft_cap is not None:
+        scores = torch.tanh(scores / soft_cap) * soft_cap
+    if bias is not None:
+        scores = scores + bias
+    scores = scores.float()
+    if (visible := visible_keys(query, key, mask, causal)) is not None:
+        scores = torch.where(visible, scores, -math.inf if masked_score is None else masked_score)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.float()[:, None, None].expand(batch, -1, queries, 1)), -1)
+    return scores
+
+
 @op(_layout)
 def attention(
     query: Tensor,
@@ -71,23 +104,42 @@ def attention(
     `nan_if_empty`. `sinks` holds one more score for each head, with no value. `round_scores`
     lets scores be held in the dtype of `query`, as written-out attention holds them.
     """
-    batch, heads, queries, width = query.shape
+    batch, heads, queries, _ = query.shape
     groups, keys = key.shape[1:3]
-    # A group's heads become rows of one product, so keys and values are not repeated.
-    rows = (batch, groups, heads // groups * queries)
-    dtype = query.dtype if round_scores else torch.float32
-    scores = query.reshape(*rows, width).to(dtype) @ key.to(dtype).mT
-    scores = scores.reshape(batch, heads, queries, keys)
-    scores = scores * (1 / math.sqrt(width) if scale is None else scale)
-    if soft_cap is not None:
-        scores = torch.tanh(scores / soft_cap) * soft_cap
-    if bias is not None:
-        scores = scores + bias
-    scores = scores.float()
-    if (visible := visible_keys(query, key, mask, causal)) is not None:
-        scores = torch.where(visible, scores, -math.inf if masked_score is None else masked_score)
-    if sinks is not None:
-        scores = torch.cat((scores, sinks.float()[:, None, None].expand(batch, -1, queries, 1)), -1)
+    scores = _scores(
+        query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
+    )
     weights = scores.softmax(-1) if nan_if_empty else torch.ops.aten._safe_softmax(scores, -1)
-    result: Tensor = weights[..., :keys].to(value.dtype).reshape(*rows, keys) @ value
+    result: Tensor = (
+        weights[..., :keys].to(value.dtype).reshape(batch, groups, heads // groups * queries, keys)
+        @ value
+    )
     return result.reshape(batch, heads, queries, value.shape[3])
+
+
+def _layout_for_backward(log_sum_exp: Tensor, **arguments: Any) -> Tensor:
+    result = _layout(**arguments)
+    expect_tensor("log_sum_exp", log_sum_exp, result.shape[:3], [torch.float32])
+    return result
+
+
+@op(_layout_for_backward, writes=["log_sum_exp"])
+def attention_for_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_sum_exp: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    masked_score: float | None = None,
+    nan_if_empty: bool = False,
+    round_scores: bool = False,
+) -> Tensor:
+    """`attention`, which also stores the logarithm of each softmax's denominator."""
+    options = (mask, bias, sinks, scale, soft_cap, causal, masked_score)
+    log_sum_exp.copy_(_scores(query, key, *options, round_scores).logsumexp(-1))
+    return attention.reference(query, key, value, *options, nan_if_empty, round_scores)

@@ -5,6 +5,7 @@ from torch import fx
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.join import join
+from fusedk.lowering.passes.residuals import claim_residual_adds
 from fusedk.lowering.passes.select import select
 
 
@@ -14,6 +15,7 @@ def lower(module: fx.GraphModule, policy: Policy, platform: str | None = None) -
     With a `platform`, choose as if the tensors were on such a device, which may be absent.
     """
     for body in graphs_in(module):
+        claim_residual_adds(body.graph)
         select(body.graph, policy, platform)
         if body is module:  # The bodies of higher-order ops must stay free of writes.
             join(body.graph, policy)

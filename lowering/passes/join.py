@@ -9,8 +9,9 @@ from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.kernels.dispatch import RUN
-from fusedk.lowering.kernels.planner import CONTESTED
+from fusedk.lowering.kernels.planner import CONTESTED, main_kernel
 from fusedk.lowering.kernels.program import Instruction, Program, Value
+from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_kernel
@@ -54,9 +55,12 @@ def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
     with graph.inserting_before(last):
         outputs = [_allocation(node, sizes) for node in wanted]
         run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
-    kernels = {step: launch.kernel for launch in reversed(launches) for step in launch.steps}
+    doing: dict[Step, list[Launch]] = {}
+    for launch in launches:
+        for step in launch.steps:
+            doing.setdefault(step, []).append(launch)
     for node, step in zip(stretch.ops, steps, strict=True):
-        note_kernel(node, kernels[step])
+        note_kernel(node, main_kernel(doing[step]))
     late = [node for node in stretch.waiting if node < last]
     for node, output in zip(wanted, outputs, strict=True):
         node.replace_all_uses_with(output)

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering.graph.nodes import SYMBOLIC, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites
-from fusedk.lowering.kernels.planner import plan
+from fusedk.lowering.kernels.planner import main_kernel, plan
 from fusedk.lowering.kernels.program import stand_in, traced_signature
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.user import UserOp, uncached
@@ -84,7 +84,7 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
     step = Step(op, arguments, op.layout(arguments))
     launches = plan([step], [] if step.result is None else [step.result], device, policy)
     supported(launches, "its tensors are empty")
-    return launches[0].kernel
+    return main_kernel(launches)
 
 
 def _select_user_kernel(node: fx.Node, op: UserOp[..., Any]) -> None:

@@ -14,7 +14,7 @@ from fusedk.lowering.passes.select import needs_gradient
 
 @dataclass
 class Stretch:
-    """Ops that run together in the place of the last, and the other nodes that must wait for them."""
+    """Ops that run together in the place of the last, and the nodes that must wait for them."""
 
     key: Any
     ops: list[fx.Node] = field(default_factory=list)

@@ -12,8 +12,13 @@ from fusedk.lowering.runtime.platform import RUNTIMES, Device, Unsupported
 
 
 def describe(capability: tuple[int, int], multiprocessors: int) -> Device:
-    hopper = capability >= (9, 0)
-    return Device(multiprocessors, tensor_cores=True, clusters=hopper, dependent_launch=hopper)
+    return Device(
+        multiprocessors,
+        tensor_cores=True,
+        clusters=capability >= (9, 0),
+        dependent_launch=capability >= (9, 0),
+        warpgroups=capability == (9, 0),
+    )
 
 
 def compile_kernel(source: str, architecture: str) -> bytes:
@@ -21,6 +26,7 @@ def compile_kernel(source: str, architecture: str) -> bytes:
     from cuda.bindings import nvrtc
 
     flags = [f"--gpu-architecture={architecture}", "--std=c++17", "--pre-include=platform/cuda.h"]
+    flags.append("--device-as-default-execution-space")
 
     def build() -> bytes:
         options = [flag.encode() for flag in (*flags, f"-I{package_folder('fusedk.csrc')}")]
@@ -55,7 +61,7 @@ class CudaRuntime:
         self.driver = _C.Driver("libcuda.so.1", int(self._context))
         self._loaded: dict[str, int] = {}
 
-    def load(self, source: str, entry: str) -> int:
+    def load(self, source: str, entry: str, shared_bytes: int) -> int:
         from cuda.bindings import driver
 
         if source not in self._loaded:
@@ -64,6 +70,8 @@ class CudaRuntime:
             try:
                 (module,) = _checked(driver.cuModuleLoadData(cubin))
                 (function,) = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
             finally:
                 driver.cuCtxPopCurrent()
             self._loaded[source] = int(function)

@@ -1,7 +1,7 @@
 """What the rest of fusedk knows of a device, and how it finds the device's runtime."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -17,17 +17,18 @@ class Device:
     tensor_cores: bool
     clusters: bool
     dependent_launch: bool
+    warpgroups: bool  # With wgmma and TMA.
 
     def portable(self) -> "Device":
         """The device as the portable kernels see it."""
-        return replace(self, tensor_cores=False, clusters=False, dependent_launch=False)
+        return Device(self.multiprocessors, False, False, False, False)
 
 
 class Runtime(Protocol):
     device: Device
     driver: _C.Driver
 
-    def load(self, source: str, entry: str) -> int:
+    def load(self, source: str, entry: str, shared_bytes: int) -> int:
         """Compile a kernel, or find it compiled, and return its handle."""
 
     def stream(self) -> int:

@@ -43,7 +43,8 @@ def check(op, launches, kernels, *args, **kwargs):
     """Call an op, and assert that these kernels ran and gave its reference's values."""
     launches.clear()
     got = op(*args, **kwargs)
-    assert [launch.entry for launch in launches] == kernels
+    ran = [launch.kernel for launch in launches]
+    assert len(ran) == len(kernels) and all(map(str.endswith, ran, kernels)), ran
     assert_accurate(got, exactly(op.reference, *args, **kwargs))
     return got
 

@@ -1,17 +1,7 @@
 // One channel of attention over some of the keys, and how such parts become the result.
 // Constants: T, Sink, NAN_IF_EMPTY.
 #pragma once
-
-// [batch, head, token, channel]
-template <class Element>
-struct Heads {
-  Element* data;
-  Index batch_stride, head_stride, token_stride, step;
-
-  FK_FUNCTION Row<Element> at(Index batch, Index head, Index token) const {
-    return {data + batch * batch_stride + head * head_stride + token * token_stride, step};
-  }
-};
+#include "portable/attention/heads.h"
 
 // What to subtract from scores before exp. With only -inf so far, subtracting it would give NaN.
 FK_FUNCTION float shift_for(float peak) { return peak == -FK_INFINITY ? 0.0f : peak; }
@@ -20,6 +10,8 @@ struct Partial {
   float peak;      // The highest score.
   float total;     // The sum of exp(score - peak).
   float weighted;  // The sum of exp(score - peak) * value.
+
+  FK_FUNCTION float quotient() const { return total == 0.0f && !NAN_IF_EMPTY ? 0.0f : weighted / total; }
 };
 
 // `part(i)` is the i-th of `count` parts.
@@ -42,12 +34,13 @@ struct Output {
   const Sink* sinks;
   Index sink_stride;
 
-  FK_FUNCTION void store(Index batch, Index head, Index query, int channel, Partial all) const {
-    if (sinks) {
-      const Partial sink = {to_float(sinks[head * sink_stride]), 1.0f, 0.0f}, keys = all;
-      all = merge(2, [&](int i) { return i ? sink : keys; });
-    }
-    const float value = all.total == 0.0f && !NAN_IF_EMPTY ? 0.0f : all.weighted / all.total;
-    y.at(batch, head, query).data[channel] = from_float<T>(value);
+  FK_FUNCTION Partial with_sink(Index head, Partial keys) const {
+    if (!sinks) return keys;
+    const Partial sink = {to_float(sinks[head * sink_stride]), 1.0f, 0.0f};
+    return merge(2, [&](int i) { return i ? sink : keys; });
+  }
+
+  FK_FUNCTION void store(Index batch, Index head, Index query, int channel, Partial keys) const {
+    y.at(batch, head, query).data[channel] = from_float<T>(with_sink(head, keys).quotient());
   }
 };

@@ -1,6 +1,7 @@
 // What happens to a score between the product and the softmax, and which keys that hides.
 // Constants: Bias, MASKED, BIASED, CAUSAL, CAPPED, ROUND_SCORES.
 #pragma once
+#include "portable/attention/heads.h"
 
 // A key this far down has no weight, provided that its row has a key above half of it.
 constexpr float HIDDEN = is_same<T, f16> ? -6e4f : -1e9f;
@@ -10,6 +11,12 @@ struct ScoreParams {
   Heads<const Bias> bias;
   Real scale, cap, masked_score;
 };
+
+FK_FUNCTION float with_bias(float score, float bias) {
+  score += bias;
+  // In 16 bits a large bias swallows the score, so a row that it hides whole is an average.
+  return ROUND_SCORES && is_same<Bias, T> && score < -1024.0f ? rounded_to<T>(score) : score;
+}
 
 struct RowScores {
   struct Entry {
@@ -42,11 +49,7 @@ struct RowScores {
   FK_FUNCTION float finish(float product, const Entry& entry) const {
     float score = product * p.scale;
     if constexpr (CAPPED) score = tanhf(score / p.cap) * p.cap;
-    if constexpr (BIASED) {
-      score += to_float(entry.bias);
-      // In 16 bits a large bias swallows the score, so a row that it hides whole is an average.
-      if (ROUND_SCORES && is_same<Bias, T> && score < -1024.0f) score = rounded_to<T>(score);
-    }
+    if constexpr (BIASED) score = with_bias(score, to_float(entry.bias));
     return entry.kept ? score : float(p.masked_score);
   }
 };

@@ -24,7 +24,9 @@ def check_writes(op, launches, kernel, cache, *args):
 def test_write(launches, dtype, axis):
     cache = torch.randn(2, 6, 9, 16, dtype=dtype)
     values = torch.randn_like(cache.narrow(axis, 0, 3))
-    check_writes(ops.cache_write, launches, "copy_rows", cache, axis, torch.tensor([5, 0, 2]), values)
+    check_writes(
+        ops.cache_write, launches, "copy_rows", cache, axis, torch.tensor([5, 0, 2]), values
+    )
 
 
 def test_write_counts_negative_positions_from_the_end(launches):

@@ -25,7 +25,9 @@ def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, **op
     with torch.no_grad():
         for parameter in model.eval().parameters():
             parameter.normal_(float(parameter.ndim == 1), 0.15)
-        cache = hf.StaticCache(config, max_cache_len=40) if static else hf.DynamicCache(config=config)
+        cache = (
+            hf.StaticCache(config, max_cache_len=40) if static else hf.DynamicCache(config=config)
+        )
         model(torch.randint(48, (batch, 17)), past_key_values=cache)
         eager_cache = copy.deepcopy(cache)
         compiled = torch.compile(model, backend="fusedk", options={"remainder": "aten"} | options)

@@ -32,7 +32,7 @@ def build(source, *flags):
         assert done.returncode == 0, done.stderr[:4000]
         return path.read_bytes()
 
-    headers = [header.read_text() for header in sorted(HERE.glob("*.h"))]
+    headers = [header.read_text() for header in sorted(HERE.rglob("*.h"))]
     key = [source, sources_digest("fusedk.csrc"), *headers, *FLAGS, *flags]
     path.write_bytes(cached(key, compile_source))
     return str(path)
@@ -46,7 +46,7 @@ def driver():
 
 
 @cache
-def load(source, entry):
+def load(source, entry, shared_bytes):
     compile_kernel(source, "sm_90a")  # What runs here must also be valid CUDA.
     library = ctypes.CDLL(build(source, "-Wl,-Bsymbolic", "-includeplatform.h"))
     return ctypes.cast(library[entry], ctypes.c_void_p).value

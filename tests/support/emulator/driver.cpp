@@ -5,7 +5,10 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <deque>
+#include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "host/cuda_driver.h"
@@ -33,8 +36,8 @@ struct Warp {
 };
 
 struct Block {
-  alignas(16) unsigned char shared[SHARED_BYTES];
-  Barrier barrier;
+  alignas(1024) unsigned char shared[SHARED_BYTES];
+  Barrier barrier, named[4];
   bool votes[2] = {};
   Warp warps[32];
 };
@@ -42,8 +45,9 @@ struct Block {
 struct Thread {
   ucontext_t context;
   unsigned rank, index, cluster_generation;
-  const Barrier* awaited = nullptr;
-  unsigned generation = 0;
+  std::function<bool()> can_run;
+  std::vector<std::function<void()>> deferred;
+  std::deque<decltype(deferred)> committed;
   bool done = false;
 };
 
@@ -63,9 +67,14 @@ const char* failure;
 
 Block& block() { return cluster->blocks[current->rank]; }
 
+void wait_until(std::function<bool()> condition) {
+  if (condition()) return;
+  current->can_run = std::move(condition);
+  swapcontext(&current->context, &scheduler);
+}
+
 void wait(const Barrier& barrier, unsigned generation) {
-  current->awaited = &barrier, current->generation = generation;
-  if (barrier.generation < generation) swapcontext(&current->context, &scheduler);
+  wait_until([&barrier, generation] { return barrier.generation >= generation; });
 }
 
 void run_thread() {
@@ -73,9 +82,9 @@ void run_thread() {
   current->done = true;
 }
 
-void run_cluster(char* stacks, bool backwards) {
+void run_cluster(char* stacks, unsigned shared_bytes, bool backwards) {
   const unsigned count = cluster->threads.size();
-  for (Block& each : cluster->blocks) memset(each.shared, 0xff, SHARED_BYTES);
+  for (Block& each : cluster->blocks) memset(each.shared, 0xff, shared_bytes);
   for (unsigned i = 0; i < count; ++i) {
     Thread& thread = cluster->threads[backwards ? count - 1 - i : i];
     thread.rank = i / cluster->block_threads, thread.index = i % cluster->block_threads;
@@ -88,8 +97,8 @@ void run_cluster(char* stacks, bool backwards) {
   const auto advance = [](Thread* warp) {
     bool moved = false;
     for (current = warp; current < warp + 32; ++current) {
-      const bool blocked = current->awaited && current->awaited->generation < current->generation;
-      if (!current->done && !blocked) moved = true, swapcontext(&scheduler, &current->context);
+      if (current->done || (current->can_run && !current->can_run())) continue;
+      moved = true, swapcontext(&scheduler, &current->context);
     }
     return moved;
   };
@@ -135,6 +144,25 @@ void cluster_arrive() {
   current->cluster_generation = cluster->barrier.arrive(cluster->threads.size());
 }
 void cluster_wait() { wait(cluster->barrier, current->cluster_generation); }
+
+void named_barrier(int name, bool waits) {
+  const unsigned generation = block().named[name].arrive(256);
+  if (waits) wait(block().named[name], generation);
+}
+
+void wait_while_equal(const unsigned char* flag, unsigned char value) {
+  wait_until([=] { return *flag != value; });
+}
+
+void defer(void (*run)(void*), void* work) { current->deferred.push_back([=] { run(work); }); }
+void commit() { current->committed.push_back(std::exchange(current->deferred, {})); }
+
+void run_committed(unsigned groups_left) {
+  for (auto& groups = current->committed; groups.size() > groups_left; groups.pop_front()) {
+    for (const auto& work : groups.front()) work();
+  }
+}
+
 void fail(const char* message) { failure = message; }
 
 }  // namespace emulator
@@ -158,10 +186,20 @@ int cuLaunchKernelEx(const cuda::LaunchConfig* config, void (*kernel)(const void
       running.blocks.resize(size);
       running.threads.resize(size * threads);
       cluster = &running;
-      run_cluster(stacks.get(), first / size % 2);
+      run_cluster(stacks.get(), std::max(config->shared_bytes, 48u * 1024), first / size % 2);
     }
   }
   return failure != nullptr;
+}
+
+int cuTensorMapEncodeTiled(emulator::TensorMap* map, int, unsigned, char* address, const long long* sizes,
+                           const long long* byte_strides, const unsigned* box) {
+  *map = {address, {}, {2}, {int(box[0]), int(box[1])}};
+  bool valid = size_t(address) % 16 == 0 && box[1] <= 256;
+  for (int axis = 0; axis < 5; ++axis) valid &= (map->sizes[axis] = sizes[axis]) > 0;
+  for (int axis = 1; axis < 5; ++axis) valid &= (map->byte_strides[axis] = byte_strides[axis - 1]) % 16 == 0;
+  emulator::failure = "invalid tensor map";
+  return !valid;
 }
 
 int cuGetErrorString(int, const char** message) { return *message = emulator::failure, 0; }

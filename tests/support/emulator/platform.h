@@ -12,11 +12,11 @@
 #define FK_UNROLL
 #define FK_NO_UNROLL
 #define FK_SHARED(Type, name)                            \
-  static_assert(sizeof(Type) <= emulator::SHARED_BYTES); \
+  static_assert(sizeof(Type) <= 48 * 1024); \
   Type& name = *static_cast<Type*>(emulator::shared_memory())
 #define FK_KERNEL(name, threads, resident_blocks)                                         \
   static void body(const Params& p);                                                      \
-  extern "C" void name(const void* params) { body(*static_cast<const Params*>(params)); } \
+  extern "C" void name(const void* params) { Params aligned; memcpy(&aligned, params, sizeof(Params)); body(aligned); } \
   static void body(const Params& p)
 #define FK_ASSERT_OFFSET(field, bytes) static_assert(offsetof(Params, field) == bytes)
 #define FK_INFINITY INFINITY
@@ -47,8 +47,19 @@ inline float shuffle(float x, int lane) {
 }
 inline float shuffle_xor(float x, int mask) { return shuffle(x, thread_index() % 32 ^ mask); }
 
+inline void warp_barrier() { emulator::exchange({}); }
+inline void atomic_or(u32* shared, u32 bits) { *shared |= bits; }
+inline u32 take_ticket(u32* counter, u32 last) {
+  const u32 ticket = *counter;
+  *counter = ticket >= last ? 0 : ticket + 1;
+  return ticket;
+}
+
 inline int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
-inline float fast_exp(float x) { return expf(x); }
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1.0f / x; }
+inline float rough_tanh(float x) { return tanhf(x); }
 inline float inverse_root(float x) { return 1.0f / sqrtf(x); }
 inline void fail(const char* message) { emulator::fail(message); }
 
@@ -77,7 +88,7 @@ inline void load_streaming(u32 (&words)[4], const void* address) {
 }
 
 template <class Decode>
-void emulate_mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2], Decode decode) {
+void emulate_mma(float* c, const u32 (&a)[4], const u32 (&b)[2], Decode decode) {
   const emulator::Message* lanes = emulator::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
   const int lane = thread_index() % 32;
   for (int i = 0; i < 4; ++i) {
@@ -89,10 +100,10 @@ void emulate_mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2], Decode dec
   }
 }
 
-inline void mma_f16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+inline void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   emulate_mma(c, a, b, f16_to_float);
 }
-inline void mma_bf16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+inline void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   emulate_mma(c, a, b, [](u32 bits) { return bits_as_float(bits << 16); });
 }
 

@@ -1,0 +1,171 @@
+"""Time single bfloat16 kernels beside their fastest peers.
+
+python benchmarks/kernels.py products epilogues attention masks einsum rows
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timing import Case, compare
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from fusedk import ops
+
+PRODUCTS = [
+    (4096, 4096, 4096),
+    (8192, 16384, 2048),
+    (8192, 2048, 8192),
+    (32768, 3072, 768),
+    (4096, 7168, 16384),
+    (128, 7168, 16384),
+]
+ATTENTION = [(4, 32, 2048, 64), (8, 16, 2048, 128), (2, 16, 8192, 128)]
+EINSUMS = [
+    ("bmk,bnk->mn", {"b": 4096, "m": 128, "n": 128, "k": 128}),
+    *(
+        (equation, {"b": batch, "h": 128, "r": 512, "d": 128})
+        for equation in ("bhr,hdr->bhd", "bhd,hdr->bhr")
+        for batch in (64, 4096)
+    ),
+    ("bikc,bkjc->bijc", {"b": 1, "i": 384, "j": 384, "k": 384, "c": 128}),
+    ("bi,oij,bj->bo", {"b": 4096, "i": 256, "j": 256, "o": 256}),
+]
+
+
+def random(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def compiled(function: Callable[..., Any], *args: Any, backend: str = "inductor") -> Callable[[], Any]:
+    return partial(torch.compile(function, backend=backend, dynamic=False), *args)
+
+
+def products() -> Iterator[Case]:
+    for m, n, k in PRODUCTS:
+        a, b, out = random(m, k), random(n, k), random(m, n)
+        contenders = {"fusedk": ops.gemm, "cuBLAS": ops.vendor_gemm}
+        runs = {name: partial(gemm, a, b, out) for name, gemm in contenders.items()}
+        yield Case(f"{m} x {n} x {k}", 2 * m * n * k, runs)
+
+
+def epilogues() -> Iterator[Case]:
+    """The peer is Inductor: cuBLAS, then a pass of its own."""
+
+    def activated(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return F.gelu(F.linear(x, weight, bias))
+
+    def added(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return F.linear(x, weight, bias) + residual
+
+    def gated(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        gate, up = F.linear(x, weight).chunk(2, -1)
+        return F.silu(gate) * up
+
+    for m, n, k in PRODUCTS:
+        inputs = random(m, k), random(n, k) * k**-0.5, random(n), random(m, n)
+        for layer in (activated, added, gated):
+            runs = {name: compiled(layer, *inputs, backend=name) for name in ("fusedk", "inductor")}
+            yield Case(f"{m} x {n} x {k}, {layer.__name__}", 2 * m * n * k, runs)
+
+
+def attention() -> Iterator[Case]:
+    """fusedk is given a dense causal mask, and summarises it in the time measured."""
+    for shape in ATTENTION:
+        batch, heads, length, width = shape
+        inputs = [random(*shape) for _ in range(3)]
+        mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril()
+        cudnn = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(F.scaled_dot_product_attention)
+        runs = {
+            "fusedk": partial(ops.attention, *inputs, mask),
+            "cuDNN": partial(cudnn, *inputs, is_causal=True),
+        }
+        yield Case(str(shape), 2 * batch * heads * length**2 * width, runs)
+
+
+def masks() -> Iterator[Case]:
+    """FlexAttention's block mask is made beforehand. fusedk's summary is in its time."""
+    variants = {"window": (1024, None, False), "cap": (2**20, 50.0, False), "sinks": (2**20, None, True)}
+    for shape in ATTENTION:
+        inputs = [random(*shape) for _ in range(3)]
+        for name, variant in variants.items():
+            yield _masked_case(f"{shape}, {name}", inputs, *variant)
+
+
+def _masked_case(name: str, inputs: list[Tensor], window: int, cap: float | None, sunk: bool) -> Case:
+    batch, heads, length, width = inputs[0].shape
+    sinks = random(heads) if sunk else None
+
+    def visible(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key > query - window)
+
+    def capped(score: Tensor, *_: Any) -> Tensor:
+        return torch.tanh(score / cap) * cap
+
+    def flex(query: Tensor, key: Tensor, value: Tensor, blocks: Any) -> Tensor:
+        if sinks is None:
+            return flex_attention(query, key, value, capped if cap else None, blocks)
+        result, log_sum_exp = flex_attention(query, key, value, None, blocks, return_lse=True)
+        return (result * torch.sigmoid(log_sum_exp - sinks[:, None])[..., None]).to(query.dtype)
+
+    positions = torch.arange(length, device="cuda")
+    mask = visible(0, 0, positions[:, None], positions)
+    runs = {
+        "fusedk": partial(ops.attention, *inputs, mask, sinks=sinks, soft_cap=cap),
+        "FlexAttention": compiled(flex, *inputs, create_block_mask(visible, None, None, length, length)),
+    }
+    return Case(name, 4 * batch * heads * int(mask.sum()) * width, runs)
+
+
+def einsum() -> Iterator[Case]:
+    """Work is the bytes of the operands."""
+    for equation, sizes in EINSUMS:
+        terms = equation.partition("->")[0].split(",")
+        inputs = [random(*(sizes[label] for label in term)) for term in terms]
+        runs = {
+            name: compiled(lambda *args: torch.einsum(*args), equation, *inputs, backend=name)
+            for name in ("fusedk", "inductor")
+        }
+        yield Case(f"{equation}, b {sizes['b']}", sum(x.nbytes for x in inputs), runs)
+
+
+def rows() -> Iterator[Case]:
+    """The peer copies the same tensor."""
+    cases: dict[str, tuple[Tensor, Callable[[Tensor], Tensor]]] = {}
+    for width in (768, 2048, 4096):
+        x, weight = random(2**27 // width, width), random(width)
+        cases[f"rms_norm, {width}"] = x, partial(ops.rms_norm, weight=weight)
+        cases[f"layer_norm, {width}"] = x, partial(ops.layer_norm, weight=weight, bias=weight)
+    for width in (64, 128):
+        x, tables = random(8, 4096, 4096 // width, width), random(2, 4096, 1, width)
+        cases[f"rotary, {width}"] = x, partial(ops.rotary, cos=tables[0], sin=tables[1])
+    for name, (x, op) in cases.items():
+        yield Case(name, 2 * x.nbytes, {"fusedk": partial(op, x), "copy": x.clone})
+
+
+SUITES = {
+    "products": (products, "TFLOP/s"),
+    "epilogues": (epilogues, "TFLOP/s"),
+    "attention": (attention, "TFLOP/s"),
+    "masks": (masks, "TFLOP/s"),
+    "einsum": (einsum, "TB/s"),
+    "rows": (rows, "TB/s"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    torch._dynamo.config.recompile_limit = 64  # One function is compiled for many shapes.
+    for name in parser.parse_args().suites:
+        cases, unit = SUITES[name]
+        compare(name, unit, list(cases()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+// y = epilogue(a b^T) for 16-bit a [rows, depth] and b [columns, depth], either of them stored
+// transposed. portable/product/problem.h describes batches, parts and the epilogue.
+//
+// Blocks are persistent. One thread keeps the copy engine filling a ring of stages, and two
+// warpgroups multiply. They either share each tile's rows, or, if ALTERNATING, take whole tiles in
+// turn, so that one's epilogue runs beside the other's products. The blocks of a cluster have tiles
+// one above the other, and each loads a share of b for all.
+//
+// Constants: A_TRANSPOSED, B_TRANSPOSED, ALTERNATING, STAGES, STAGED_OUTPUT, and the headers'.
+#include "hopper/copy_engine.h"
+#include "hopper/ring.h"
+#include "hopper/wgmma.h"
+#include "portable/product/problem.h"
+
+constexpr int CONSUMER_WARPS = 8;
+constexpr int GROUP_ROWS = ALTERNATING ? TILE_ROWS : TILE_ROWS / 2;
+constexpr int STRIPS = GROUP_ROWS / 64;  // A warp has 16 rows of each 64.
+constexpr int A_BOX = A_TRANSPOSED ? 64 : TILE_ROWS, B_BOX = B_TRANSPOSED ? 64 : TILE_COLUMNS / 2;
+constexpr int BOX_BYTES = 64 * TILE_DEPTH * sizeof(T);
+static_assert(TILE_DEPTH == 64 && OUTPUT_COLUMNS % B_BOX == 0);
+
+#include "hopper/gemm/staged_output.h"
+
+struct Params {
+  TensorMap a, b[WEIGHTS], y[PARTS];
+  Problem problem;
+  Index clusters;
+};
+
+struct Stage {
+  T a[TILE_ROWS * TILE_DEPTH], b[TILE_COLUMNS * TILE_DEPTH];
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  StagedOutput::Shared output[CONSUMER_WARPS];
+  Ring<STAGES> ring;
+};
+
+template <bool TRANSPOSED>
+FK_FUNCTION Corner corner(const Tile& tile, int row, Depth at) {
+  return {TRANSPOSED ? row : at.k, TRANSPOSED ? at.k : row, at.fold, tile.inner, tile.outer};
+}
+
+FK_FUNCTION void produce(const Params& p, Shared& shared) {
+  const int rank = block_index() % CLUSTER;
+  Cursor<STAGES> cursor;
+  for (u32 work = block_index() / CLUSTER; work < p.problem.works; work += p.clusters) {
+    const Tile tile(p.problem, work, rank);
+    Depth at(p.problem, tile.first_step);
+    for (int step = 0; step < tile.steps; ++step, at.advance(p.problem), cursor.advance()) {
+      Stage& stage = shared.stages[cursor.stage];
+      Barrier& full = shared.ring.full[cursor.stage];
+      shared.ring.await_empty(cursor);
+      full.arrive_expecting(sizeof(Stage));
+      FK_UNROLL
+      for (int row = 0; row < TILE_ROWS; row += A_BOX) {
+        load_box(stage.a + row * TILE_DEPTH, p.a, corner<A_TRANSPOSED>(tile, tile.row + row, at), full);
+      }
+      FK_UNROLL
+      for (int column = 0; column < TILE_COLUMNS; column += B_BOX) {
+        if (column / B_BOX % CLUSTER != rank) continue;
+        load_box<CLUSTER>(stage.b + column * TILE_DEPTH, p.b[tile.weight(column)],
+                          corner<B_TRANSPOSED>(tile, tile.column + column % OUTPUT_COLUMNS, at), full);
+      }
+    }
+  }
+  // The block must outlive its peers' arrivals at its barriers.
+  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, cursor.advance()) shared.ring.await_empty(cursor);
+}
+
+FK_FUNCTION void multiply_stage(Sums (&sums)[STRIPS], const Stage& stage, int first_row, bool adds) {
+  const SharedMatrix<A_TRANSPOSED> a(stage.a + first_row * TILE_DEPTH, BOX_BYTES);
+  const SharedMatrix<B_TRANSPOSED> b(stage.b, BOX_BYTES);
+  begin_products();
+  FK_UNROLL
+  for (int k = 0; k < TILE_DEPTH; k += 16) {
+    FK_UNROLL
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      multiply(sums[strip], a + (strip * BOX_BYTES + k * (A_TRANSPOSED ? 128 : 2)),
+               b + k * (B_TRANSPOSED ? 128 : 2), adds || k > 0);
+    }
+  }
+  commit_products();
+}
+
+FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
+  const int group = warp / 4, first_row = ALTERNATING ? 0 : group * GROUP_ROWS;
+  Cursor<STAGES> cursor;
+  StagedOutput output(shared.output[warp], lane);
+  Sums sums[STRIPS];
+  u32 turn = 0;
+  for (u32 work = block_index() / CLUSTER; work < p.problem.works; work += p.clusters, ++turn) {
+    const Tile tile(p.problem, work, block_index() % CLUSTER);
+    if (ALTERNATING && turn % 2 != group) {
+      cursor.skip(tile.steps);
+      continue;
+    }
+    const int row = tile.row + first_row + warp % 4 * 16;
+    if constexpr (STAGED_OUTPUT) output.begin_tile(p.problem, tile, row);
+    if (ALTERNATING && turn > 0) await_turn(group);
+
+    // A stage is released one step late, so that the tensor cores always have work queued.
+    Cursor<STAGES> previous;
+    FK_NO_UNROLL
+    for (int step = 0; step < tile.steps; ++step, previous = cursor, cursor.advance()) {
+      shared.ring.await_full(cursor);
+      multiply_stage(sums, shared.stages[cursor.stage], first_row, step > 0);
+      await_products<1>();
+      if (step > 0) shared.ring.release<CLUSTER>(previous, lane);
+    }
+    if (ALTERNATING && work + p.clusters < p.problem.works) pass_turn(1 - group);
+    await_products<0>();
+    shared.ring.release<CLUSTER>(previous, lane);
+
+    FK_UNROLL
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      pin(sums[strip]);
+      if constexpr (STAGED_OUTPUT) {
+        output.store(p.problem, p.y[tile.part], tile, row, strip, sums[strip]);
+      } else {
+        store_directly(p.problem, tile, row + 64 * strip, lane, sums[strip]);
+      }
+    }
+  }
+  if (STAGED_OUTPUT && is_leader()) await_stores<0>();
+}
+
+FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1) {
+  FK_LARGE_SHARED(Shared, shared);
+  const int warp = uniform_warp();
+  release_successor();
+  if (thread_index() == 0) {
+    prefetch_map(p.a), prefetch_map(p.b[0]);
+    shared.ring.initialise((ALTERNATING ? 4 : CONSUMER_WARPS) * CLUSTER);
+    publish_barriers();
+  }
+  CLUSTER > 1 ? cluster_barrier() : barrier();
+  wait_for_predecessors();
+
+  if (warp >= CONSUMER_WARPS) {
+    shrink_registers<40>();
+    if (warp == CONSUMER_WARPS && is_leader()) produce(p, shared);
+  } else {
+    grow_registers<232>();
+    consume(p, shared, warp, thread_index() % 32);
+  }
+}

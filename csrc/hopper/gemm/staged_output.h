@@ -1,0 +1,85 @@
+// A warp's way out for 16-bit results: boxes of 16 rows go through shared memory to the copy
+// engine, which writes whole lines while the warp goes on.
+// Constants: OUTPUT_BOX (columns), OUTPUT_BUFFERS.
+#pragma once
+
+struct StagedOutput {
+  using Vector = Pack<T, 8>;
+  static constexpr int ROW_VECTORS = OUTPUT_BOX / 8, LANE_VECTORS = 16 * ROW_VECTORS / 32;
+  static constexpr int BOXES = OUTPUT_COLUMNS / OUTPUT_BOX;
+  // Where registers allow, the addend arrives during the main loop.
+  static constexpr bool EARLY_ADDEND = ADDS && STRIPS * TILE_COLUMNS <= 256;
+
+  struct Shared {
+    Vector boxes[OUTPUT_BUFFERS][16 * ROW_VECTORS];
+  };
+
+  Shared& shared;
+  const int lane;
+  int buffer = 0;
+  Vector addends[STRIPS][BOXES > 0 ? BOXES : 1][LANE_VECTORS];
+
+  FK_FUNCTION StagedOutput(Shared& shared, int lane) : shared(shared), lane(lane) {}
+
+  FK_FUNCTION void begin_tile(const Problem& p, const Tile& tile, int row) {
+    FK_UNROLL
+    for (int n = 0; EARLY_ADDEND && n < STRIPS * BOXES; ++n) load_addend(p, tile, row, n / BOXES, n % BOXES);
+  }
+
+  FK_FUNCTION void store(const Problem& p, const TensorMap& y, const Tile& tile, int row, int strip,
+                         const Sums& sums) {
+    FK_UNROLL
+    for (int box = 0; box < BOXES; ++box) {
+      if (ADDS && !EARLY_ADDEND) load_addend(p, tile, row, strip, box);
+      u32 words[2 * ROW_VECTORS];
+      FK_UNROLL
+      for (int i = 0; i < ROW_VECTORS; ++i) {
+        const Fragment values = activated(p, tile, lane, sums, box * ROW_VECTORS + i);
+        words[2 * i] = round_pair<T>(values.at[0], values.at[1]);
+        words[2 * i + 1] = round_pair<T>(values.at[2], values.at[3]);
+      }
+      if (is_leader()) await_stores<OUTPUT_BUFFERS - 1>();
+      warp_barrier();
+      FK_UNROLL
+      for (int i = 0; i < ROW_VECTORS; i += 2) {
+        store_fragments(&staged(lane % 16, i + lane / 16), words + 2 * i);
+      }
+      if constexpr (ADDS) add(addends[strip][box]);
+      publish_to_copy_engine();
+      warp_barrier();
+      const Corner corner = {tile.column + box * OUTPUT_BOX, row + 64 * strip, 0, tile.inner, tile.outer};
+      if (is_leader()) store_box(shared.boxes[buffer], y, corner);
+      buffer = (buffer + 1) % OUTPUT_BUFFERS;
+    }
+  }
+
+ private:
+  FK_FUNCTION Vector& staged(int row, int vector) const {
+    return shared.boxes[buffer][row * ROW_VECTORS + (vector ^ row * ROW_VECTORS / 8 % ROW_VECTORS)];
+  }
+
+  FK_FUNCTION int row_of(int i) const { return (32 * i + lane) / ROW_VECTORS; }
+
+  // Past the edges this reads the last row or vector again; those results are not stored.
+  FK_FUNCTION void load_addend(const Problem& p, const Tile& tile, int row, int strip, int box) {
+    const int column = smaller<int>(tile.column + box * OUTPUT_BOX + lane % ROW_VECTORS * 8,
+                                    p.parts[0].columns - 8);
+    FK_UNROLL
+    for (int i = 0; i < LANE_VECTORS; ++i) {
+      const int from = smaller<int>(row + 64 * strip + row_of(i), p.rows - 1);
+      load_streaming(addends[strip][box][i].words, p.addend.at(tile, 0, from).data + column);
+    }
+  }
+
+  FK_FUNCTION void add(const Vector (&addend)[LANE_VECTORS]) const {
+    warp_barrier();
+    FK_UNROLL
+    for (int i = 0; i < LANE_VECTORS; ++i) {
+      Vector& place = staged(row_of(i), lane % ROW_VECTORS);
+      Vector sum = place;
+      FK_UNROLL
+      for (int w = 0; w < 4; ++w) sum.words[w] = add_pairs<T>(sum.words[w], addend[i].words[w]);
+      place = sum;
+    }
+  }
+};

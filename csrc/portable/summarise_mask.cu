@@ -1,0 +1,108 @@
+// Lists, for each tile of queries, the tiles of keys that attention has to visit, and packs the
+// mask into bits. attention/summary.h describes the result.
+//
+// A block takes a tile of queries, each warp some of its rows, and each lane 32 keys at a time.
+// Constants: MASK_VECTOR, BIAS_VECTOR, THREADS, and those of the headers.
+#include "portable/attention/scores.h"
+#include "portable/attention/summary.h"
+
+constexpr int WARPS = THREADS / 32, ROWS = QUERY_TILE / WARPS, MOST_TILES = 4096;
+static_assert(ROWS * WARPS == QUERY_TILE);
+
+struct Params {
+  ScoreParams scores;
+  Summary summary;
+  Index heads, queries, keys;
+};
+
+// What some keys contain, judged by the score that each would have if its product were 0.
+enum Contents : u32 { ALTERED = 1, FINITE = 2, UNHIDDEN = 4, ANCHOR = 8 };
+
+struct Shared {
+  u32 contents[MOST_TILES];
+};
+
+FK_FUNCTION u32 contents_of(float level) {
+  return (level != 0.0f) * ALTERED | (level != -FK_INFINITY) * FINITE |
+         !(level <= HIDDEN) * UNHIDDEN | (level > HIDDEN / 2) * ANCHOR;
+}
+
+FK_FUNCTION u32 mask_bits(const Row<const bool>& mask, int first_key, int keys) {
+  u32 bits = 0;
+  FK_UNROLL
+  for (int i = 0; i < 32; i += MASK_VECTOR) {
+    if (first_key + i >= keys) continue;
+    if constexpr (MASK_VECTOR == 16) {
+      const auto bytes = load<4>(reinterpret_cast<const u32*>(mask.data + first_key + i));
+      FK_UNROLL  // The product gathers the low bits of four bytes.
+      for (int w = 0; w < 4; ++w) bits |= bytes.words[w] * 0x10204080u >> 28 << (i + 4 * w);
+    } else {
+      bits |= u32(mask.data[(first_key + i) * mask.step]) << i;
+    }
+  }
+  return bits;
+}
+
+FK_FUNCTION u32 bias_contents(const Row<const Bias>& bias, int first_key, int keys, u32 kept) {
+  u32 contents = 0;
+  FK_UNROLL
+  for (int i = 0; i < 32; i += BIAS_VECTOR) {
+    if (first_key + i >= keys) continue;
+    const auto levels = bias.load<BIAS_VECTOR>(first_key + i);
+    FK_UNROLL
+    for (int j = 0; j < BIAS_VECTOR; ++j) contents |= kept >> (i + j) & 1 ? contents_of(levels[j]) : 0;
+  }
+  return contents;
+}
+
+FK_KERNEL(summarise_mask, THREADS, 1) {
+  FK_SHARED(Shared, shared);
+  const int thread = thread_index(), warp = thread / 32, lane = thread % 32, keys = p.keys;
+  const int query_tiles = ceil_div<int>(p.queries, QUERY_TILE), key_tiles = ceil_div(keys, KEY_TILE);
+  const int query_tile = block_index() % query_tiles;
+  const int head = block_index() / query_tiles % p.heads, batch = block_index() / query_tiles / p.heads;
+  for (int tile = thread; tile < key_tiles; tile += THREADS) shared.contents[tile] = 0;
+  release_successor();
+  wait_for_predecessors();
+  barrier();
+
+  u32 of_row[ROWS] = {};
+  for (int first_key = 32 * lane; first_key < key_tiles * KEY_TILE; first_key += 32 * 32) {
+    const auto query = [&](int row) { return query_tile * QUERY_TILE + row * WARPS + warp; };
+    const auto scores = [&](int row) { return RowScores(p.scores, batch, head, smaller<int>(query(row), p.queries - 1)); };
+    const u32 present = lowest_bits(keys - first_key);
+    u32 bits[ROWS], of_tile = ~present ? ALTERED : 0;
+    FK_UNROLL
+    for (int row = 0; row < ROWS; ++row) bits[row] = MASKED ? mask_bits(scores(row).mask, first_key, keys) : present;
+    FK_UNROLL
+    for (int row = 0; row < ROWS; ++row) {
+      if (MASKED && query(row) < (p.summary.bits.token_stride ? p.queries : 1)) {
+        p.summary.bits.at(batch, head, query(row)).data[first_key / 32] = bits[row];
+      }
+      const u32 kept = bits[row] & (CAUSAL ? lowest_bits(scores(row).query + 1 - first_key) : ~0u);
+      u32 contents = kept != present ? ALTERED | contents_of(p.scores.masked_score) : 0;
+      if (kept) contents |= BIASED ? bias_contents(scores(row).bias, first_key, keys, kept) : contents_of(0.0f);
+      of_row[row] |= contents, of_tile |= contents;
+    }
+    atomic_or(&shared.contents[first_key / KEY_TILE], of_tile);
+  }
+
+  // A row with no anchor comes out as the average of its hidden keys, so it needs them.
+  bool adrift = false;
+  FK_UNROLL
+  for (int row = 0; row < ROWS; ++row) adrift |= !ballot(of_row[row] & ANCHOR);
+  const u32 wanted = barrier_any(adrift) ? FINITE : UNHIDDEN;
+  if (warp > 0) return;
+
+  u32* list = p.summary.lists.at(batch, head, query_tile).data;
+  int count = 0;
+  for (int tile = lane; tile - lane < key_tiles; tile += 32) {
+    const u32 contents = tile < key_tiles ? shared.contents[tile] : 0, listed = ballot(contents & wanted);
+    if (contents & wanted) list[1 + count + count_bits(listed & lowest_bits(lane))] = Visit::of(tile, contents & ALTERED).word;
+    count += count_bits(listed);
+  }
+  if (lane > 0) return;
+  if (count == 0) list[++count] = Visit::of(0, true).word;
+  list[0] = count;
+  if (block_index() == 0) *p.summary.counter = 0;
+}

@@ -1,0 +1,64 @@
+"""Plans for portable/copy_rows.cu."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.records import Launch, Step, supported
+
+_THREADS = 128
+
+
+def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
+    """For each of a write's values: where it would go in slot 0, and the position of its slot."""
+    cache, axis, shape = write["cache"], write["axis"], write["values"].shape
+    supported(cache.shape[axis] > 0, "the cache has no slots")
+    along_axis = [-1 if i == axis % cache.ndim else 1 for i in range(cache.ndim)]
+    return cache.narrow(axis, 0, 1).expand(shape), write["positions"].view(along_axis).expand(shape)
+
+
+def slot_params(write: Step | None) -> dict[str, Any]:
+    if write is None:
+        return {"slots": 0, "slot_stride": 0, "wrap": 0}
+    cache, axis = write["cache"], write["axis"]
+    return {"slots": cache.shape[axis], "slot_stride": cache.stride(axis), "wrap": write["wrap"]}
+
+
+def plan_copy(
+    source: Tensor, target: Tensor, positions: Tensor | None = None, write: Step | None = None
+) -> Launch:
+    vector = widest_vector([source, target, None if write is None else write["cache"]])
+    if positions is not None and positions.stride(-1) and source.shape[-1] > 1:
+        # The slots lie along the last axis, so each element is a row of its own.
+        source, target, positions, vector = *(x[..., None] for x in (source, target, positions)), 1
+    rank, params = as_rows(**{"from": source, "to": target, "positions": positions})
+    constants = {
+        "T": source.dtype,
+        "Position": torch.int64 if positions is None else positions.dtype,
+        "INDEXED": positions is not None,
+        "RANK": rank,
+        "VECTORS": source.shape[-1] // vector,
+        "VECTOR": vector,
+        "THREADS": _THREADS,
+    }
+    blocks = ceil_div(source.numel() // vector, _THREADS)
+    return Launch("portable/copy_rows", constants, params | slot_params(write), blocks, _THREADS)
+
+
+def dense(x: Tensor, launches: list[Launch]) -> Tensor:
+    """A contiguous tensor, and among `launches` its copying from `x`."""
+    copy = x.new_empty(x.shape)
+    launches += [plan_copy(x, copy)] if x.numel() else []
+    return copy
+
+
+def as_matrix(x: Tensor, launches: list[Launch]) -> Tensor:
+    """`x` with one leading axis, copied if its strides do not allow that."""
+    shape = (math.prod(x.shape[:-1]), x.shape[-1])
+    try:
+        return x.view(shape)
+    except (RuntimeError, ValueError):
+        return dense(x, launches).view(shape)

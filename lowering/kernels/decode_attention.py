@@ -1,0 +1,112 @@
+"""Plans for portable/decode_attention.cu."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fusedk.lowering.kernels import scores
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
+from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.scores import heads_of
+from fusedk.lowering.runtime.platform import Device
+
+_MOST_ROWS = 8
+_TILE = 16
+_SHARED_BYTES = 48 * 1024
+_MERGE_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Split:
+    """The keys are dealt to `clusters · cluster` blocks of `warps` warps."""
+
+    warps: int
+    cluster: int
+    clusters: int = 1
+    resident_blocks: int = 1
+
+
+def choose_split(units: int, keys: int, rows: int, value_width: int, device: Device) -> Split:
+    """`units` is the number of blocks there would be with the keys undivided."""
+    tiles = ceil_div(keys, _TILE)
+    warp_bytes = 4 * rows * (64 * ceil_div(value_width, 64) + 6)
+    inbox_bytes = 12 * (rows * value_width + 8)
+    warps = 8
+    while warps > 1 and (warps >= 2 * tiles or warps * warp_bytes + inbox_bytes > _SHARED_BYTES):
+        warps //= 2
+    wanted = max(1, min(2 * device.multiprocessors // units, tiles // warps))
+    splits = 1 << (wanted.bit_length() - 1)
+    if not device.clusters:
+        return Split(warps, 1, min(splits, 32))
+    # A second launch to merge clusters costs more than it saves, until a warp has many tiles.
+    cluster = min(splits, 8)
+    clusters = splits // cluster if tiles > 8 * cluster * warps else 1
+    return Split(warps, cluster, min(clusters, 32))
+
+
+def plan_attention(step: Step, device: Device) -> list[Launch]:
+    query, key, value = (step[name] for name in ("query", "key", "value"))
+    batch, heads, queries, key_width = query.shape
+    key_heads, keys, value_width = value.shape[1:]
+    mask, bias = scores.mask_and_bias(step)
+    group = heads // key_heads
+    rows = min(group * queries, _MOST_ROWS)
+    one_mask = queries == 1 and all(x is None or x.stride(1) == 0 for x in (mask, bias))
+    units = batch * key_heads * ceil_div(group * queries, rows)
+    split = choose_split(units, keys, rows, value_width, device)
+    vector = VECTOR_BYTES // query.element_size() if scores.has_aligned_heads(step) else 1
+
+    constants = scores.score_constants(step) | scores.result_constants(step)
+    constants |= {
+        "KEY_WIDTH": key_width,
+        "GROUP": group,
+        "ROWS": rows,
+        "MASK_ROWS": 1 if one_mask else rows,
+        "WARPS": split.warps,
+        "CLUSTER": split.cluster,
+        "RESIDENT_BLOCKS": split.resident_blocks,
+        "VECTOR": vector,
+        "TENSOR_CORES": device.tensor_cores and vector == 8,
+    }
+    elements = step.result.numel()
+    partials = None
+    if split.clusters > 1:
+        partials = query.new_empty(elements, split.clusters, 3, dtype=torch.float32)
+    output = scores.output_params(step)
+    params = {
+        "query": heads_of(query),
+        "key": heads_of(key),
+        "value": heads_of(value),
+        "scores": scores.score_params(step),
+        "output": output,
+        "partials": partials,
+        "key_heads": key_heads,
+        "queries": queries,
+        "keys": keys,
+        "splits": split.cluster * split.clusters,
+    }
+    launch = Launch(
+        "portable/decode_attention",
+        constants,
+        params,
+        blocks=units * split.cluster * split.clusters,
+        threads=32 * split.warps,
+        cluster=split.cluster,
+        early=[mask, bias],
+    )
+    if partials is None:
+        return [launch]
+    merge = Launch(
+        "portable/merge_attention",
+        scores.result_constants(step) | {"PARTS": split.clusters, "THREADS": _MERGE_THREADS},
+        {
+            "partials": partials,
+            "output": output,
+            "heads": heads,
+            "queries": queries,
+            "elements": elements,
+        },
+        blocks=ceil_div(elements, _MERGE_THREADS),
+        threads=_MERGE_THREADS,
+    )
+    return [launch, merge]

@@ -1,0 +1,144 @@
+"""Plans for einsums: each pair of operands is one strided, batched product."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fusedk.lowering.kernels.copies import dense, plan_copy
+from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of
+from fusedk.lowering.kernels.gemm import Product, plan_gemm, suits_warpgroups
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.runtime.platform import Device
+
+Run = list[str]  # Labels, outermost first, that step through memory as one axis.
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as its stride for each label. A label that it lacks is broadcast."""
+
+    tensor: Tensor
+    strides: dict[str, int]
+
+    @staticmethod
+    def of(x: Tensor, labels: Sequence[str]) -> "Operand":
+        strides: dict[str, int] = {}
+        for label, size, stride in zip(labels, x.shape, x.stride(), strict=True):
+            if size != 1:  # A repeated label is a diagonal, whose strides add up.
+                strides[label] = strides.get(label, 0) + stride
+        return Operand(x, strides)
+
+    def stride(self, label: str) -> int:
+        return self.strides.get(label, 0)
+
+    def view(self, runs: Sequence[Run], sizes: Mapping[str, int]) -> Tensor:
+        shape = [math.prod(sizes[label] for label in run) for run in runs]
+        return self.tensor.as_strided(shape, [self.stride(run[-1]) if run else 0 for run in runs])
+
+    def outermost_first(self) -> list[str]:
+        return sorted(self.strides, key=self.stride, reverse=True)
+
+
+class Contraction:
+    """The products of one einsum, and the copies between them where strides call for one."""
+
+    def __init__(self, step: Step, device: Device) -> None:
+        self.device = device
+        self.launches: list[Launch] = []
+        self.products: list[Product] = []
+        tensors = step.arguments.get("operands") or [step["a"], step["b"]]
+        out = step.arguments.get("out", step.result)
+        terms, output, self.sizes = labels_of(step["equation"], [x.shape for x in tensors])
+        operands = list(map(Operand.of, tensors, terms))
+        y, addend = Operand.of(out, output), step.arguments.get("addend")
+        order = contraction_order([set(x.strides) for x in operands], set(y.strides), self.sizes)
+        for first, second in order[:-1]:
+            b, a = operands.pop(second), operands.pop(first)
+            kept = {label for x in (*operands, y) for label in x.strides}
+            operands.append(self._room_for(a, b, kept, a.tensor))
+            self._multiply(a, b, operands[-1], None)
+        a, b = operands
+        self._multiply(a, b, y, None if addend is None else Operand.of(addend, output))
+
+    def _room_for(self, a: Operand, b: Operand, kept: set[str], like: Tensor) -> Operand:
+        left, right = ([n for n in x.outermost_first() if n in kept] for x in (a, b))
+        labels = list(dict.fromkeys([*(n for n in left if n in right), *left, *right]))
+        return Operand.of(like.new_empty([self.sizes[label] for label in labels]), labels)
+
+    def _runs(self, labels: Sequence[str], operands: Sequence[Operand]) -> list[Run]:
+        runs: list[Run] = []
+        for label in labels:
+            size = self.sizes[label]
+            if runs and all(x.stride(runs[-1][-1]) == size * x.stride(label) for x in operands):
+                runs[-1].append(label)
+            else:
+                runs.append([label])
+        return runs
+
+    def _product(
+        self, a: Operand, b: Operand, y: Operand, addend: Operand | None
+    ) -> Product | None:
+        """The pair as it lies in memory, if a kernel has axes enough."""
+        operands = [x for x in (a, b, y, addend) if x]
+        kept = y.outermost_first()
+        summed = [
+            n for n in dict.fromkeys(a.outermost_first() + b.outermost_first()) if n not in kept
+        ]
+        *folds, depth = self._runs(summed, operands) or [[]]
+        *more_rows, rows = self._runs([n for n in kept if n not in b.strides], operands) or [[]]
+        *more_columns, columns = self._runs([n for n in kept if n not in a.strides], operands) or [
+            []
+        ]
+        shared = self._runs([n for n in kept if n in a.strides and n in b.strides], operands)
+        batches = [*shared, *more_rows, *more_columns]
+        if len(batches) > 2 or len(folds) > 1:
+            return None
+        batches, fold = [[], [], *batches][-2:], folds[0] if folds else []
+        if rows and (not columns or y.stride(rows[-1]) < y.stride(columns[-1])):
+            a, b, rows, columns = b, a, columns, rows  # Results are stored along their columns.
+        results = [x and x.view([*batches, [], rows, columns], self.sizes) for x in (y, addend)]
+        return Product(
+            a.view([*batches, fold, rows, depth], self.sizes),
+            [b.view([*batches, fold, columns, depth], self.sizes)],
+            results[:1],  # type: ignore[arg-type]
+            addend=results[1],
+        )
+
+    def _multiply(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> None:
+        if product := self._product(a, b, y, addend):
+            self.products.append(product)
+            self.launches += plan_gemm(product, self.device)
+            return
+        room = self._room_for(a, b, set(y.strides), y.tensor)
+        kept = room.outermost_first()
+        summed = [n for n in a.strides | b.strides if n not in kept]
+        a, b = (self._dense(x, [n for n in kept if n in x.strides] + summed) for x in (a, b))
+        supported(addend is None and y.tensor.numel(), "the result has too many separate axes")
+        product = self._product(a, b, room, None)
+        supported(product, "the operands are empty")
+        self._multiply(a, b, room, None)
+        source, target = (x.view([[n] for n in kept] or [[]], self.sizes) for x in (room, y))
+        self.launches.append(plan_copy(source, target))
+
+    def _dense(self, x: Operand, labels: list[str]) -> Operand:
+        arranged = x.view([[label] for label in labels], self.sizes)
+        return Operand.of(
+            arranged if arranged.is_contiguous() else dense(arranged, self.launches), labels
+        )
+
+
+def plan_einsum(step: Step, device: Device) -> list[Launch]:
+    empty = not step.arguments.get("out", step.result).numel()
+    return [] if empty else Contraction(step, device).launches
+
+
+def check_is_faster(step: Step, device: Device) -> None:
+    supported(step.result.numel(), "its tensors are empty")
+    contraction = Contraction(step, device)
+    direct = all(launch.entry != "copy_rows" for launch in contraction.launches)
+    supported(
+        direct and all(suits_warpgroups(product, device) for product in contraction.products),
+        "the vendor's product is faster, but for 16-bit operands that Hopper can read in place",
+    )

@@ -1,0 +1,112 @@
+"""How a matrix product is cut into tiles: a pure function of its shape and the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fusedk.lowering.kernels.layouts import HOPPER_SHARED_BYTES, ceil_div
+from fusedk.lowering.runtime.platform import Device
+
+DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    batches: int
+    rows: int
+    columns: tuple[int, ...]  # Of each result.
+    steps: int
+    gated: bool
+    b_transposed: bool
+    activated: bool
+    adds: bool
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    alternating: bool = False
+    cluster: int = 1
+    splits: int = 1
+    band: int = 8
+
+
+# Each with the share of the tensor cores' rate that its main loop reaches.
+_TILES = {
+    Tiling(128, 256): 1.0,
+    Tiling(128, 192): 0.96,
+    Tiling(128, 192, alternating=True): 0.97,
+    Tiling(128, 128, alternating=True): 0.9,
+    Tiling(128, 128): 0.85,
+    Tiling(128, 64): 0.6,
+    Tiling(64, 128, alternating=True): 0.6,
+    Tiling(64, 64, alternating=True): 0.4,
+}
+# Costs are in clock cycles of an H100.
+_PRODUCTS_PER_CYCLE = 2048
+_L2_BYTES_PER_CYCLE = 48  # For one multiprocessor.
+_MEMORY_BYTES_PER_CYCLE = 1750
+_LAUNCH_CYCLES = 4000
+
+
+def _tiles(shape: Shape, tiling: Tiling) -> int:
+    width = tiling.columns // (2 if shape.gated else 1)
+    row_tiles = ceil_div(shape.rows, tiling.rows * tiling.cluster) * tiling.cluster
+    return shape.batches * row_tiles * sum(ceil_div(n, width) for n in shape.columns)
+
+
+def _with_splits(tiling: Tiling, steps: int, wanted: int) -> Tiling:
+    """No split is left without a step."""
+    return replace(tiling, splits=ceil_div(steps, ceil_div(steps, wanted)) if wanted > 1 else 1)
+
+
+def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
+    for tile in _TILES:
+        if shape.gated and shape.b_transposed and tile.columns % 128:
+            continue  # A transposed box is 64 wide, and may not hold parts of both weights.
+        yield replace(tile, band=16)
+        if shape.rows > tile.rows and tile.columns >= 128:
+            yield replace(tile, cluster=2)
+        spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
+        if spare > 1:
+            yield _with_splits(tile, shape.steps, spare)
+
+
+def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
+    rate = _TILES[Tiling(tiling.rows, tiling.columns, tiling.alternating)]
+    works = _tiles(shape, tiling) * tiling.splits
+    waves = ceil_div(works, device.multiprocessors)
+    area = tiling.rows * tiling.columns
+    loaded = 2 * DEPTH * (min(tiling.rows, shape.rows) + tiling.columns / tiling.cluster)
+    step = max(area * DEPTH / _PRODUCTS_PER_CYCLE / rate, loaded / _L2_BYTES_PER_CYCLE)
+    main_loop = step * ceil_div(shape.steps, tiling.splits)
+    epilogue = 300 + area * (0.04 + 0.08 * shape.activated + 0.02 * shape.adds)
+    if tiling.alternating:  # One warpgroup takes twice as long, but beside the next main loop.
+        total = waves * max(main_loop, epilogue) + 2 * epilogue
+    else:
+        total = waves * (main_loop + epilogue)
+    columns = sum(shape.columns) * (2 if shape.gated else 1)
+    operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * DEPTH
+    total = max(total, operands / _MEMORY_BYTES_PER_CYCLE + total / 10)
+    if tiling.splits > 1:
+        splits = 8 * shape.batches * tiling.splits * shape.rows * columns
+        total += _LAUNCH_CYCLES + splits / _MEMORY_BYTES_PER_CYCLE / 2
+    return total
+
+
+def choose(shape: Shape, device: Device) -> Tiling:
+    return min(candidates(shape, device), key=lambda tiling: cycles(shape, tiling, device))
+
+
+def choose_portable(shape: Shape, device: Device) -> Tiling:
+    tile = Tiling(64, 64)
+    spare = min(2 * device.multiprocessors // _tiles(shape, tile), shape.steps // 16)
+    return _with_splits(tile, shape.steps, spare)
+
+
+def share_memory(tiling: Tiling, output_box: int) -> tuple[int, int]:
+    """How many stages, and how many output buffers for each warp, fit in shared memory."""
+    stage, buffer = 2 * DEPTH * (tiling.rows + tiling.columns), 8 * 16 * output_box * 2
+    room = HOPPER_SHARED_BYTES - 256  # Less the barriers.
+    stages = min((room - buffer) // stage, 10)
+    return stages, min((room - stages * stage) // buffer, 4)

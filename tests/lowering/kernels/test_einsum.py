@@ -1,0 +1,75 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fusedk import ops
+from fusedk.lowering.kernels.einsum_order import contraction_order
+from support.accuracy import assert_accurate, check
+
+pytestmark = pytest.mark.usefixtures("own")
+
+
+def operands(equation, dtype=torch.bfloat16, **sizes):
+    terms = equation.partition("->")[0].split(",")
+    return [torch.randn([sizes[label] for label in term], dtype=dtype) for term in terms]
+
+
+@pytest.mark.parametrize("equation", ["bhr,hdr->bhd", "bhd,hdr->bhr", "bhr,bhd->hdr"])
+def test_products_for_each_head_need_no_copy(launches, equation):
+    check(
+        ops.einsum, launches, ["hopper/gemm"], equation, operands(equation, b=20, h=3, d=16, r=24)
+    )
+
+
+def test_a_sum_over_two_axes_accumulates_in_place(launches):
+    a, b = operands("bmk,bnk", b=40, m=16, n=24, k=72)
+    out = torch.randn(16, 24)
+    exact = torch.einsum("bmk,bnk->mn", a.double(), b.double()) + out
+    ops.einsum_into("bmk,bnk->mn", a, b, out, out)
+    assert [launch.entry for launch in launches] == ["gemm", "sum_splits"]
+    assert_accurate(out, exact)
+
+
+def test_a_bilinear_form_is_two_products(launches):
+    equation = "bi,oij,bj->bo"
+    tensors = operands(equation, torch.float32, b=9, i=8, j=16, o=4)
+    check(ops.einsum, launches, ["gemm", "gemm"], equation, tensors)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("...ij,...jk", [(2, 1, 3, 5), (4, 5, 2)]),
+        ("iij,jk->ki", [(3, 3, 5), (5, 2)]),
+        ("ij,kl->ik", [(3, 5), (2, 3)]),
+        ("i,i->", [(7,), (7,)]),
+        ("ij,->ji", [(3, 5), ()]),
+        ("abcij,cbajk->abcik", [(2, 3, 2, 3, 5), (2, 3, 2, 5, 3)]),
+        ("iabc,cbaj->ij", [(3, 2, 3, 5), (5, 3, 2, 3)]),
+    ],
+)
+def test_unusual_equations(launches, equation, shapes):
+    tensors = [torch.randn(shape) for shape in shapes]
+    got = ops.einsum(equation, tensors)
+    assert "gemm" in [launch.entry for launch in launches]
+    assert_accurate(got, torch.einsum(equation, [x.double() for x in tensors]))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_equation(launches, data):
+    term = st.lists(st.sampled_from("abcde"), max_size=4).map("".join)
+    terms = data.draw(st.lists(term, min_size=2, max_size=4))
+    labels = data.draw(st.permutations(sorted(set("".join(terms)))))
+    equation = ",".join(terms) + "->" + "".join(labels[: data.draw(st.integers(0, len(labels)))])
+    tensors = operands(equation, torch.float32, a=3, b=5, c=1, d=3, e=7)
+    launches.clear()
+    got = ops.einsum(equation, tensors)
+    assert launches
+    assert_accurate(got, torch.einsum(equation, [x.double() for x in tensors]), slack=10)
+
+
+def test_the_cheap_end_of_a_chain_goes_first():
+    sizes = dict.fromkeys("ijk", 1000)
+    assert contraction_order([set("ij"), set("jk"), set("k")], set("i"), sizes) == [(1, 2), (0, 1)]

@@ -1,0 +1,107 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fusedk.lowering import ops
+from fusedk.lowering.kernels import flash_attention
+from fusedk.lowering.runtime.platform import runtime_for
+from support.accuracy import FLOATS, assert_accurate, check, exactly, misaligned
+
+pytestmark = pytest.mark.usefixtures("own")
+KERNELS = ["summarise_mask", "flash_attention"]
+
+
+@pytest.fixture(autouse=True)
+def several_jobs_for_each_block(monkeypatch, launches):
+    runtime = runtime_for(torch.empty(0).device)
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=2))
+
+
+def operands(queries, keys, widths=(32, 32), heads=(1, 1), batch=1, dtype=torch.bfloat16):
+    shapes = [(queries, heads[0], widths[0]), *((keys, heads[1], width) for width in widths)]
+    return [torch.randn(batch, *shape, dtype=dtype).transpose(1, 2) for shape in shapes]
+
+
+def window(queries, keys, size):
+    distance = torch.arange(queries)[:, None] - torch.arange(keys)
+    return (distance >= 0) & (distance < size)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_grouped_heads_under_a_padding_mask(launches, policy, dtype):
+    mask = torch.arange(144) < torch.tensor([20, 140]).view(2, 1, 1, 1)
+    check(ops.attention, launches, KERNELS, *operands(20, 144, (32, 32), (4, 2), 2, dtype), mask)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_both_sides_of_every_tile_edge(launches, policy, causal):
+    for queries, keys in [(127, 129), (128, 128), (129, 127), (257, 385)]:
+        check(ops.attention, launches, KERNELS, *operands(queries, keys), causal=causal)
+
+
+@pytest.mark.parametrize(
+    "widths", [(64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
+)
+def test_widths(launches, widths):
+    check(ops.attention, launches, KERNELS, *operands(20, 140, widths))
+
+
+@pytest.mark.parametrize(
+    "tiling", [flash_attention.Tiling(192, 128), flash_attention.Tiling(128, 64, False)], ids=str
+)
+def test_other_tilings(launches, monkeypatch, tiling):
+    monkeypatch.setattr(flash_attention, "choose_tiling", lambda *_: tiling)
+    check(ops.attention, launches, KERNELS, *operands(390, 400), window(390, 400, 300))
+
+
+def test_cap_and_sinks(launches, policy):
+    extras = {"sinks": torch.randn(2), "soft_cap": 2.0, "scale": 0.3, "mask": window(140, 140, 50)}
+    check(ops.attention, launches, KERNELS, *operands(140, 140, heads=(2, 1)), **extras)
+
+
+@pytest.mark.parametrize(("keys", "dtype"), [(136, torch.bfloat16), (131, torch.float32)])
+def test_bias_and_a_negative_scale(launches, keys, dtype):
+    bias = torch.randn(2, 20, keys, dtype=dtype)
+    check(
+        ops.attention, launches, KERNELS, *operands(20, keys, heads=(2, 2)), bias=bias, scale=-0.2
+    )
+
+
+@pytest.mark.parametrize(
+    "empty_row", [{}, {"nan_if_empty": True}, {"masked_score": -3e38}, {"masked_score": -2.0}]
+)
+def test_rows_with_nothing_visible(launches, empty_row):
+    mask = window(260, 270, 300) & (torch.arange(270) >= 131)  # Padded on the left.
+    check(ops.attention, launches, KERNELS, *operands(260, 270), mask, **empty_row)
+
+
+@pytest.mark.parametrize("hide", ["mask", "bias"])
+def test_hidden_tiles_are_not_read(launches, hide):
+    query, key, value = operands(130, 512)
+    mask = window(130, 512, 40)
+    hiding = {hide: mask if hide == "mask" else torch.where(mask, 0, torch.finfo().min)}
+    want = check(ops.attention, launches, KERNELS, query, key, value, **hiding)
+    key[:, :, 256:] = value[:, :, 256:] = torch.nan
+    assert torch.equal(ops.attention(query, key, value, **hiding), want)
+
+
+def test_keys_shared_by_the_batch(launches):
+    query, (_, key, value) = operands(20, 1, batch=2)[0], operands(1, 40)
+    check(ops.attention, launches, KERNELS, query, *(x.expand(2, -1, -1, -1) for x in (key, value)))
+
+
+def test_odd_and_misaligned_heads(launches):
+    kernels = ["summarise_mask", "portable/flash_attention"]
+    check(ops.attention, launches, kernels, *map(misaligned, operands(70, 45, (35, 13))))
+
+
+def test_log_sum_exp(launches, policy):
+    inputs, options = operands(30, 150, heads=(2, 1)), {"sinks": torch.randn(2), "causal": True}
+    got, exact = torch.empty(1, 2, 30), torch.empty(1, 2, 30, dtype=torch.float64)
+    result = ops.attention_for_backward(*inputs, got, **options)
+    assert [launch.entry for launch in launches] == KERNELS
+    assert_accurate(
+        result, exactly(ops.attention_for_backward.reference, *inputs, exact, **options)
+    )
+    assert_accurate(got, exact)

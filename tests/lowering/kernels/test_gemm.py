@@ -1,0 +1,142 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fusedk import ops
+from fusedk.lowering.kernels import gemm_tiles
+from fusedk.lowering.kernels.gemm_tiles import Tiling
+from fusedk.lowering.runtime.platform import runtime_for
+from support.accuracy import FLOATS, assert_accurate, check, misaligned
+
+pytestmark = pytest.mark.usefixtures("own")
+HOPPER, PORTABLE = ["hopper/gemm"], ["portable/gemm"]
+
+
+@pytest.fixture
+def force(monkeypatch, launches):
+    """Sets the tiling. With few multiprocessors, each block has several tiles."""
+    runtime = runtime_for(torch.empty(0).device)
+    if not runtime.device.warpgroups:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=2))
+    return lambda tiling: monkeypatch.setattr(gemm_tiles, "choose", lambda *_: tiling)
+
+
+def operands(rows, columns, depth, dtype=torch.bfloat16):
+    x, weight = torch.randn(rows, depth), torch.randn(columns, depth) * depth**-0.5
+    return x.to(dtype), weight.to(dtype), torch.randn(columns, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        Tiling(128, 256, cluster=2),
+        Tiling(128, 192),
+        Tiling(128, 192, alternating=True, cluster=2),
+        Tiling(128, 128, alternating=True, band=2),
+        Tiling(128, 64),
+        Tiling(64, 64, alternating=True),
+    ],
+    ids=str,
+)
+def test_both_sides_of_every_tile_edge(launches, force, tiling):
+    force(tiling)
+    high, wide = tiling.rows * tiling.cluster, tiling.columns
+    for shape in [(high - 1, wide - 8, 56), (high, wide, 64), (high + 1, wide + 8, 200)]:
+        residual = torch.randn(shape[:2], dtype=torch.bfloat16)
+        check(ops.linear, launches, HOPPER, *operands(*shape), residual=residual)
+
+
+@pytest.mark.parametrize("tiling", [Tiling(128, 256, cluster=2), Tiling(128, 192, True)], ids=str)
+def test_gated_pair_from_one_packed_weight(launches, force, tiling):
+    force(tiling)
+    x, weight, bias = operands(130, 2 * 136, 72, torch.float16)
+    check(ops.gated_linear, launches, HOPPER, x, *weight.chunk(2), *bias.chunk(2), "gelu")
+
+
+@pytest.mark.parametrize("alternating", [False, True])
+def test_a_split_sum_is_finished_by_a_second_launch(launches, force, alternating):
+    force(Tiling(128, 128, alternating, splits=3))
+    x, weight, bias = operands(40, 2 * 68, 456)
+    kernels = [*HOPPER, "sum_splits"]
+    check(ops.linear, launches, kernels, x, weight, bias, "silu", torch.randn(40, 136).to(x))
+    check(ops.gated_linear, launches, kernels, x, *weight.chunk(2), *bias.chunk(2))
+
+
+def test_an_odd_width_is_stored_from_registers(launches, force):
+    force(Tiling(128, 64))
+    residual = torch.randn(37, 20, dtype=torch.bfloat16).t()
+    check(ops.linear, launches, HOPPER, *operands(20, 37, 24), "gelu_tanh", residual)
+
+
+def stored(a, b, layout):
+    a = a.t().contiguous() if layout[0] == "t" else a
+    return a, b.t().contiguous() if layout[1] == "n" else b
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_layouts_accumulate_in_place(launches, policy, layout):
+    a, b, _ = operands(136, 200, 72)
+    out = torch.randn(136, 200)
+    exact = a.double() @ b.double().t() + out
+    ops.gemm(*stored(a, b, layout), out, layout, addend=out)
+    assert [launch.entry for launch in launches] == ["gemm"]
+    assert_accurate(out, exact)
+
+
+def test_transposed_operands_in_a_cluster(launches, force):
+    force(Tiling(128, 192, alternating=True, cluster=2))
+    a, b, _ = operands(264, 200, 72)
+    out = a.new_empty(264, 200)
+    ops.gemm(*stored(a, b, "tn"), out, "tn")
+    assert [launch.kernel for launch in launches] == HOPPER
+    assert_accurate(out, a.double() @ b.double().t())
+
+
+@pytest.mark.parametrize("gemm", [ops.gemm, ops.vendor_gemm])
+@pytest.mark.parametrize(("rows", "depth"), [(0, 8), (3, 0), (3, 8)])
+@pytest.mark.parametrize(
+    ("dtype", "adds"), [(torch.bfloat16, 0), (torch.float32, 0), (torch.float32, 1)]
+)
+def test_the_contract(launches, gemm, rows, depth, dtype, adds):
+    a, b = torch.randn(rows, depth).bfloat16(), torch.randn(5, depth).bfloat16()
+    out, addend = torch.full((rows, 5), torch.nan, dtype=dtype), torch.randn(rows, 5)
+    gemm(a, b, out, addend=addend if adds else None)
+    assert_accurate(out, a.double() @ b.double().t() + adds * addend)
+    assert bool(launches) == (gemm is ops.gemm and rows > 0)
+
+
+@pytest.mark.parametrize("gemm", [ops.gemm, ops.vendor_gemm])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"layout": "xy"}, "layout is 'xy'"),
+        ({"b": torch.ones(5, 7)}, "b has shape"),
+        ({"out": torch.zeros(3, 4)}, "out has shape"),
+        ({"addend": torch.ones(3, 5).half()}, "addend is float16"),
+    ],
+)
+def test_bad_arguments_are_named(gemm, change, message):
+    arguments = {"a": torch.ones(3, 8), "b": torch.ones(5, 8), "out": torch.zeros(3, 5)} | change
+    with pytest.raises(ValueError, match=message):
+        gemm(**arguments)
+    assert not arguments["out"].any()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_portable_tile_edges(launches, monkeypatch, dtype):
+    monkeypatch.setenv("FUSEDK_KERNELS", "portable")
+    for shape in [(63, 62, 24), (64, 64, 32), (65, 66, 40)]:
+        check(ops.linear, launches, PORTABLE, *operands(*shape, dtype), "relu")
+
+
+def test_misaligned_and_strided_operands(launches):
+    x, weight, bias = operands(70, 2 * 33, 2 * 35)
+    gate, up = weight[::2, ::2], weight[1::2, ::2]
+    check(ops.gated_linear, launches, PORTABLE, misaligned(x[:, :35]), gate, up, bias[::2])
+
+
+def test_rows_that_no_stride_spans_are_copied_first(launches):
+    x = torch.randn(4, 6, 16).transpose(0, 1)
+    check(ops.linear, launches, ["copy_rows", *PORTABLE], x, torch.randn(8, 16))

@@ -1,0 +1,54 @@
+"""Whole forward passes over many tokens, from the model's code to the launches."""
+
+import pytest
+import torch
+import transformers as hf
+
+from support.accuracy import assert_accurate
+
+SIZES = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+GROUPED = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+BLOCK = ["rotary", "flash_attention", "gemm", "norm_rows", "gemm", "gemm", "norm_rows"]
+
+
+def prefill(config, launches, attention="sdpa", cached=False):
+    """Assert that the compiled model gives eager's result. Returns its kernels."""
+    model = hf.AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation=attention)
+    mask = (torch.arange(20) < torch.tensor([[20], [13]])).long()
+    inputs = {"input_ids": torch.randint(48, (2, 20)), "attention_mask": mask, "use_cache": cached}
+    compiled = torch.compile(model.eval(), backend="fusedk", options={"remainder": "aten"})
+
+    def run(forward):
+        cache = {"past_key_values": hf.StaticCache(config, max_cache_len=32)} if cached else {}
+        return forward(**inputs, **cache).last_hidden_state
+
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(float(parameter.ndim == 1), 0.1)
+        assert_accurate(run(compiled), run(model).double(), slack=4)
+    kernels = [launch.entry for launch in launches]
+    assert kernels.count("summarise_mask") == 1
+    return [kernel for kernel in kernels if kernel not in ("summarise_mask", "claim_slots")]
+
+
+@pytest.mark.parametrize("config", [hf.LlamaConfig, hf.Qwen3Config])
+def test_a_decoder_layer_is_eight_launches(launches, config):
+    assert prefill(config(**GROUPED), launches) == ["norm_rows", *["gemm", *BLOCK] * 2]
+
+
+def test_the_rotation_stores_keys_in_the_cache(launches):
+    kernels = prefill(hf.Qwen3Config(**GROUPED), launches, cached=True)
+    assert (kernels.count("rotary"), kernels.count("copy_rows")) == (
+        2,
+        2,
+    )  # Only values are copied.
+
+
+def test_two_norms_and_the_add_between_them_are_one_pass(launches):
+    config = hf.Gemma2Config(**GROUPED, layer_types=["full_attention"] * 2)
+    assert prefill(config, launches, "eager") == ["norm_rows", *["gemm", *BLOCK] * 2]
+
+
+def test_an_encoder_layer_is_seven_launches(launches):
+    kernels = prefill(hf.BertConfig(**SIZES, num_attention_heads=2), launches)
+    assert kernels[:15] == ["norm_rows", *["gemm", *BLOCK[1:]] * 2]

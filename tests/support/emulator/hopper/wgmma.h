@@ -1,0 +1,68 @@
+// Stands in for csrc/hopper/wgmma.h. A product runs only when it is awaited, so sums read too
+// early, or operands released too early, give wrong results.
+#pragma once
+#include "hopper/copy_engine.h"
+
+template <bool TRANSPOSED>
+struct SharedMatrix {
+  const char* start;
+  u32 box_bytes;
+
+  SharedMatrix(const void* start, u32 box_bytes = 0) : start(static_cast<const char*>(start)), box_bytes(box_bytes) {}
+  SharedMatrix operator+(u32 bytes) const { return {start + bytes, box_bytes}; }
+
+  float at(int row, int k) const {
+    const int offset = TRANSPOSED ? row / 64 * box_bytes + 128 * k + row % 64 * 2 : 128 * row + 2 * k;
+    return to_float(T{*swizzled(start + offset, 128)});
+  }
+};
+
+inline void begin_products() {}
+inline void commit_products() { emulator::commit(); }
+template <int PENDING>
+void await_products() {
+  emulator::run_committed(PENDING);
+  warp_barrier();
+}
+template <class Registers>
+void pin(Registers&) {}
+
+// The 16 values of each of a lane's two rows.
+struct LeftRows {
+  float at[2][16];
+};
+
+template <int N, bool B>
+void accumulate(float (&sums)[N], const LeftRows& a, SharedMatrix<B> b, bool adds) {
+  const int t = thread_index() % 4;
+  for (int n = 0; n < N; ++n) {
+    if (!adds) sums[n] = 0.0f;
+    for (int k = 0; k < 16; ++k) sums[n] += a.at[n / 2 % 2][k] * b.at(n / 4 * 8 + 2 * t + n % 2, k);
+  }
+}
+
+template <int N, bool A, bool B>
+void multiply(float (&sums)[N], SharedMatrix<A> a, SharedMatrix<B> b, bool adds) {
+  const int row = thread_index() / 32 % 4 * 16 + thread_index() % 32 / 4;
+  emulator::defer([=, &sums] {
+    LeftRows rows;
+    for (int i = 0; i < 32; ++i) rows.at[i / 16][i % 16] = a.at(row + i / 16 * 8, i % 16);
+    accumulate(sums, rows, b, adds);
+  });
+}
+
+template <int N, bool B>
+void multiply(float (&sums)[N], const u32* a, SharedMatrix<B> b, bool adds) {
+  const emulator::Message* quad = emulator::exchange({a[0], a[1], a[2], a[3]}) + thread_index() % 32 / 4 * 4;
+  LeftRows rows;
+  for (int half = 0; half < 2; ++half) {
+    for (int k = 0; k < 16; ++k) rows.at[half][k] = to_float(T{u16(quad[k % 8 / 2].words[half + k / 8 * 2] >> k % 2 * 16)});
+  }
+  emulator::defer([=, &sums] { accumulate(sums, rows, b, adds); });
+}
+
+template <class Element>
+u32 add_pairs(u32 a, u32 b) {
+  const Pack<Element, 2> left = {a}, right = {b};
+  return round_pair<Element>(left[0] + right[0], left[1] + right[1]);
+}
