@@ -121,9 +121,9 @@ struct Consumer {
     FK_UNROLL
     for (int n = 0; n < VALUE_COLUMNS / 2; ++n) weighted[n] = 0.0f;
 
+    if (count > 1) visit = await_keys();
     FK_NO_UNROLL
     for (int n = 1; n < count; ++n) {
-      visit = await_keys();
       if (TURNS) await_turn(warp / 4);
       start_scores();
       start_weighing();
@@ -131,6 +131,9 @@ struct Consumer {
       softmax.load_mask(visit);
       finish_scores<1>();
       softmax.add_tile(scores, visit);
+      // Without a branch here, the assembler moves the wait for the values above the softmax.
+      pin(scores);
+      if (n + 1 < count) visit = await_keys();
       finish_weighing();
       round_weights();
       softmax.update(weighted);

@@ -17,6 +17,7 @@ constexpr int GROUP_ROWS = ALTERNATING ? TILE_ROWS : TILE_ROWS / 2;
 constexpr int STRIPS = GROUP_ROWS / 64;  // A warp has 16 rows of each 64.
 constexpr int A_BOX = A_TRANSPOSED ? 64 : TILE_ROWS, B_BOX = B_TRANSPOSED ? 64 : TILE_COLUMNS / 2;
 constexpr int BOX_BYTES = 64 * TILE_DEPTH * sizeof(T);
+constexpr int PRODUCER_REGISTERS = STRIPS * TILE_COLUMNS > 256 ? 24 : 40;
 static_assert(TILE_DEPTH == 64 && OUTPUT_COLUMNS % B_BOX == 0);
 
 #include "hopper/gemm/staged_output.h"
@@ -89,27 +90,30 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
   Cursor<STAGES> cursor;
   StagedOutput output(shared.output[warp], lane);
   Sums sums[STRIPS];
-  u32 turn = 0;
-  for (u32 work = block_index() / CLUSTER; work < p.problem.works; work += p.clusters, ++turn) {
+  const u32 clusters = p.clusters, works = p.problem.works;
+  const u32 first_work = block_index() / CLUSTER + (ALTERNATING ? group * clusters : 0);
+  for (u32 work = first_work; work < works; work += ALTERNATING ? 2 * clusters : clusters) {
     const Tile tile(p.problem, work, block_index() % CLUSTER);
-    if (ALTERNATING && turn % 2 != group) {
-      cursor.skip(tile.steps);
-      continue;
-    }
     const int row = tile.row + first_row + warp % 4 * 16;
+    if (ALTERNATING && work >= clusters) {
+      cursor.skip(Tile(p.problem, work - clusters).steps);
+      await_turn(group);
+    }
+    shared.ring.await_full(cursor);
+    multiply_stage(sums, shared.stages[cursor.stage], first_row, false);
     if constexpr (STAGED_OUTPUT) output.begin_tile(p.problem, tile, row);
-    if (ALTERNATING && turn > 0) await_turn(group);
 
     // A stage is released one step late, so that the tensor cores always have work queued.
-    Cursor<STAGES> previous;
+    Cursor<STAGES> previous = cursor;
+    cursor.advance();
     FK_NO_UNROLL
-    for (int step = 0; step < tile.steps; ++step, previous = cursor, cursor.advance()) {
+    for (int step = 1; step < tile.steps; ++step, previous = cursor, cursor.advance()) {
       shared.ring.await_full(cursor);
-      multiply_stage(sums, shared.stages[cursor.stage], first_row, step > 0);
+      multiply_stage(sums, shared.stages[cursor.stage], first_row, true);
       await_products<1>();
-      if (step > 0) shared.ring.release<CLUSTER>(previous, lane);
+      shared.ring.release<CLUSTER>(previous, lane);
     }
-    if (ALTERNATING && work + p.clusters < p.problem.works) pass_turn(1 - group);
+    if (ALTERNATING && work + clusters < works) pass_turn(1 - group);
     await_products<0>();
     shared.ring.release<CLUSTER>(previous, lane);
 
@@ -139,10 +143,10 @@ FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1) {
   wait_for_predecessors();
 
   if (warp >= CONSUMER_WARPS) {
-    shrink_registers<40>();
+    shrink_registers<PRODUCER_REGISTERS>();
     if (warp == CONSUMER_WARPS && is_leader()) produce(p, shared);
   } else {
-    grow_registers<232>();
+    grow_registers<(504 - PRODUCER_REGISTERS) / 2>();
     consume(p, shared, warp, thread_index() % 32);
   }
 }

@@ -114,7 +114,7 @@ def _problem(
     )
     row_tiles = ceil_div(a.shape[3], tiling.rows * tiling.cluster)
     works = product.batches * tiling.splits * row_tiles * column_tiles
-    supported(works < 2**31, "the matrices are too large")
+    supported(works < 2**30, "the matrices are too large")
     constants: dict[str, Constant] = {
         "T": a.dtype,
         "Out": ys[0].dtype,

@@ -27,7 +27,8 @@ def prefill(config, launches, attention="sdpa", cached=False):
             parameter.normal_(float(parameter.ndim == 1), 0.1)
         assert_accurate(run(compiled), run(model).double(), slack=4)
     kernels = [launch.entry for launch in launches]
-    assert kernels.count("summarise_mask") == 1
+    # A new cache is allocated layer by layer, which cuts the list.
+    assert cached or kernels.count("summarise_mask") == 1
     return [kernel for kernel in kernels if kernel not in ("summarise_mask", "claim_slots")]
 
 
