@@ -20,6 +20,9 @@ def prefill(config, launches, attention="sdpa", cached=False):
 
     def run(forward):
         cache = {"past_key_values": hf.StaticCache(config, max_cache_len=32)} if cached else {}
+        if cached:
+            model(**inputs, **cache)  # This allocates it.
+            cache["past_key_values"].reset()
         return forward(**inputs, **cache).last_hidden_state
 
     with torch.no_grad():
@@ -27,8 +30,7 @@ def prefill(config, launches, attention="sdpa", cached=False):
             parameter.normal_(float(parameter.ndim == 1), 0.1)
         assert_accurate(run(compiled), run(model).double(), slack=4)
     kernels = [launch.entry for launch in launches]
-    # A new cache is allocated layer by layer, which cuts the list.
-    assert cached or kernels.count("summarise_mask") == 1
+    assert kernels.count("summarise_mask") == 1
     return [kernel for kernel in kernels if kernel not in ("summarise_mask", "claim_slots")]
 
 
@@ -39,10 +41,8 @@ def test_a_decoder_layer_is_eight_launches(launches, config):
 
 def test_the_rotation_stores_keys_in_the_cache(launches):
     kernels = prefill(hf.Qwen3Config(**GROUPED), launches, cached=True)
-    assert (kernels.count("rotary"), kernels.count("copy_rows")) == (
-        2,
-        2,
-    )  # Only values are copied.
+    assert kernels.count("rotary") == 2
+    assert kernels.count("copy_rows") == 2  # Only the values are copied.
 
 
 def test_two_norms_and_the_add_between_them_are_one_pass(launches):
