@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
+from unittest.mock import patch
 
 _BREAK = re.compile(r"in user code at (?P<path>.*):(?P<line>\d+)\nGraph Break Reason: ")
 _CAUSE = re.compile(r"(?:Graph Break Reason: )?(.+)\n  Explanation: (.+)")
@@ -20,21 +21,18 @@ def graph_breaks() -> Iterator[list[dict[str, Any]]]:
     """
     found: list[dict[str, Any]] = []
     log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_breaks")
-    level, wanted_by_user = log.level, log.isEnabledFor(logging.DEBUG)
+    is_wanted, handle = log.isEnabledFor, log.handle
 
-    def collect(record: logging.LogRecord) -> bool:
+    def collect(record: logging.LogRecord) -> None:
         entry = _parse(record.getMessage())
         if entry and entry not in found:
             found.append(entry)
-        return wanted_by_user
+        if is_wanted(record.levelno):
+            handle(record)
 
-    log.addFilter(collect)
-    log.setLevel(logging.DEBUG)
-    try:
+    # A handler would not do: the program may have switched logging off.
+    with patch.multiple(log, isEnabledFor=lambda _: True, handle=collect):
         yield found
-    finally:
-        log.setLevel(level)
-        log.removeFilter(collect)
 
 
 def _parse(message: str) -> dict[str, Any] | None:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+
 _LONGEST = 400
 # Dynamo buries the error of an op inside a description of the traced call.
 _TRACED_ERROR = re.compile(r"Dynamo failed to run FX node .*: got (.*)")
@@ -11,6 +13,10 @@ _TRACED_ERROR = re.compile(r"Dynamo failed to run FX node .*: got (.*)")
 
 class Refusal(Exception):
     """The command cannot be carried out. The message says why, and the exit status is 2."""
+
+
+class NeedsValues(Refusal):
+    """The model cannot run on tensors that have only shapes."""
 
 
 def refuse_unless(condition: object, message: str) -> None:
@@ -25,6 +31,11 @@ def failing_as(what: str) -> Iterator[None]:
         yield
     except Refusal:
         raise
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise NeedsValues(
+            "the model's Python code reads the values of tensors, so it needs real ones: "
+            "pass --weights random, or do not build it on the meta device"
+        ) from error
     except (Exception, SystemExit) as error:
         raise Refusal(f"{what}: {gist(error)}") from error
 

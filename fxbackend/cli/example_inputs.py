@@ -78,9 +78,11 @@ def _advance_to_last_token(workload: Workload) -> None:
     tokens = inputs[key]
     slots = tokens.shape[1]
     refuse_unless(slots > 1, "--decode needs a --length of 2 or more")
+    is_decoder = key != "input_ids" or getattr(model.config, "is_decoder", True)
     refuse_unless(
-        "past_key_values" in inspect.signature(model.forward).parameters,
-        f"--decode does not apply: {name} keeps no cache of keys and values",
+        (model.can_generate() or is_decoder)
+        and "past_key_values" in inspect.signature(model.forward).parameters,
+        f"--decode does not apply: {name} is not a decoder with a cache of keys and values",
     )
     own: Any = StaticCache(model.config, slots)
     cache = own
@@ -91,11 +93,11 @@ def _advance_to_last_token(workload: Workload) -> None:
         inputs["encoder_outputs"] = encoded = model.get_encoder()(source, return_dict=True)
         cache = EncoderDecoderCache(own, StaticCache(model.config, encoded[0].shape[1]))
     inputs |= {"past_key_values": cache, "use_cache": True}
+    experts = model.config._experts_implementation
+    if workload.fake_mode:  # Torch's grouped product refuses fake tensors other than bfloat16.
+        model.config._experts_implementation = "batched_mm"
     model(**inputs | {key: tokens[:, :-1]})
-    refuse_unless(
-        any(getattr(layer, "is_initialized", True) for layer in own.layers),
-        f"--decode does not apply: {name} is not a decoder",
-    )
+    model.config._experts_implementation = experts
     inputs[key] = tokens[:, -1:].clone()
     workload.remark = f"one decode step with a cache of {slots} slots"
     counters = [

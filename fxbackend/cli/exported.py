@@ -7,6 +7,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.export.passes import move_to_device_pass
+from torch.export.pt2_archive._package import load_pt2
 
 from fusedk.cli.errors import failing_as, refuse_unless
 from fusedk.cli.workload import Request, Workload
@@ -20,7 +21,10 @@ def load_exported(path: Path, request: Request) -> Workload:
     )
     refuse_unless(zipfile.is_zipfile(path), f"{path} is not an archive from torch.export.save")
     with failing_as(f"torch {torch.__version__} cannot load {path}"):
-        program = torch.export.load(path)
+        # `torch.export.load` is this, but it hides why a file is refused.
+        programs = load_pt2(path).exported_programs
+        refuse_unless(programs, f"{path} holds no exported program")
+        program = programs.get("model") or next(iter(programs.values()))
         refuse_unless(program.example_inputs, f"{path} was saved without example inputs")
         args, kwargs = program.example_inputs
         if request.device:

@@ -1,18 +1,21 @@
 """Targets that are Hugging Face models. Unless weights are asked for, only the config is read."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError
 
 from fusedk.cli.errors import Refusal, failing_as, refuse_unless
 from fusedk.cli.example_inputs import add_example_inputs
 from fusedk.cli.workload import Request, Workload
 
 _MOST_LAYERS = 512
+_LAYER_COUNT = r"(n|num|num_hidden|(num_)?(en|de)coder)_layers?"
+_CHEAP_BYTES = 2**30
 
 
 def load_hugging_face(name: str, request: Request) -> Workload:
@@ -46,6 +49,7 @@ def load_hugging_face(name: str, request: Request) -> Workload:
     workload = Workload(model.train(request.train), train=request.train)
     if weights == "none":
         workload.fake_meta_tensors()
+        workload.is_cheap_to_fill = _weight_bytes(model) < _CHEAP_BYTES
     with failing_as(f"cannot make inputs for {name}"), workload.running(), device:
         add_example_inputs(workload, request)
     return workload
@@ -66,28 +70,37 @@ def _config(name: str, trusted: bool) -> Any:
             )
             refuse_unless(kind, f"the config of {name} has no model_type")
             raise Refusal(f"transformers {transformers.__version__} has no model type {kind!r}")
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
-        layers = getattr(config.get_text_config(), "num_hidden_layers", 1)
-        refuse_unless(
-            0 < layers <= _MOST_LAYERS,
-            f"the config of {name} has {layers} layers; a report takes 1 to {_MOST_LAYERS}",
-        )
-    return config
+        _check_depth(name, fields)
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
 
 
 def _fields(name: str) -> dict[str, Any]:
     try:
         fields: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(name)[0]
+    except TypeError as error:
+        raise Refusal(f"the config of {name} is not a JSON object") from error
     except OSError as error:
-        cause = error.__cause__
-        if isinstance(cause, GatedRepoError):
+        if Path(name).exists():  # What transformers wraps says where in the file the fault is.
+            raise (error.__context__ or error) from None
+        if isinstance(error.__cause__, GatedRepoError):
             raise Refusal(f"{name} is gated; accept its terms and run `hf auth login`") from error
-        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-            raise Refusal(
-                f"{name} is neither a file or folder here nor a model on the Hugging Face Hub"
-            ) from error
-        raise
+        raise Refusal(
+            f"{name} is no file or folder here, and the Hugging Face Hub has no such model "
+            "or cannot be reached"
+        ) from error
     return fields
+
+
+def _check_depth(name: str, fields: dict[str, Any]) -> None:
+    """Before the config is built, since that alone takes a step for each layer."""
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            _check_depth(name, value)
+        elif re.fullmatch(_LAYER_COUNT, key) and isinstance(value, int):
+            refuse_unless(
+                0 <= value <= _MOST_LAYERS,
+                f"{key} is {value} in the config of {name}; a report takes 0 to {_MOST_LAYERS}",
+            )
 
 
 def _model_class(config: Any, trusted: bool) -> Any:
@@ -109,9 +122,13 @@ def _model_class(config: Any, trusted: bool) -> Any:
     return base[0] if isinstance(base, tuple) else base
 
 
+def _weight_bytes(model: torch.nn.Module) -> int:
+    return sum(weight.nbytes for weight in model.parameters())
+
+
 def _require_memory(model: torch.nn.Module) -> None:
     """The system would kill the process, with no word of why."""
-    needed = sum(weight.nbytes for weight in model.parameters())
+    needed = _weight_bytes(model)
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     refuse_unless(
         needed < present,

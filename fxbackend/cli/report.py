@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,7 +17,7 @@ from typer import Argument, Option
 
 from fusedk.cli import targets
 from fusedk.cli.bench import bench as time_backends
-from fusedk.cli.errors import Refusal, failing_as, gist, refuse_unless
+from fusedk.cli.errors import NeedsValues, Refusal, failing_as, gist, refuse_unless
 from fusedk.cli.functions import import_code
 from fusedk.cli.terminal import progress, show, tell
 from fusedk.cli.workload import Attention, Request, Weights, Workload
@@ -25,7 +26,7 @@ from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.targets import Platform, default_device, find_device, platform_of
 from fusedk.options import Mode
 from fusedk.report import Report, extended
-from fusedk.report.tables import Data, headlines, tables, verdict
+from fusedk.report.tables import Data, headlines, tables_of, verdict
 from fusedk.report.wording import percent
 
 _TARGET = "A Hugging Face model id or folder, file.py:function, module:function, or a .pt2 file."
@@ -113,7 +114,13 @@ def report(
             for code in imports or ():
                 import_code(code)
             workload = targets.load(target, request)
-        result = _explain(workload, options, device_name, verify)
+        try:
+            result = _explain(workload, options, device_name, verify)
+        except NeedsValues:
+            if weights or not workload.is_cheap_to_fill:
+                raise
+            workload = targets.load(target, replace(request, weights="random"))
+            result = _explain(workload, options, device_name, verify)
         result = extended(result, target=target, workload=workload.describe())
         if bench:
             result = extended(result, bench=time_backends(workload, options))
@@ -122,7 +129,7 @@ def report(
     if as_json:
         print(json.dumps(data, indent=2))
     else:
-        show(headlines(data), tables(data))
+        show(headlines(data), tables_of(data))
     if html:
         with failing_as("cannot write the page"):
             html.write_text(result.to_html(), encoding="utf-8")
@@ -163,10 +170,6 @@ def _noise(shown: bool) -> Iterator[None]:
 
 def _explain(workload: Workload, options: dict[str, Any], device: str, verify: bool) -> Report:
     from torch._dynamo.exc import BackendCompilerFailed
-    from torch._subclasses.fake_tensor import (
-        DataDependentOutputException,
-        DynamicOutputShapeException,
-    )
 
     try:
         explain = explain_with(options=options, device=device, verify=verify)
@@ -180,11 +183,6 @@ def _explain(workload: Workload, options: dict[str, Any], device: str, verify: b
             cause = gist(error.inner_exception)
             raise Refusal(
                 f"a rule or fusedk itself failed: {cause}; --verbose shows where"
-            ) from error
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            raise Refusal(
-                "the model's Python code reads the values of tensors, so it needs real ones: "
-                "pass --weights random, or build it off the meta device"
             ) from error
 
 

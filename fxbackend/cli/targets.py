@@ -4,7 +4,6 @@ import importlib.util
 from pathlib import Path
 
 from fusedk.cli.errors import refuse_unless
-from fusedk.cli.exported import load_exported
 from fusedk.cli.functions import load_function
 from fusedk.cli.workload import Request, Workload
 
@@ -23,6 +22,8 @@ def load(target: str, request: Request) -> Workload:
     if looks_local or path.suffix in (".pt2", ".json"):
         refuse_unless(path.exists(), f"{target}: no such file or folder")
     if path.is_file() and path.suffix == ".pt2":
+        from fusedk.cli.exported import load_exported  # Takes seconds to import.
+
         return load_exported(path, request)
     refuse_unless(
         path.suffix == ".json" or not path.is_file(),

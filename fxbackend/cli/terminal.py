@@ -11,15 +11,16 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from fusedk.report.tables import Table
+from fusedk.report.tables import Table, plain_text
 from fusedk.report.wording import printable
-
-_UNWRAPPED = 10_000
 
 
 def show(lines: Iterable[str], tables: Iterable[Table]) -> None:
     """Only `Text` is printed, since rich would read a name such as `[red]` in a str as markup."""
-    console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    console = Console()
+    if not console.is_terminal:
+        print(plain_text(lines, tables))
+        return
     for line in lines:
         console.print(Text(line))
     for table in tables:

@@ -45,6 +45,7 @@ class Workload:
     kwargs: dict[str, Any] = field(default_factory=dict)
     train: bool = False
     fake_mode: FakeTensorMode | None = None
+    is_cheap_to_fill: bool = False  # With random weights, should fake ones not do.
     remark: str = ""
     # Undoes what a call does to its inputs, so that the next call is the same.
     rewind: Callable[[], None] = lambda: None

@@ -5,7 +5,7 @@ from typing import Any
 
 from fusedk.report.operations import Operation
 from fusedk.report.page import render
-from fusedk.report.tables import plain_text
+from fusedk.report.tables import headlines, plain_text, tables_of
 
 
 class Report:
@@ -26,7 +26,7 @@ class Report:
         return render(self._data, self._operations, whole_page=False)
 
     def __repr__(self) -> str:
-        return plain_text(self._data)
+        return plain_text(headlines(self._data), tables_of(self._data))
 
 
 def extended(report: Report, **more: Any) -> Report:

@@ -9,7 +9,15 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from fusedk.lowering.graph.nodes import SYMBOLIC, graphs_in, is_view, named_arguments, value_of
+from fusedk.lowering.graph.effects import writes
+from fusedk.lowering.graph.nodes import (
+    SYMBOLIC,
+    graphs_in,
+    is_view,
+    named_arguments,
+    storages,
+    value_of,
+)
 from fusedk.lowering.graph.sites import Site, module_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.select import in_example
@@ -45,8 +53,15 @@ def operations_in(module: fx.GraphModule) -> list[Operation]:
     found: list[Operation] = []
     costs: dict[str, Cost] = {}
     makers: dict[fx.Node, list[Operation]] = {}
+    writers: dict[int, Operation] = {}  # By storage. No edge of the graph leads from a write.
+
+    def origins(node: fx.Node) -> list[Operation]:
+        return [writers[storage] for storage in storages([node]) if storage in writers] or makers[
+            node
+        ]
+
     for node in (node for body in graphs_in(module) for node in body.graph.nodes):
-        operands = list(dict.fromkeys(op for n in node.all_input_nodes for op in makers[n]))
+        operands = list(dict.fromkeys(op for n in node.all_input_nodes for op in origins(n)))
         makers[node] = operands
         if node.op == "placeholder" and _is_activation(value_of(node)):
             name = node.name.removeprefix("l_").removeprefix("kwargs_").strip("_")
@@ -54,6 +69,8 @@ def operations_in(module: fx.GraphModule) -> list[Operation]:
         elif _does_work(node):
             found.append(_operation(node, operands, _cost(node, costs)))
             makers[node] = found[-1:]
+            if isinstance(node.target, OpOverload):
+                writers |= dict.fromkeys(writes(node), found[-1])
         elif not tensors_in(value_of(node)):
             makers[node] = []
     return found

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fusedk.report.operations import Operation
 from fusedk.report.pictures import pictures
-from fusedk.report.tables import Data, headlines, tables
+from fusedk.report.tables import Data, headlines, tables_of
 from fusedk.report.wording import percent, printable
 
 # Red is kept for misses.
@@ -33,7 +33,7 @@ def render(data: Data, operations: Sequence[Operation], whole_page: bool) -> str
         target=printable(data.get("target", "")),
         headlines=headlines(data),
         shares=[(label, share or 0, percent(share)) for label, share in shares.items()],
-        tables=tables(data),
+        tables=tables_of(data),
         pictures=pictures(operations),
         hues=hues,
     )

@@ -69,7 +69,7 @@ def verdict(verification: Data) -> str:
     )
 
 
-def tables(data: Data) -> list[Table]:
+def tables_of(data: Data) -> list[Table]:
     return [table for table in _all_tables(data) if table.rows]
 
 
@@ -148,10 +148,10 @@ def _listed(names: Iterable[str | None]) -> str:
     return ", ".join(dict.fromkeys(filter(None, names)))
 
 
-def plain_text(data: Data) -> str:
+def plain_text(sentences: Iterable[str], shown: Iterable[Table]) -> str:
     """For logs and `print`: no colour, and no line is wrapped."""
-    lines = headlines(data)
-    for table in tables(data):
+    lines = list(sentences)
+    for table in shown:
         rows = [table.columns, *table.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         template = "".join(
