@@ -50,7 +50,7 @@ def _log_outcome(sites: Sequence[Site]) -> None:
         fused = sum(site.op is not None for site in sites)
         native = sum(site.kernel is not None for site in sites)
         log.info(
-            "a graph has %d sites fused, %d native, %d missed", fused, native, len(sites) - fused
+            "sites in a graph: %d fused, %d native, %d missed", fused, native, len(sites) - fused
         )
         for line in refusals(sites):
             log.info("%s", line)

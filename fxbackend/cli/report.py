@@ -150,10 +150,11 @@ def _check_page_path(path: Path) -> None:
 @contextmanager
 def _noise(shown: bool) -> Iterator[None]:
     """Keep standard output for the report, and standard error for fusedk's own lines."""
+    log, handler = logging.getLogger("fusedk"), logging.StreamHandler()
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         if shown:
-            logging.basicConfig(format="%(name)s: %(message)s")
-            logging.getLogger("fusedk").setLevel(logging.INFO)
+            log.addHandler(handler)
+            log.setLevel(logging.INFO)
         else:
             warnings.simplefilter("ignore")
             logging.disable(logging.CRITICAL)
@@ -166,6 +167,8 @@ def _noise(shown: bool) -> Iterator[None]:
             raise
         finally:
             logging.disable(logging.NOTSET)
+            log.setLevel(logging.NOTSET)
+            log.removeHandler(handler)
 
 
 def _explain(workload: Workload, options: dict[str, Any], device: str, verify: bool) -> Report:

@@ -1,9 +1,9 @@
 """Ops defined outside fusedk. Their kernels are Python callables, which plans cannot see into."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from fusedk.lowering.ops.shapes import with_strides
 from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Tensor | None])
+_SIGNATURES_KEPT = 256
 _serial_numbers = count()
 
 
@@ -34,6 +35,8 @@ class UserOp(Op[P, R]):
         self.name = reference.__name__
         self.kernels: dict[str, Callable[..., Tensor | None]] = {}
         self.execute = lambda arguments, _: self._run(arguments)
+        # Running the reference on shapes takes a millisecond, far too long for every call.
+        self._shape_of_result = lru_cache(_SIGNATURES_KEPT)(self._shape_anew)
 
     def kernel(self, platform: str) -> Callable[[Kernel], Kernel]:
         """Run the op with this function there. It returns None for a call that it cannot do."""
@@ -53,26 +56,47 @@ class UserOp(Op[P, R]):
         return torch.empty_like(reference(**shapes), device=_device_of(arguments))
 
     def _run(self, arguments: Arguments) -> Any:
-        kernel = self.kernels.get(platform_of(_device_of(arguments)))
+        device = _device_of(arguments)
+        kernel = self.kernels.get(platform_of(device))
         if kernel is None or (result := kernel(*arguments.values())) is None:
             return self.fallback(arguments)
-        wanted = self.layout(arguments)
+        wanted = self._shape_of_result(tuple(map(_signature, arguments.values())))
+        expected = _summary(wanted, device)
+        given = _summary(result, result.device) if isinstance(result, Tensor) else type(result)
         expect(
-            _summary(result) == _summary(wanted),
-            f"{kernel.__name__} returned {_summary(result)}, "
-            f"but the reference of {self.name} gives {_summary(wanted)}",
+            given == expected,
+            f"{kernel.__name__} returned {given}, but {self.name}'s reference gives {expected}",
         )
         return with_strides(result, wanted)
 
+    def _shape_anew(self, signatures: tuple[Any, ...]) -> Tensor:
+        return self._empty_result(**self.bind(*map(_stand_in, signatures)))
+
+
+class _Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _signature(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return _Layout(argument.shape, argument.stride(), argument.dtype)
+    return tuple(map(_signature, argument)) if isinstance(argument, list) else argument
+
+
+def _stand_in(signature: Any) -> Any:
+    if isinstance(signature, _Layout):
+        return torch.empty_strided(*signature[:2], dtype=signature.dtype, device="meta")
+    return list(map(_stand_in, signature)) if isinstance(signature, tuple) else signature
+
 
 def _device_of(arguments: Arguments) -> torch.device:
-    return next(x.device for x in tree_leaves(arguments) if isinstance(x, Tensor))
+    return next(x.device for x in tree_leaves(list(arguments.values())) if isinstance(x, Tensor))
 
 
-def _summary(result: object) -> str:
-    if isinstance(result, Tensor):
-        return f"{result.dtype} {list(result.shape)} on {result.device}"
-    return type(result).__name__
+def _summary(x: Tensor, device: torch.device) -> str:
+    return f"{x.dtype} {list(x.shape)} on {device}"
 
 
 def uncached(overload: Callable[..., Any]) -> Callable[..., Any]:
