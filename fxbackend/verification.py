@@ -87,9 +87,11 @@ class Verifier:
     def run(self, compiled: Callable[..., Any], *args: Any) -> Any:
         written = tensors_in([args[index] for index in self._written])
         with _undone(written):
-            results = [x.detach().clone() for x in tensors_in([self._eager(*args), written])]
+            results = [
+                x.detach().clone() for x in tensors_in([self._eager.forward(*args), written])
+            ]
         with _undone(written):
-            self._stepwise(*args)
+            self._stepwise.forward(*args)
         self._expected.clear()
         outputs = compiled(*args)
         for ours, eager in zip(tensors_in([outputs, written]), results, strict=True):

@@ -13,6 +13,7 @@ from fusedk.lowering.graph.nodes import aten
 
 # Roughly what a GPU computes while it moves a byte. It serves only to rank ops.
 _FLOPS_PER_BYTE = 100
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = {aten._unsafe_view, aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _COPIES = {
     *(aten._to_copy, aten.cat, aten.clone, aten.copy_, aten.repeat, aten.roll, aten.stack),
@@ -52,9 +53,9 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
             return func(*args, **kwargs)
-        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:  # Under inference mode, `linear` and its like arrive whole.
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         result = func(*args, **kwargs)
         if not func.is_view and func.overloadpacket not in _FREE:
             self.calls.append((func.overloadpacket.__name__, _cost(func, args, kwargs, result)))

@@ -80,6 +80,16 @@ def test_a_lookup_costs_what_it_copies_not_the_whole_table():
     assert (lookup["flops"], lookup["bytes"]) == (0, 2 * 2 * 8 * 4)
 
 
+@pytest.mark.parametrize("compiled", [True, False])
+def test_ops_that_are_no_pattern_are_costed(compiled):
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4))
+    data = data_of(
+        model if compiled else torch.compiler.disable(model.forward), torch.ones(1, 2, 5, 5)
+    )
+    outputs = 4 * 3 * 3
+    assert data["flops"]["total"] == outputs * 2 * (2 * 3 * 3) + outputs
+
+
 def test_work_outside_graphs_counts_against_coverage():
     @torch.compiler.disable
     def hidden(x, w):
