@@ -1,5 +1,6 @@
 """Numbers that a graph holds: literals, symbolic numbers, and tensors made from literals."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusedk.lowering.graph.effects import writes
-from fusedk.lowering.graph.nodes import aten, is_tensor, storages, value_of
+from fusedk.lowering.graph.nodes import SYMBOLIC, aten, is_tensor, storages, value_of
 
 _ARITHMETIC = {
     aten.div.Tensor,
@@ -34,6 +35,20 @@ def number_in(argument: Any) -> Any:
     return value if type(value) in (int, float) else None
 
 
+def sizes_in(number: Any) -> set[Any]:
+    """The symbolic sizes that a number depends on."""
+    symbols = number.node.expr.free_symbols if isinstance(number, SYMBOLIC) else ()
+    return {symbol for symbol in symbols if symbol.is_integer}
+
+
+def is_near(number: Any, wanted: float) -> bool:
+    """Whether a result of `number_in` is `wanted`, to six digits. If so, it is specialised."""
+    if number is None or sizes_in(number):
+        return False
+    example = number.node.hint if isinstance(number, SYMBOLIC) else number
+    return math.isclose(example, wanted, rel_tol=1e-6) and float(number) == example
+
+
 def _constant(node: fx.Node) -> torch.Tensor | None:
     """The tensor of one element that the node makes from literals."""
     value, memory = value_of(node), storages([node])
@@ -53,4 +68,4 @@ def _constant(node: fx.Node) -> torch.Tensor | None:
         if any(constant is None for constant in inputs.values()):
             return None
         arguments: Any = fx.map_arg((node.args, node.kwargs), inputs.get)
-        return node.target(*arguments[0], **arguments[1])  # type: ignore[no-any-return, operator]
+        return node.target(*arguments[0], **arguments[1])  # type: ignore[no-any-return]

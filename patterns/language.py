@@ -5,7 +5,6 @@ result backwards, trying alternatives in order, and captures operands by name. A
 twice must be the same operand both times.
 """
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,7 +13,7 @@ from torch import fx
 
 from fusedk.lowering.graph.nodes import aten, is_tensor, named_arguments, value_of
 from fusedk.lowering.ops.definition import Op
-from fusedk.patterns.constants import number_in
+from fusedk.patterns.constants import is_near, number_in
 from fusedk.patterns.layout import RELAYOUT
 
 _COMMUTATIVE = {aten.add.Tensor, aten.mul.Tensor}
@@ -89,7 +88,7 @@ class Pattern:
     def __truediv__(self, other: Any) -> "Pattern":
         return call(aten.div.Tensor, self, other)
 
-    def __pow__(self, exponent: float) -> "Pattern":
+    def __pow__(self, exponent: Any) -> "Pattern":
         return call(aten.pow.Tensor_Scalar, self, exponent)
 
     def __neg__(self) -> "Pattern":
@@ -153,12 +152,7 @@ def pattern_for(wanted: Any) -> Pattern:
             )
         )
     if type(wanted) in (int, float):
-        return ANYTHING.where(
-            lambda item: (
-                isinstance(found := number_in(item), int | float)
-                and math.isclose(found, wanted, rel_tol=1e-6)
-            )
-        )
+        return ANYTHING.where(lambda item: is_near(number_in(item), wanted))
     return ANYTHING.where(lambda item: item == wanted)
 
 

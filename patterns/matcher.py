@@ -1,22 +1,22 @@
 """Applying rules to a graph. Every check that does not depend on the rule is made here."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.graph.effects import erase_unused, is_barrier, writes
 from fusedk.lowering.graph.nodes import (
-    VALUE,
     aten,
     between,
     is_tensor,
     is_view,
-    storage_of,
     storages,
     value_of,
 )
@@ -27,14 +27,15 @@ from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.shapes import axis_order, same_shape, same_strides
 from fusedk.patterns.language import Match, Pattern, values_in
 from fusedk.patterns.layout import RELAYOUT
-from fusedk.patterns.recorder import emit, record
+from fusedk.patterns.recorder import Recorded, adopt, emit, record
 
 
 class Miss(Exception):
     """A match may not be rewritten. The message tells the model's author why."""
 
 
-def require(condition: Any, reason: str) -> None:
+def require(condition: Any, reason: str = "") -> None:
+    """Refuse the match unless the condition holds. With no reason, it is not even a near miss."""
     if not condition:
         raise Miss(reason)
 
@@ -42,7 +43,7 @@ def require(condition: Any, reason: str) -> None:
 @dataclass(frozen=True)
 class Rule:
     pattern: Pattern
-    build: Callable[..., Tensor | None]
+    build: Callable[..., Any]
     site: str | None
 
     @cached_property
@@ -83,8 +84,10 @@ def _apply(rule: Rule, root: fx.Node, sizes: Sizes) -> list[fx.Node] | None:
             return _rewrite(rule, root, match, sizes)
         except (Miss, ArgumentError, Inexpressible) as refusal:
             reason = reason or str(refusal)
-    if reason and rule.site:
-        missed_sites(root).setdefault(rule.site, site_at(root, rule.site, reason))
+        except GuardOnDataDependentSymNode:
+            reason = reason or "one of its sizes depends on the data"
+    if reason and rule.site and not missed_sites(root):
+        missed_sites(root)[rule.site] = site_at(root, rule.site, reason)
     return None
 
 
@@ -103,10 +106,10 @@ def _rewrite(rule: Rule, root: fx.Node, match: Match, sizes: Sizes) -> list[fx.N
 
     _, calls = record(build, old.fake_mode)
     _check_order(matched, root)
-    _check_users(match, root)
+    _check_users(match, root, calls)
     added = emit(calls, (node for node in operands if node is not root), root, sizes)
     if not is_write:
-        _take_over(added, old)
+        adopt(added, added[-1], old)
         root.replace_all_uses_with(added[-1])
 
     inputs = root.all_input_nodes
@@ -131,15 +134,19 @@ def _check_order(matched: list[fx.Node], root: fx.Node) -> None:
     """The replacement stands where the root stood, so all that was matched moves down to there."""
     touched = storages(n for node in matched[:-1] for n in (node, *node.all_input_nodes))
     for node in between(matched[0], root):
-        require(not is_barrier(node), "grad mode, autocast or other state may change in its midst")
-        require(not writes(node) & touched, "one of its tensors may be written to in its midst")
+        if is_barrier(node):
+            raise Miss(f"{_name(node)} may change grad mode or other state between its steps")
+        if writes(node) & touched:
+            raise Miss(f"{_name(node)} may write to one of its tensors between its steps")
 
 
-def _check_users(match: Match, root: fx.Node) -> None:
-    """What is used outside the match stays in the graph, and must be cheap."""
+def _check_users(match: Match, root: fx.Node, calls: list[Recorded]) -> None:
+    """What the replacement or other nodes use stays in the graph, and must be cheap."""
+    passed_on = {id(x) for call in calls for x in tree_leaves((call.args, call.kwargs))}
     staying: set[fx.Node] = set()
     for node in sorted(match.nodes - {root}, reverse=True):
-        if any(user in staying or user not in match.nodes for user in node.users):
+        outside = any(user in staying or user not in match.nodes for user in node.users)
+        if outside or id(value_of(node)) in passed_on:
             cheap = node in match.shareable or is_view(node) or node.target is aten.to.dtype
             require(cheap, f"the result of {_name(node)} is also used elsewhere")
             staying.add(node)
@@ -147,18 +154,3 @@ def _check_users(match: Match, root: fx.Node) -> None:
 
 def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).split(".")[0]
-
-
-def _take_over(added: Iterable[fx.Node], old: Tensor) -> None:
-    """Give the new nodes the old result's storage, which later nodes' example values share."""
-    *earlier, last = added
-    memory = storage_of(value_of(last))
-    for node in filter(is_tensor, earlier):
-        value = value_of(node)
-        if storage_of(value) == memory:
-            with old.fake_mode:  # type: ignore[attr-defined]
-                value = old.detach().as_strided(value.shape, value.stride(), old.storage_offset())
-            node.meta[VALUE] = value
-        if node.target in OPS:
-            value.requires_grad_(old.requires_grad)
-    last.meta[VALUE] = old

@@ -1,14 +1,21 @@
 """Leave one spelling of each idea in a respelt graph, and drop what does nothing."""
 
 import operator
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from fusedk.lowering.graph.effects import all_writes, erase_unused, is_barrier, is_random
+from fusedk.lowering.graph.effects import (
+    SIZE_READERS,
+    Regions,
+    all_writes,
+    erase_unused,
+    is_pure,
+    is_random,
+    regions_of,
+)
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
@@ -20,92 +27,77 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.ops.shapes import same, same_shape, same_strides
+from fusedk.lowering.ops.shapes import same, same_layout
 from fusedk.patterns.recorder import bypass, replay
+from fusedk.patterns.temporaries import drop_writes_to_temporaries
 
 _CASTS = {aten.to.device, aten.to.dtype, aten.to.dtype_layout, aten.to.other, aten.type_as.default}
-_OUT_OF_PLACE = {
-    aten.add_.Tensor: aten.add.Tensor,
-    aten.div_.Tensor: aten.div.Tensor,
-    aten.index_put_.default: aten.index_put.default,
-    aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
-    aten.masked_fill_.Tensor: aten.masked_fill.Tensor,
-    aten.mul_.Tensor: aten.mul.Tensor,
-    aten.relu_.default: aten.relu.default,
-    aten.sigmoid_.default: aten.sigmoid.default,
-    aten.silu_.default: aten.silu.default,
-    aten.sub_.Tensor: aten.sub.Tensor,
-    aten.tanh_.default: aten.tanh.default,
+_SYNONYMS: dict[Any, Any] = {
+    aten.concat.default: aten.cat.default,
+    aten.concatenate.default: aten.cat.default,
+    aten.divide.Tensor: aten.div.Tensor,
+    aten.linalg_matmul.default: aten.matmul.default,
+    aten.max.other: aten.maximum.default,
+    aten.multiply.Tensor: aten.mul.Tensor,
+    aten.negative.default: aten.neg.default,
+    aten.special_erf.default: aten.erf.default,
+    aten.special_expit.default: aten.sigmoid.default,
+    aten.special_softmax.default: aten.softmax.int,
+    aten.subtract.Tensor: aten.sub.Tensor,
+    aten.swapaxes.default: aten.transpose.int,
+    aten.swapdims.default: aten.transpose.int,
+    aten.true_divide.Tensor: aten.div.Tensor,
+}
+_SHAPED_LIKE: dict[Any, Any] = {
+    aten.expand_as.default: aten.expand.default,
+    aten.reshape_as.default: aten.reshape.default,
+    aten.view_as.default: aten.view.default,
 }
 _NEUTRAL = {aten.mul.Tensor: 1, aten.div.Tensor: 1, aten.add.Tensor: 0, aten.sub.Tensor: 0}
 
-Regions = dict[fx.Node, int]
-
 
 def normalise(graph: fx.Graph) -> None:
-    _detach_sizes(graph)
-    _drop_writes_to_temporaries(graph, _regions(graph))
-    for node in list(graph.nodes):
-        if node.target in _CASTS:
-            _spell_cast(node)
-        elif node.target in (aten.add.Tensor, aten.sub.Tensor):
-            _spell_alpha(node)
-    _drop_identities(graph, _regions(graph))
-
-
-def _regions(graph: fx.Graph) -> Regions:
-    """A number for each stretch between two barriers."""
-    return dict(zip(graph.nodes, accumulate(map(is_barrier, graph.nodes), initial=0), strict=False))
-
-
-def _detach_sizes(graph: fx.Graph) -> None:
-    """Reading a size would make a node a user of the tensor, which then could not be fused."""
     sizes = Sizes(graph)
+    _detach_sizes(graph, sizes)
     for node in list(graph.nodes):
-        readers = (node, *node.all_input_nodes) if node.target is operator.getitem else (node,)
-        if any(n.op == "call_method" and n.target == "size" for n in readers):
-            try:
-                with graph.inserting_before(node):
-                    size = sizes.node_for(value_of(node))
-            except Inexpressible:
-                continue
-            for user in list(node.users):
-                if user.op != "output" or isinstance(size, fx.Node):
-                    user.replace_input_with(node, size)
-    erase_unused(
-        user
-        for node in graph.find_nodes(op="call_method", target="size")
-        for user in (node, *node.users)
-    )
-
-
-def _drop_writes_to_temporaries(graph: fx.Graph, regions: Regions) -> None:
-    """Spell `t.add_(y)` as `t = t + y` where no other name could see `t` change."""
+        node.target = _SYNONYMS.get(node.target, node.target)
+        if node.target in _SHAPED_LIKE:
+            _spell_shape(node, sizes)
+        elif node.target in _CASTS:
+            _spell_cast(node)
+        elif node.target is aten.dropout_.default and not is_random(node):
+            graph.erase_node(node)
+    drop_writes_to_temporaries(graph)
     for node in list(graph.nodes):
-        if node.target not in _OUT_OF_PLACE:
-            continue
-        target = node.args[0]
-        assert isinstance(target, fx.Node)
-        if not _is_private(target, node) or regions[target] != regions[node]:
-            continue
-        written, in_place = value_of(target), node.target
-        node.target = _OUT_OF_PLACE[in_place]
-        result = replay(node, written.fake_mode)
-        if result.dtype != written.dtype or not same_strides(result, written):
-            node.target = in_place
-            continue
-        target.replace_all_uses_with(node, lambda user, write=node: user > write)  # type: ignore[misc]
-        # Later views share the written value's storage, so that value goes to the new result.
-        node.meta[VALUE], target.meta[VALUE] = written, result
+        if node.target in (aten.add.Tensor, aten.sub.Tensor):
+            _spell_alpha(node)
+    _drop_dead_ops(graph)
+    _drop_identities(graph, regions_of(graph))
 
 
-def _is_private(tensor: fx.Node, write: fx.Node) -> bool:
-    """Whether an op made `tensor` afresh, and nothing before `write` has kept or viewed it."""
-    memory = storages([tensor])
-    earlier = [user for user in tensor.users if user < write]
-    return all(isinstance(n.target, OpOverload) for n in (tensor, *earlier)) and not (
-        memory & storages([*tensor.all_input_nodes, *earlier])
-    )
+def _detach_sizes(graph: fx.Graph, sizes: Sizes) -> None:
+    """Reading a size would make a node a user of the tensor, which then could not be fused."""
+    readers = [node for node in graph.nodes if node.target in SIZE_READERS]
+    readers += [user for node in readers for user in node.users if user.target is operator.getitem]
+    for node in readers:
+        try:
+            with graph.inserting_before(node):
+                size = sizes.node_for(value_of(node))
+        except Inexpressible:
+            continue
+        for user in list(node.users):
+            if user.op != "output" or isinstance(size, fx.Node):
+                user.replace_input_with(node, size)
+    erase_unused(readers)
+
+
+def _spell_shape(node: fx.Node, sizes: Sizes) -> None:
+    try:
+        with node.graph.inserting_before(node):
+            shape = [sizes.node_for(size) for size in value_of(node).shape]
+    except Inexpressible:
+        return
+    node.target, node.args, node.kwargs = _SHAPED_LIKE[node.target], (node.args[0], shape), {}
 
 
 def _spell_cast(node: fx.Node) -> None:
@@ -131,10 +123,24 @@ def _spell_alpha(node: fx.Node) -> None:
     node.args, node.kwargs = (left, right), {}
 
 
+def _drop_dead_ops(graph: fx.Graph) -> None:
+    """Such as attention weights that a layer returns and its caller ignores."""
+    for node in reversed(graph.nodes):
+        stock = getattr(node.target, "namespace", None) == "aten" or node.target is operator.getitem
+        if stock and not node.users and is_pure(node) and not node.meta.get("unbacked_bindings"):
+            graph.erase_node(node)
+
+
 def _drop_identities(graph: fx.Graph, regions: Regions) -> None:
     written = all_writes(graph.nodes)
     returned = storages(graph.output_node().all_input_nodes)
-    views: dict[Any, fx.Node] = {}
+    firsts: dict[Any, fx.Node] = {}
+
+    def first_like(node: fx.Node) -> fx.Node | None:
+        key = (regions[node], node.target, repr(node.args), repr(node.kwargs))
+        first = firsts.setdefault(key, node)
+        return None if first is node or first._erased else first
+
     for node in list(graph.nodes):
         if node._erased or not isinstance(node.target, OpOverload) or not is_tensor(node):
             continue
@@ -144,15 +150,16 @@ def _drop_identities(graph: fx.Graph, regions: Regions) -> None:
         ):
             continue
         if is_view(node):
-            twin = views.setdefault(
-                (regions[node], node.target, repr(node.args), repr(node.kwargs)), node
-            )
-            source = node.all_input_nodes[0] if twin is node or twin._erased else twin
+            source = first_like(node) or node.all_input_nodes[0]
             if _same_tensor(node, source):
                 bypass(node, source)
-        elif (copied := _copied_by(node)) and _same_tensor(node, copied, offset=False):
-            if not storages([node, copied]) & written and not storages([node]) & returned:
-                bypass(node, copied)
+            continue
+        is_upcast = node.target is aten.to.dtype and value_of(node).dtype == torch.float32
+        equal = first_like(node) if is_upcast else _copied_by(node)
+        if equal and _same_tensor(node, equal, offset=False):
+            changed = storages([node, equal, *node.all_input_nodes]) & written
+            if not changed and not storages([node]) & returned:
+                bypass(node, equal)
 
 
 def _copied_by(node: fx.Node) -> fx.Node | None:
@@ -171,9 +178,7 @@ def _same_tensor(node: fx.Node, source: fx.Node, offset: bool = True) -> bool:
     a, b = value_of(node), value_of(source)
     return (
         is_tensor(source)
-        and a.dtype == b.dtype
-        and same_shape(a.shape, b.shape)
-        and same_strides(a, b)
+        and same_layout(a, b)
         and (not offset or same(a.storage_offset(), b.storage_offset()))
         and not _permutes(node, source)
     )

@@ -1,5 +1,6 @@
 """Turning PyTorch calls on example values into graph nodes, one for each pre-dispatch op."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,12 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering.graph.effects import erase_unused
-from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, is_view, value_of
+from fusedk.lowering.graph.nodes import (
+    SYMBOLIC,
+    VALUE,
+    aten,
+    is_tensor,
+    is_view,
+    storage_of,
+    value_of,
+)
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 
@@ -27,13 +37,15 @@ class Recorded:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, known: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.known = known
         self.calls: list[Recorded] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim":
+        if func is aten._local_scalar_dense.default or func is aten.item.default:
+            raise Inexpressible("the call reads a number out of a tensor")
+        if func.namespace == "prim" or _is_query(func):
             return func(*args, **kwargs)
         if self.known is not None and self.calls:
             raise Inexpressible("the call is more than one op")
@@ -42,10 +54,21 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+def _is_query(op: Any) -> bool:
+    """Whether the op only answers a question, as `promote_types` and `sym_size` do."""
+    results = op._schema.returns
+    return bool(results) and not any("Tensor" in str(result.type) for result in results)
+
+
 @contextmanager
 def below_autograd(mode: FakeTensorMode) -> Iterator[None]:
     """Run on fake tensors where composite ops, such as `linear`, have not yet been taken apart."""
-    with mode, torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+    with (
+        mode,
+        enable_python_dispatcher(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+    ):
         yield
 
 
@@ -63,18 +86,34 @@ def emit(
     """Add a node for each call. Their inputs are `operands`, sizes, and each other."""
     nodes = {_key(value_of(node)): node for node in operands}
 
+    added: list[fx.Node] = []
+    # Recording happens below autograd, so the flag that lowering reads is worked out here.
+    differentiable = _requires_grad(
+        [before] if value_of(before) is not None else before.all_input_nodes
+    )
+
     def node_for(value: Any) -> Any:
         return nodes[key] if (key := _key(value)) in nodes else sizes.node_for(value)
 
-    added: list[fx.Node] = []
+    def add(target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
+        node = before.graph.call_function(target, args, kwargs)
+        node.meta = origin_of(before) | {VALUE: result}
+        if result is not value_of(before) and _key(result) not in nodes:
+            set_requires_grad(result, differentiable and _requires_grad(node.all_input_nodes))
+        nodes.setdefault(_key(result), node)
+        added.append(node)
+        return node
+
     try:
         with before.graph.inserting_before(before):
             for call in calls:
-                arguments = tree_map_only((Tensor, *SYMBOLIC), node_for, (call.args, call.kwargs))
-                node = before.graph.call_function(call.target, *arguments)
-                node.meta = origin_of(before) | {VALUE: call.result}
-                nodes.setdefault(_key(call.result), node)
-                added.append(node)
+                args, kwargs = tree_map_only(
+                    (Tensor, *SYMBOLIC), node_for, (call.args, call.kwargs)
+                )
+                node = add(call.target, args, kwargs, call.result)
+                if isinstance(call.result, list | tuple) and call is not calls[-1]:
+                    for index, part in enumerate(call.result):
+                        add(operator.getitem, (node, index), {}, part)
     except Inexpressible:
         for node in reversed(added):
             before.graph.erase_node(node)
@@ -86,13 +125,38 @@ def _key(value: Any) -> Any:
     return value.node.expr if isinstance(value, SYMBOLIC) else id(value)
 
 
+def _requires_grad(nodes: Iterable[fx.Node]) -> bool:
+    values = tree_leaves(value_of(list(nodes)))
+    return any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
+def set_requires_grad(value: Any, wanted: bool) -> None:
+    for x in tree_leaves(value) if wanted else ():
+        if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) and x.is_leaf:
+            x.requires_grad_()
+
+
+def adopt(added: Iterable[fx.Node], last: fx.Node, old: Tensor) -> None:
+    """Let `last` have the value `old`, and its bases that storage, which later values share."""
+    memory = storage_of(value_of(last))
+    for node in filter(is_tensor, added):
+        value = value_of(node)
+        if node is not last and storage_of(value) == memory:
+            with old.fake_mode:  # type: ignore[attr-defined]
+                base = old.detach().as_strided(value.shape, value.stride(), old.storage_offset())
+            node.meta[VALUE] = base.detach().requires_grad_(old.requires_grad)
+    last.meta[VALUE] = old
+
+
 def replay(node: fx.Node, mode: FakeTensorMode, changed: dict[fx.Node, Any] | None = None) -> Any:
     """The node's example value, worked out again, with other values for some of its inputs."""
     changed = changed or {}
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: changed.get(n, value_of(n)))
     assert callable(node.target)
     with below_autograd(mode):
-        return node.target(*args, **kwargs)  # type: ignore[arg-type, misc]
+        result = node.target(*args, **kwargs)
+    set_requires_grad(result, _requires_grad([node]))
+    return result
 
 
 def bypass(node: fx.Node, source: fx.Node) -> None:

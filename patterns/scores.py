@@ -39,8 +39,19 @@ SCORE_STEP = one_of(
     ),
     *(call(op, _keep, PREVIOUS, _fill) for op in (aten.where.self, aten.where.ScalarOther)),
     *(call(op, _hide, _fill, PREVIOUS) for op in (aten.where.self, aten.where.ScalarSelf)),
+    call(aten.maximum.default, PREVIOUS, number("floor")),
+    call(aten.clamp.default, PREVIOUS, number("floor")),
+    call(aten.clamp_min.default, PREVIOUS, number("floor")),
     NEUTRAL_STEP,
 )
+
+
+def _swallows_scores(number: float, scores: Tensor) -> bool:
+    """Whether adding the number to a score is as good as putting it in the score's place.
+
+    Gradients would tell the two apart, in a row where all scores are that number.
+    """
+    return number == -math.inf or (number < -1e30 and not scores.requires_grad)
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,8 @@ class Scores:
                 self.restrict(keep, specialised(fill), result)
             case {"hide": hide, "fill": fill}:
                 self.restrict(~hide, specialised(fill), result)
+            case {"floor": floor}:
+                self.raise_to(specialised(floor), result)
 
     def multiply(self, factor: float) -> None:
         require(self._is_plain() or factor > 0, "masked or capped scores change their sign")
@@ -128,18 +141,30 @@ class Scores:
         self.widened |= bias.dtype != result.dtype
         bias = self.heads.addend(bias, result)
         if self.mask is not None and self.fill != -math.inf:
-            # A huge fill swallows the score, so it may as well be added to it.
-            exact = self.fill < -1e30 and not result.requires_grad
-            require(exact, "a bias is added to scores that were filled with a finite value")
-            bias = bias + (~self.mask).to(result.dtype) * self.fill
-            self.mask, self.fill = None, -math.inf
+            self._mask_to_bias(result, "a bias is added to scores that hold a finite fill")
         self.bias = bias if self.bias is None else self.bias + bias
 
     def restrict(self, keep: Tensor, fill: float, result: Tensor) -> None:
         require(keep.dtype == torch.bool, "the mask is not boolean")
-        require(self.mask is None or fill == self.fill, "two masks fill with different values")
+        if self.mask is not None and fill != self.fill:
+            self._mask_to_bias(result, "two masks fill with different values")
         keep = self.heads.addend(keep, result)
         self.mask, self.fill = keep if self.mask is None else self.mask & keep, fill
+
+    def raise_to(self, floor: float, result: Tensor) -> None:
+        """Only a mask or a bias can take a score below a huge floor."""
+        require(_swallows_scores(floor, result), "the scores are clamped")
+        if self.mask is not None:
+            self.fill = max(self.fill, floor)
+        if self.bias is not None:
+            self.bias = as_dtype(self.bias, result.dtype).clamp(min=floor)
+
+    def _mask_to_bias(self, result: Tensor, refusal: str) -> None:
+        assert self.mask is not None
+        require(_swallows_scores(self.fill, result), refusal)
+        bias = self.query.new_zeros((), dtype=result.dtype) if self.bias is None else self.bias
+        self.bias = as_dtype(bias, result.dtype).masked_fill(~self.mask, self.fill)
+        self.mask, self.fill = None, -math.inf
 
     def _is_plain(self) -> bool:
         return self.cap is None and self.bias is None and self.mask is None

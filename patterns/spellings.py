@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fusedk.lowering.graph.nodes import aten, is_tensor, is_view, value_of
 from fusedk.lowering.ops.checks import FLOATS
 from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.patterns.constants import sizes_in
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
 from fusedk.patterns.matcher import require
 
@@ -66,8 +67,7 @@ def item(of: Pattern, index: int) -> Pattern:
 
 
 def joined(parts: list[Pattern], axis: Any, stack: bool = False) -> Pattern:
-    targets = [aten.stack] if stack else [aten.cat, aten.concat, aten.concatenate]
-    return one_of(*(call(target.default, parts, axis) for target in targets))
+    return call(aten.stack.default if stack else aten.cat.default, parts, axis)
 
 
 def joined_last(parts: list[Pattern], stack: bool = False) -> Pattern:
@@ -85,6 +85,12 @@ def is_last(axes: Any, x: Tensor) -> bool:
     return (
         list(axes) in ([-1], [x.ndim - 1]) if isinstance(axes, list) else axes in (-1, x.ndim - 1)
     )
+
+
+def require_last(axes: Any, x: Tensor, what: str) -> None:
+    axes = axes[0] if isinstance(axes, list) and len(axes) == 1 else axes
+    named = f"axis {axes}" if isinstance(axes, int) else f"the axes {axes}" if axes else "all axes"
+    require(is_last(axes, x), f"{what} over {named}, not the last")
 
 
 @dataclass(frozen=True)
@@ -114,14 +120,15 @@ def channels(source: Pattern, name: str) -> Pattern:
         part = value_of(node)
         while is_view(node) and node.target is not aten.expand.default:
             so_far, node = so_far.including(node), node.all_input_nodes[0]
-            if is_tensor(node) and (found := _channels_of(part, value_of(node))):
+            if is_tensor(node) and (found := channels_of(part, value_of(node))):
                 for matched in source.match(node, so_far):
                     yield from matched.capture(name, found)
 
     return Pattern(match)
 
 
-def _channels_of(part: Tensor, whole: Tensor) -> Channels | None:
+def channels_of(part: Tensor, whole: Tensor) -> Channels | None:
+    """The entries that `part`, a view of `whole`, picks from each of its rows, if it does."""
     if (
         part.ndim == 0
         or part.ndim != whole.ndim
@@ -152,6 +159,10 @@ def as_shape(x: Tensor, shape: Any) -> Tensor:
     return x if same_shape(x.shape, shape) else x.reshape(shape)
 
 
+def expanded(x: Tensor, shape: Any) -> Tensor:
+    return x if same_shape(x.shape, shape) else x.expand(shape)
+
+
 def as_vector(x: Tensor, rows: Tensor, what: str) -> Tensor:
     """`x` as one value for each channel of `rows`."""
     lone = x.ndim <= rows.ndim and all(same(n, 1) for n in x.shape[:-1])
@@ -163,8 +174,6 @@ def as_vector(x: Tensor, rows: Tensor, what: str) -> Tensor:
 
 def specialised(number: Any, *may_depend_on: Any) -> float:
     """The number as a float. It must not change with a length, or each length would recompile."""
-    if isinstance(number, torch.SymInt | torch.SymFloat):
-        sizes = {symbol for symbol in number.node.expr.free_symbols if symbol.is_integer}
-        allowed = [n.node.expr.free_symbols for n in may_depend_on if isinstance(n, torch.SymInt)]
-        require(not sizes.difference(*allowed), "one of its constants depends on a dynamic size")
+    sizes = sizes_in(number).difference(*map(sizes_in, may_depend_on))
+    require(not sizes, "one of its constants depends on a dynamic size")
     return float(number)

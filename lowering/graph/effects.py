@@ -2,22 +2,28 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import networkx as nx
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.graph.nodes import (
     SYMBOLIC,
     aten,
+    between,
     is_tensor,
     is_view,
     named_arguments,
     storages,
     value_of,
 )
+
+Regions = dict[fx.Node, int]
+SIZE_READERS = {"size", "numel", "stride", torch.numel, aten.sym_size.int, aten.sym_numel.default}
 
 # Stands for the random generator and all else that an unknown call may change.
 _WORLD = -1
@@ -37,6 +43,8 @@ _FACTORIES = {
     "new_full",
     "new_ones",
     "new_zeros",
+    aten.new_empty.default,
+    aten.new_zeros.default,
 }
 # Calls that give no tensor, and yet change nothing that another node could notice.
 _INERT = {"item", torch._C._log_api_usage_once}
@@ -46,7 +54,7 @@ _UNDECLARED_WRITERS = {aten.batch_norm, aten.native_batch_norm, aten.instance_no
 
 def is_arithmetic(node: fx.Node) -> bool:
     """Whether the node only works out a size or another number."""
-    if node.target == "size":
+    if node.target in SIZE_READERS or node.target is torch.Size:
         return True
     stock = getattr(node.target, "__module__", None) in ("_operator", "math", "torch")
     number = isinstance(value_of(node), (*SYMBOLIC, int, float))
@@ -56,6 +64,11 @@ def is_arithmetic(node: fx.Node) -> bool:
 def _picks(node: fx.Node) -> bool:
     """Whether the node takes an item out of a tuple."""
     return node.target is operator.getitem and not isinstance(value_of(node.args[0]), Tensor)
+
+
+def is_factory(node: fx.Node) -> bool:
+    """Whether the node makes a new tensor, and reads no other's contents."""
+    return node.target in _FACTORIES and "out" not in node.kwargs
 
 
 def is_pure(node: fx.Node) -> bool:
@@ -69,8 +82,29 @@ def is_barrier(node: fx.Node) -> bool:
         return False
     if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
         return False
+    if node.target is operator.setitem and is_tensor(node.args[0]):
+        return False
     gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(value_of(node)))
     return node.op in ("call_module", "output") or not gives_tensors
+
+
+def regions_of(graph: fx.Graph) -> Regions:
+    """For each node, the number of barriers before it."""
+    return dict(zip(graph.nodes, accumulate(map(is_barrier, graph.nodes), initial=0), strict=False))
+
+
+def under_autocast(node: fx.Node) -> bool:
+    """Whether autocast is on for the device of the node's first operand."""
+    device = value_of(node.all_input_nodes[0]).device.type
+    if not torch.amp.is_autocast_available(device):
+        return False
+    states = [torch.is_autocast_enabled(device)]
+    for earlier in between(node.graph._root, node):
+        if earlier.target is _enter_autocast:
+            states.append(bool(earlier.args[2]) if earlier.args[0] == device else states[-1])
+        elif earlier.target is _exit_autocast and len(states) > 1:
+            states.pop()
+    return states[-1]
 
 
 def is_random(node: fx.Node) -> bool:
@@ -79,7 +113,7 @@ def is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in node.target.tags:
         return False
     arguments = named_arguments(node)
-    if node.target is aten.dropout.default:
+    if node.target in (aten.dropout.default, aten.dropout_.default):
         return bool(arguments["train"]) and arguments["p"] != 0
     return bool(arguments.get("dropout_p") != 0)
 
@@ -95,7 +129,7 @@ def writes(node: fx.Node) -> set[int]:
                 if parameter.is_write and arguments[parameter.name] is not None:
                     changed |= storages(tree_leaves(arguments[parameter.name]))
         return changed
-    harmless = (target in _FACTORIES and "out" not in node.kwargs) or target in _INERT
+    harmless = is_factory(node) or target in _INERT
     if harmless or not node.op.startswith("call") or is_arithmetic(node) or _picks(node):
         return set()
     return {_WORLD} | storages(node.all_input_nodes)

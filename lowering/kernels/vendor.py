@@ -20,9 +20,8 @@ def attention(**arguments: Any) -> Tensor:
     causal, nan_if_empty = arguments["causal"], arguments["nan_if_empty"]
     exotic = any(arguments[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
     # Stock kernels disagree on a row that a bias hides whole, so only their own callers get them.
-    if exotic or (
-        bias is not None and (nan_if_empty or bias.dtype not in (query.dtype, torch.float32))
-    ):
+    unfit = bias is not None and (nan_if_empty or bias.dtype not in (query.dtype, torch.float32))
+    if exotic or unfit or same(key.numel(), 0):
         return ops.attention.reference(**arguments)
 
     if mask is not None or bias is not None:

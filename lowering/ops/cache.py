@@ -71,6 +71,7 @@ def cache_append(cache: Tensor, axis: int, values: Tensor) -> Tensor:
 def _claim_layout(length: Tensor, count: int) -> Tensor:
     expect_dtype("length", length.dtype, [torch.int64])
     expect(length.ndim <= 1 and length.numel() == 1, "length is not a single number")
+    expect(count >= 0, f"count is {count}, expected 0 or more")
     return length.new_empty(count)
 
 

@@ -22,9 +22,13 @@ def same_strides(a: Tensor, b: Tensor) -> bool:
     return same(a.numel(), 0) or all(same(n, 1) or same(s, t) for n, s, t in steps)
 
 
+def same_layout(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and same_shape(a.shape, b.shape) and same_strides(a, b)
+
+
 def example_size(size: Any) -> int | None:
     """The value of a size in the example being traced; None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint  # type: ignore[no-any-return]
+    return size if isinstance(size, int) else size.node.hint
 
 
 def axis_order(x: Tensor) -> list[int]:

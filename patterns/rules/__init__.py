@@ -1,13 +1,22 @@
 """The rules, a file for each family, and the order in which they are applied."""
 
-from fusedk.patterns.rules import activation, attention, cache, einsum, linear, norm, rotary
+from fusedk.patterns.rules import (
+    activation,
+    attention,
+    attention_operands,
+    cache,
+    einsum,
+    linear,
+    norm,
+    rotary,
+)
 
 PHASES = (
     (*activation.RECOGNISE, *einsum.RECOGNISE, *norm.RECOGNISE, *rotary.RECOGNISE),
     # Before linear layers, since attention on matrices is also two products.
     attention.RECOGNISE,
     (*linear.RECOGNISE, *einsum.AS_LINEAR),
-    (*norm.ABSORB, *rotary.ABSORB, *attention.ABSORB, *linear.ABSORB),
+    (*norm.ABSORB, *rotary.ABSORB, *attention_operands.ABSORB, *linear.ABSORB),
     # Last, since a growing cache is known by the attention that reads it.
     cache.RECOGNISE,
 )

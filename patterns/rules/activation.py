@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering.graph.nodes import aten
-from fusedk.patterns.language import Pattern, call, one_of, tensor
+from fusedk.patterns.language import Pattern, argument, call, one_of, tensor
 from fusedk.patterns.matcher import rule
 from fusedk.patterns.spellings import product, require_floats, square
 
@@ -40,10 +40,23 @@ def spell_gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-@rule(_sigmoid(x) * x)
+@rule(_sigmoid(x) * x | x / (call(aten.exp.default, -x) + 1))
 def spell_silu(x: Tensor) -> Tensor:
     require_floats(x)
     return F.silu(x)
+
+
+@rule(_sigmoid(x) * (x * tensor("other")) | (_sigmoid(x) * tensor("other")) * x)
+def spell_gated_silu(x: Tensor, other: Tensor) -> Tensor:
+    require_floats(x)
+    return F.silu(x) * other
+
+
+@rule(call(aten.glu.default, x, argument("axis")))
+def spell_glu(x: Tensor, axis: int) -> Tensor:
+    require_floats(x)
+    half = x.shape[axis] // 2
+    return x.narrow(axis, 0, half) * x.narrow(axis, half, half).sigmoid()
 
 
 def activated(of: Pattern) -> Pattern:
@@ -61,4 +74,4 @@ def activated(of: Pattern) -> Pattern:
     return one_of(*(pattern.meaning("activation", name) for name, pattern in spellings.items()))
 
 
-RECOGNISE = (spell_tanh_gelu, spell_gelu, spell_silu)
+RECOGNISE = (spell_tanh_gelu, spell_gelu, spell_silu, spell_gated_silu, spell_glu)

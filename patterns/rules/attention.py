@@ -1,12 +1,13 @@
 """Softmax attention, stock or written out, and the copies and scalings in front of it."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
 
 from fusedk.lowering import ops
+from fusedk.lowering.graph.effects import under_autocast
 from fusedk.lowering.graph.nodes import aten, named_arguments, value_of
 from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.patterns.equations import Labelled, parse
@@ -18,23 +19,20 @@ from fusedk.patterns.language import (
     argument,
     call,
     chain,
-    number,
     one_of,
     tensor,
 )
-from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.matcher import Miss, require, rule
 from fusedk.patterns.scores import NEUTRAL_STEP, SCORE_STEP, Heads, Scores
 from fusedk.patterns.spellings import (
     as_dtype,
     as_shape,
     channels,
-    is_last,
     item,
     joined_last,
     require_floats,
-    reshaped,
+    require_last,
     specialised,
-    upcast,
 )
 
 query, key, value = tensor("query"), tensor("key"), tensor("value")
@@ -81,10 +79,11 @@ _product = one_of(
 )
 _scores = chain("steps", _product.named("product"), SCORE_STEP)
 _sink_column = call(aten.expand.default, tensor("sinks"), ANYTHING).named("sink_column")
+_LATER_STEP = NEUTRAL_STEP | call(aten.dropout.default, PREVIOUS, keep="dropout")
 _weights = chain(
     "later_steps",
     _softmax(_scores) | channels(_softmax(joined_last([_scores, _sink_column])), "kept"),
-    NEUTRAL_STEP | call(aten.dropout.default, PREVIOUS, keep="dropout"),
+    _LATER_STEP,
 ).named("weights")
 _output_equation = argument("output_equation")
 
@@ -117,8 +116,7 @@ def recognise_written_out(
     stages = [product, *(step["result"] for step in (*steps, *later_steps))]
     require_floats(query, value, softmax.result, *stages)
     for reduction in filter(None, (softmax, peak)):
-        axis, rows = reduction["dim"], reduction["self"]
-        require(is_last(axis, rows), f"softmax is over axis {axis}, not the last")
+        require_last(reduction["dim"], reduction["self"], "softmax is")
         require(reduction.arguments.get("keepdim", True), "a reduction drops its axis")
     for dropout in (step["dropout"] for step in later_steps if "dropout" in step):
         require(not dropout["train"] or same(dropout["p"], 0), "dropout is active")
@@ -154,7 +152,9 @@ def recognise_written_out(
     # Scores may be float32 beside 16-bit values; `absorb_upcasts` then takes these casts back.
     dtype = product.dtype if product.dtype == value.dtype else torch.float32
     output = ops.attention(
-        *(as_dtype(x, dtype) for x in (scores.query, key, value)),
+        as_dtype(scores.query, dtype),
+        as_dtype(key, dtype),
+        as_dtype(value, dtype),
         mask=scores.mask,
         bias=scores.bias,
         sinks=sinks,
@@ -198,8 +198,35 @@ def _value_operand(
     return values.arranged(scores.labels[:-2] + keys + width), (scores.labels[:-1] + width, output)
 
 
-@rule(call(aten.scaled_dot_product_attention.default, keep="stock"), site="attention")
-def recognise_stock(stock: Call, result: Tensor) -> Tensor:
+_any_weights = chain(
+    "later_steps",
+    call(aten.softmax.int, keep="softmax"),
+    _LATER_STEP | SCORE_STEP.meaning("changes", True),
+)
+
+
+@rule(_matmul(_any_weights, value), site="attention")
+def refuse_other_weights(later_steps: list[dict[str, Any]]) -> NoReturn:
+    require(not any("changes" in step for step in later_steps), "the softmax's result is changed")
+    raise Miss("the scores are not queries times keys, with only scales, tanh, biases and masks")
+
+
+@rule(call(aten._transformer_encoder_layer_fwd.default, keep="layer"), site="attention")
+def refuse_whole_layer() -> NoReturn:
+    raise Miss("the layer is one op; call torch.backends.mha.set_fastpath_enabled(False)")
+
+
+_stock = call(aten.scaled_dot_product_attention.default, keep="stock")
+
+
+def _has_mask_autocast(node: fx.Node) -> bool:
+    mask = value_of(named_arguments(node)["attn_mask"])
+    differs = mask is not None and mask.dtype not in (torch.bool, value_of(node).dtype)
+    return differs and under_autocast(node)
+
+
+@rule(_stock.where(_has_mask_autocast).meaning("casts_mask", True) | _stock, site="attention")
+def recognise_stock(stock: Call, result: Tensor, casts_mask: bool = False) -> Tensor:
     query, key, value = (stock[name] for name in ("query", "key", "value"))
     require_floats(query, key, value)
     require(specialised(stock["dropout_p"]) == 0, "dropout is active")
@@ -211,6 +238,8 @@ def recognise_stock(stock: Call, result: Tensor) -> Tensor:
         key, value = (heads.operand(x, result, grouped) for x in (key, value))
     mask = None if stock["attn_mask"] is None else heads.addend(stock["attn_mask"], result)
     boolean = mask is None or mask.dtype == torch.bool
+    if mask is not None and casts_mask:
+        mask = mask.to(result.dtype)  # The lowest float32 becomes -inf, which hides a row whole.
     output = ops.attention(
         heads.operand(query, result),
         key,
@@ -223,90 +252,4 @@ def recognise_stock(stock: Call, result: Tensor) -> Tensor:
     return as_shape(output, result.shape)
 
 
-def _attention(**arguments: Any) -> Pattern:
-    return call(ops.attention, keep="attention", **arguments)
-
-
-def _repeats_heads(node: fx.Node) -> bool:
-    """Whether the node is `[b, h, 1, s, d]`, expanded and merged into `[b, h·n, s, d]`."""
-    expanded = node.all_input_nodes[0]
-    narrow, wide = (value_of(n).shape for n in (expanded.all_input_nodes[0], expanded))
-    return (
-        len(wide) == 5
-        and same_shape(narrow, [*wide[:2], 1, *wide[3:]])
-        and same_shape(value_of(node).shape, [wide[0], wide[1] * wide[2], *wide[3:]])
-    )
-
-
-def _with_repeated_heads(x: Pattern) -> Pattern:
-    expanded = call(aten.expand.default, call(aten.unsqueeze.default, x, _axis(2, -3)), ANYTHING)
-    return one_of(
-        reshaped(expanded).where(_repeats_heads),
-        call(aten.repeat_interleave.self_int, x, ANYTHING, _axis(1, -3), output_size=ANYTHING),
-        call(aten.expand.default, x, ANYTHING),
-    ).shared()
-
-
-def _axis(*axes: int) -> Pattern:
-    return ANYTHING.where(lambda axis: axis in axes)
-
-
-@rule(_attention(key=_with_repeated_heads(key), value=_with_repeated_heads(value)))
-def absorb_repeated_heads(attention: Call, key: Tensor, value: Tensor) -> Any:
-    for narrow, wide in ((key, attention["key"]), (value, attention["value"])):
-        require(narrow.ndim == 4 and same_shape(narrow.shape[2:], wide.shape[2:]), "not only heads")
-    return attention(key=key, value=value)
-
-
-_VIEW_STEP = one_of(
-    *(
-        call(view, PREVIOUS, keep="view")
-        for view in (
-            aten.view.default,
-            aten.reshape.default,
-            aten.transpose.int,
-            aten.permute.default,
-        )
-    )
-)
-_scaled = tensor("unscaled") * number("factor") | tensor("unscaled") / number("divisor")
-_scaled_then_viewed = chain("views", _scaled.named("scaled"), _VIEW_STEP)
-
-
-@rule(
-    _attention(query=_scaled_then_viewed).meaning("operand", "query")
-    | _attention(key=_scaled_then_viewed).meaning("operand", "key")
-)
-def absorb_scale(
-    attention: Call,
-    operand: str,
-    unscaled: Tensor,
-    scaled: Tensor,
-    views: list[dict[str, Any]],
-    factor: Any = 1,
-    divisor: Any = 1,
-) -> Any:
-    width = attention["query"].shape[-1]
-    held_in_float16 = attention["round_scores"] and scaled.dtype == torch.float16
-    require(not held_in_float16, "scaling first is what keeps the scores finite")
-    require(same_shape(unscaled.stride(), scaled.stride()) and divisor != 0, "another layout")
-    for step in views:
-        unscaled = step["view"](self=unscaled)
-    scale = 1 / math.sqrt(width) if attention["scale"] is None else attention["scale"]
-    scale = specialised(scale * factor / divisor, width)
-    return attention(**{operand: unscaled}, scale=scale)
-
-
-@rule(
-    call(
-        aten.to.dtype,
-        _attention(query=upcast(query), key=upcast(key), value=upcast(value)),
-        ANYTHING,
-    )
-)
-def absorb_upcasts(attention: Call, query: Tensor, key: Tensor, value: Tensor) -> Any:
-    return attention(query=query, key=key, value=value)
-
-
-RECOGNISE = (recognise_written_out, recognise_stock)
-ABSORB = (absorb_repeated_heads, absorb_scale, absorb_upcasts)
+RECOGNISE = (recognise_written_out, recognise_stock, refuse_other_weights, refuse_whole_layer)

@@ -21,9 +21,9 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.patterns.constants import number_in
-from fusedk.patterns.language import ANYTHING, argument, call, tensor
+from fusedk.patterns.language import ANYTHING, argument, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.spellings import as_dtype, joined, require_floats
+from fusedk.patterns.spellings import as_dtype, expanded, joined, require_floats
 
 
 def _is_cache(node: fx.Node) -> bool:
@@ -42,8 +42,7 @@ def _slots(values: Tensor, cache: Tensor, axis: int, count: Any) -> Tensor:
     require(storage_of(values) != storage_of(cache), "the values are a view of the cache")
     shape = list(cache.shape)
     shape[axis] = count
-    values = as_dtype(values, cache.dtype)
-    return values if same_shape(values.shape, shape) else values.expand(shape)
+    return expanded(as_dtype(values, cache.dtype), shape)
 
 
 def _indexed_axis(indices: list[Tensor | None]) -> tuple[int, Tensor]:
@@ -69,15 +68,25 @@ def recognise_assignment(cache: Tensor, indices: list[Tensor | None], values: Te
     )
 
 
-_run_of_slots = call(aten.slice.Tensor, cache, axis, argument("start"), ANYTHING).named("slots")
+_start = argument("start")
+_run_of_slots = one_of(
+    call(aten.slice.Tensor, cache, axis, _start, ANYTHING),
+    call(aten.narrow.default, cache, axis, _start, ANYTHING),
+    call(aten.select.int, cache, axis, _start),
+).named("slots")
 
 
 @rule(call(aten.copy_.default, _run_of_slots, values, ANYTHING), site="kv_write")
 def recognise_slice_assignment(
     cache: Tensor, axis: int, start: Any, slots: Tensor, values: Tensor
 ) -> None:
-    start, count = start or 0, slots.shape[axis]
-    require(start >= 0, "the slice counts from the end")
+    if slots.ndim < cache.ndim:
+        values, count = expanded(values, slots.shape).unsqueeze(axis), 1
+    else:
+        count = slots.shape[axis]
+    start = start or 0
+    if start < 0:
+        start = start + cache.shape[axis] if -start <= cache.shape[axis] else 0
     values = _slots(values, cache, axis, count)
     ops.cache_write(cache, axis, torch.arange(start, start + count, device=cache.device), values)
 
@@ -97,13 +106,35 @@ def recognise_roll(cache: Tensor, axis: int, indices: list[Tensor | None], value
     ops.cache_roll(cache, axis, _slots(values, cache, axis, 1))
 
 
+_all_but_oldest = call(aten.slice.Tensor, cache, axis, 1, ANYTHING).named("kept")
+
+
+@rule(
+    call(aten.copy_.default, cache, joined([_all_but_oldest, values], argument("joined_axis"))),
+    site="kv_write",
+)
+def recognise_shift(
+    cache: Tensor, axis: int, joined_axis: int, kept: Tensor, values: Tensor
+) -> None:
+    require((axis - joined_axis) % cache.ndim == 0, "it shifts one axis and extends another")
+    one_slot = values.ndim == cache.ndim and same(values.shape[axis], 1)
+    require(one_slot and same(kept.shape[axis] + 1, cache.shape[axis]), "it drops several slots")
+    ops.cache_roll(cache, axis, _slots(values, cache, axis, 1))
+
+
 def _is_attended_to(node: fx.Node) -> bool:
-    return any(
-        node in user.args[1:3]
-        if user.target is ops.attention.opaque
-        else is_view(user) and _is_attended_to(user)
-        for user in node.users
-    )
+    """Whether attention takes the node as keys or values, or is to have them made from it."""
+    outlives_call = bool(storages([node]) & storages(node.graph.output_node().all_input_nodes))
+    pending, seen = [node], {node}
+    for source in pending:
+        for user in source.users:
+            if user.target is ops.attention.opaque:
+                if source in user.args[1:3]:
+                    return True
+            elif (outlives_call or is_view(user)) and user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return False
 
 
 _nothing = tensor("nothing").where(lambda node: same_shape(value_of(node).shape, [0]))
@@ -168,5 +199,6 @@ RECOGNISE = (
     recognise_assignment,
     recognise_slice_assignment,
     recognise_roll,
+    recognise_shift,
     recognise_growth,
 )

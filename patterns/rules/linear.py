@@ -1,20 +1,21 @@
 """Linear layers, what follows them element by element, and the gated pair."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import aten, value_of
+from fusedk.lowering.graph.nodes import aten, base_of, value_of
 from fusedk.lowering.ops.shapes import same, same_shape
-from fusedk.patterns.language import Call, Pattern, argument, call, tensor
-from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
+from fusedk.patterns.matcher import Miss, require, rule
 from fusedk.patterns.rules.activation import activated
 from fusedk.patterns.spellings import (
     Channels,
     as_dtype,
     as_vector,
+    cast,
     channels,
     require_floats,
     reshaped,
@@ -59,7 +60,10 @@ def recognise_product(x: Tensor, matrix: Tensor, result: Tensor) -> Tensor:
 def recognise_addmm(
     addend: Tensor, x: Tensor, matrix: Tensor, addmm: Call, result: Tensor
 ) -> Tensor:
-    require(same(addmm["alpha"], 1) and same(addmm["beta"], 1), "addmm has an alpha or a beta")
+    require(
+        same(addmm["alpha"], 1) and same(addmm["beta"], 1),
+        "addmm has an alpha or a beta other than 1",
+    )
     return _product_with(addend, x, matrix.t(), result)
 
 
@@ -93,12 +97,21 @@ def absorb_square(layer: Call) -> Any:
 _with_activation = argument("activation").where(lambda name: name is not None)
 
 
-@rule(
-    _linear("gate", x=x, activation=_with_activation) * _linear("up", x=x, activation=None),
-    site="gated_mlp",
-)
-def recognise_gated_pair(x: Tensor, gate: Call, up: Call, activation: str) -> Tensor:
+def _gated(gate_input: Pattern, up_input: Pattern) -> Pattern:
+    gate = _linear("gate", x=gate_input, activation=_with_activation)
+    return gate * _linear("up", x=up_input, activation=None)
+
+
+# Under autocast each of the two layers has cast its input for itself.
+@rule(_gated(x, x) | _gated(cast(x), cast(x)), site="gated_mlp")
+def recognise_gated_pair(gate: Call, up: Call, activation: str) -> Tensor:
+    x = gate["x"]
     return ops.gated_linear(x, gate["weight"], up["weight"], gate["bias"], up["bias"], activation)
+
+
+@rule(_gated(ANYTHING, ANYTHING), site="gated_mlp")
+def refuse_two_inputs() -> NoReturn:
+    raise Miss("the gate and the up projection read different tensors")
 
 
 @rule(
@@ -110,8 +123,18 @@ def recognise_packed_gated_pair(
     layer: Call, gate: Channels, up: Channels, activation: str
 ) -> Tensor:
     weight, bias = layer["weight"], layer["bias"]
-    biases = (None, None) if bias is None else (gate.of(bias), up.of(bias))
-    return ops.gated_linear(layer["x"], gate.of(weight), up.of(weight), *biases, activation)
+    gate_bias, up_bias = (None, None) if bias is None else (gate.of(bias), up.of(bias))
+    return ops.gated_linear(
+        layer["x"], gate.of(weight), up.of(weight), gate_bias, up_bias, activation
+    )
+
+
+_given = x.where(lambda node: base_of(node).op == "placeholder")
+
+
+@rule(activated(channels(_given, "gate")) * channels(x, "up"), site="gated_mlp")
+def refuse_bare_gate() -> NoReturn:
+    raise Miss("its two halves are not the output of a linear layer in the same graph")
 
 
 RECOGNISE = (recognise_linear, recognise_product, recognise_addmm)
@@ -122,4 +145,6 @@ ABSORB = (
     absorb_square,
     recognise_gated_pair,
     recognise_packed_gated_pair,
+    refuse_two_inputs,
+    refuse_bare_gate,
 )

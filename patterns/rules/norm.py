@@ -1,21 +1,25 @@
 """RMS norm and layer norm: the core, then the casts, weight and bias around it."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten
+from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.patterns.language import Call, Pattern, argument, call, number, one_of, tensor
-from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.matcher import Miss, require, rule
 from fusedk.patterns.spellings import (
+    as_shape,
     as_vector,
     cast,
-    is_last,
+    item,
     maybe_cast,
     maybe_upcast,
     require_floats,
+    require_last,
+    reshaped,
     specialised,
     square,
     upcast,
@@ -25,35 +29,54 @@ x = maybe_upcast(tensor("x"))
 weight = maybe_upcast(tensor("weight"))
 
 
+_sum = call(aten.sum.dim_IntList, keep="total")
+
+
+@rule(_sum / number("count") | _sum * number("share"))
+def spell_mean(total: Call, result: Tensor, count: Any = None, share: Any = None) -> Tensor:
+    rows: Tensor = total["self"]
+    require_floats(rows, result)
+    require_last(total["dim"], rows, "it sums")
+    width = rows.shape[-1]
+    if share is None:
+        require(same(count, width) or (isinstance(count, float) and count == width))
+    else:
+        require(abs(specialised(share, width) * width - 1) < 1e-9)
+    return rows.mean([-1], total["keepdim"], dtype=result.dtype)
+
+
+_REDUCTIONS = (aten.mean.dim, aten.var.dim, aten.var.correction)
+
+
+@rule(reshaped(one_of(*(call(op, keepdim=False, keep="reduction") for op in _REDUCTIONS))))
+def spell_keepdim(reduction: Call, result: Tensor) -> Any:
+    rows = reduction["self"]
+    require_last(reduction["dim"], rows, "it reduces")
+    require(same_shape(result.shape, [*rows.shape[:-1], 1]))
+    return reduction(keepdim=True)
+
+
 def _mean(of: Pattern, name: str) -> Pattern:
-    """An average. The rule passes the captured call to `_require_row_mean`."""
-    total = call(aten.sum.dim_IntList, of, dtype=None, keep=name)
-    return one_of(
-        call(aten.mean.dim, of, dtype=None, keep=name),
-        total / number("count"),
-        total * number("share"),
-        total,
-    )
+    """An average, or a sum in its place. The rule passes the call to `_require_row_mean`."""
+    return call(aten.mean.dim, of, keep=name) | call(aten.sum.dim_IntList, of, keep=name)
 
 
-def _require_row_mean(reduction: Call, count: Any, share: Any) -> None:
-    rows, axes = reduction["self"], reduction["dim"]
-    require(axes is not None and is_last(axes, rows), f"it reduces over {axes}, not the last axis")
+def _require_row_mean(reduction: Call) -> None:
+    rows = reduction["self"]
+    require_last(reduction["dim"], rows, "it reduces")
     require(reduction["keepdim"] or rows.ndim == 1, "it drops the reduced axis; pass keepdim=True")
-    if reduction.target is aten.sum.dim_IntList:
-        divisor = count if share is None or not share else 1 / share
-        require(divisor is not None, "it takes a sum, not a mean")
-        require(abs(divisor - rows.shape[-1]) < 1e-6, "it divides the sum by other than the width")
+    require(reduction.target is not aten.sum.dim_IntList, "it takes a sum, not a mean")
 
 
-def _divided_by_root(rows: Pattern, moment: Pattern) -> Pattern:
+def _divided_by_root(rows: Pattern, moment: Pattern, stock_root: Pattern | None = None) -> Pattern:
     """`rows / sqrt(moment + eps)`, perhaps with the weight applied first."""
 
     def root(of: Pattern) -> Pattern:
         return call(aten.sqrt.default, of) | of**0.5
 
-    padded = moment + number("eps") | moment
-    divisor = maybe_cast(root(padded) | root(moment) + number("eps_outside"))
+    padded = moment + number("eps") | moment + tensor("eps_tensor") | moment
+    bare = root(moment) if stock_root is None else root(moment) | stock_root
+    divisor = maybe_cast(root(padded) | bare | bare + number("eps_outside"))
     factor = maybe_cast(
         call(aten.rsqrt.default, padded) | padded**-0.5 | call(aten.reciprocal.default, divisor)
     )
@@ -66,16 +89,16 @@ def _divided_by_root(rows: Pattern, moment: Pattern) -> Pattern:
     )
 
 
-def _core_arguments(
-    x: Tensor, weight: Tensor | None, eps: Any, eps_outside: Any, result: Tensor
-) -> dict[str, Any]:
-    require_floats(x, result)
+def _eps(eps: Any, eps_outside: Any, eps_tensor: Tensor | None) -> float:
     require(eps_outside is None, "eps is added after the square root, not before")
-    return {
-        "weight": None if weight is None else as_vector(weight, x, "the weight"),
-        "eps": specialised(eps),
-        "dtype": result.dtype,
-    }
+    require(eps_tensor is None, "eps is a tensor, not a number")
+    return specialised(eps)
+
+
+def _core(op: Any, x: Tensor, weight: Tensor | None, eps: float, result: Tensor) -> Any:
+    require_floats(x, result)
+    weight = None if weight is None else as_vector(weight, x, "the weight")
+    return op(x, weight, eps=eps, dtype=result.dtype)
 
 
 @rule(_divided_by_root(x, _mean(square(x), "moment")), site="rmsnorm")
@@ -86,57 +109,77 @@ def recognise_rms_norm(
     weight: Tensor | None = None,
     eps: Any = 0.0,
     eps_outside: Any = None,
-    count: Any = None,
-    share: Any = None,
-) -> Tensor:
-    _require_row_mean(moment, count, share)
-    return ops.rms_norm(x, **_core_arguments(x, weight, eps, eps_outside, result))
+    eps_tensor: Tensor | None = None,
+) -> Any:
+    _require_row_mean(moment)
+    return _core(ops.rms_norm, x, weight, _eps(eps, eps_outside, eps_tensor), result)
 
 
-_centred = x - _mean(x, "centre")
+_powers = tensor("other") ** number("power") | square(tensor("other"))
+
+
+@rule(_divided_by_root(x, call(aten.mean.dim, _powers, keep="moment")), site="rmsnorm")
+def refuse_other_moment(x: Tensor, other: Tensor, power: Any = 2) -> NoReturn:
+    require(same_shape(x.shape, other.shape))
+    require(same(power, 2), f"it averages the power {power}, not the square")
+    require(x is not other)
+    raise Miss("it divides one tensor by the root mean square of another")
+
+
+def _statistic(op: Any, of: Pattern) -> Pattern:
+    return call(op.dim, of, keep="moment") | call(op.correction, of, keep="moment")
+
+
+_both_moments = _statistic(aten.var_mean, x)
+_centred = x - (_mean(x, "centre") | item(_both_moments, 1))
+_inner_centre = _mean(x, "inner_centre")  # The same mean, which a model may compute twice.
 _variance = one_of(
-    *(call(var, x | _centred, keep="moment") for var in (aten.var.dim, aten.var.correction)),
-    _mean(square(_centred), "moment"),
+    _statistic(aten.var, x | x - _inner_centre),
+    item(_both_moments, 0),
+    _mean(square(x - _inner_centre), "moment"),
+    _mean(square(x), "moment") - square(_inner_centre),
 )
 
 
-@rule(_divided_by_root(_centred, _variance), site="layernorm")
+@rule(_divided_by_root(_centred, _variance, _statistic(aten.std, x)), site="layernorm")
 def recognise_layer_norm(
     x: Tensor,
-    centre: Call,
     moment: Call,
     result: Tensor,
+    centre: Call | None = None,
+    inner_centre: Call | None = None,
     weight: Tensor | None = None,
     eps: Any = 0.0,
     eps_outside: Any = None,
-    count: Any = None,
-    share: Any = None,
-) -> Tensor:
-    _require_row_mean(centre, count, share)
-    _require_row_mean(moment, count, share)
+    eps_tensor: Tensor | None = None,
+) -> Any:
+    for reduction in filter(None, (centre, inner_centre, moment)):
+        _require_row_mean(reduction)
     correction = moment.arguments.get("correction", moment.arguments.get("unbiased", 0))
     require(correction == 0, "the variance is unbiased; pass correction=0")
-    return ops.layer_norm(x, **_core_arguments(x, weight, eps, eps_outside, result))
+    return _core(ops.layer_norm, x, weight, _eps(eps, eps_outside, eps_tensor), result)
 
 
-def _require_last_axis(stock: Call) -> None:
+def _over_one_axis(op: Any, stock: Call, names: list[str], eps: float, result: Tensor) -> Tensor:
+    """A stock norm, with the axes that it normalises over merged into one."""
     require_floats(stock["input"])
     axes = len(stock["normalized_shape"])
-    require(axes == 1, f"it normalises over {axes} axes, not one")
+    operands = [
+        x if x is None or axes == 1 else x.flatten(-axes) for x in map(stock.arguments.get, names)
+    ]
+    return as_shape(op(*operands, eps=eps, dtype=result.dtype), result.shape)
 
 
 @rule(call(aten.rms_norm.default, keep="stock"), site="rmsnorm")
 def recognise_stock_rms_norm(stock: Call, result: Tensor) -> Tensor:
-    _require_last_axis(stock)
     eps = torch.finfo(torch.float32).eps if stock["eps"] is None else specialised(stock["eps"])
-    return ops.rms_norm(stock["input"], stock["weight"], eps, dtype=result.dtype)
+    return _over_one_axis(ops.rms_norm, stock, ["input", "weight"], eps, result)
 
 
 @rule(call(aten.layer_norm.default, keep="stock"), site="layernorm")
 def recognise_stock_layer_norm(stock: Call, result: Tensor) -> Tensor:
-    _require_last_axis(stock)
-    x, eps = stock["input"], specialised(stock["eps"])
-    return ops.layer_norm(x, stock["weight"], stock["bias"], eps, dtype=result.dtype)
+    eps = specialised(stock["eps"])
+    return _over_one_axis(ops.layer_norm, stock, ["input", "weight", "bias"], eps, result)
 
 
 def _norm(unbiased: bool = False, **arguments: Any) -> Pattern:
@@ -187,10 +230,12 @@ def absorb_bias(norm: Call, bias: Tensor, result: Tensor) -> Any:
     return norm(bias=as_vector(bias, result, "the addend"), dtype=result.dtype)
 
 
-# A layer norm is an RMS norm of centred rows, so it is tried first.
 RECOGNISE = (
-    recognise_layer_norm,
+    spell_mean,
+    spell_keepdim,
+    recognise_layer_norm,  # Before the next, since it is an RMS norm of centred rows.
     recognise_rms_norm,
+    refuse_other_moment,
     recognise_stock_layer_norm,
     recognise_stock_rms_norm,
 )

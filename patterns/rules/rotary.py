@@ -49,6 +49,7 @@ def _pairing(x: Tensor, a: Channels, b: Channels, out: str) -> str:
 
 def _rotary(x: Tensor, cos: Tensor, sin: Tensor, pairing: str, sign: int, result: Tensor) -> Tensor:
     require_floats(x, cos, sin)
+    int(x.shape[-1])  # Fixes a symbolic width, or two halves would not be known to make it up.
     return ops.rotary(x, cos, sin if sign > 0 else -sin, pairing, dtype=result.dtype)
 
 

@@ -1,0 +1,129 @@
+"""Writes to a tensor that nothing else can see are spelt as plain ops, which rules can match."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+
+from fusedk.lowering.graph.effects import Regions, all_writes, erase_unused, is_factory, regions_of
+from fusedk.lowering.graph.nodes import VALUE, aten, between, is_tensor, storages, value_of
+from fusedk.lowering.graph.sizes import Inexpressible, Sizes
+from fusedk.lowering.ops.shapes import axis_order, example_size, same, same_layout, same_strides
+from fusedk.patterns.layout import RELAYOUT
+from fusedk.patterns.recorder import adopt, emit, record, replay
+from fusedk.patterns.spellings import as_dtype, channels_of, expanded
+
+_OUT_OF_PLACE: dict[Any, Any] = {
+    aten.add_.Tensor: aten.add.Tensor,
+    aten.div_.Tensor: aten.div.Tensor,
+    aten.index_put_.default: aten.index_put.default,
+    aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
+    aten.masked_fill_.Tensor: aten.masked_fill.Tensor,
+    aten.mul_.Tensor: aten.mul.Tensor,
+    aten.relu_.default: aten.relu.default,
+    aten.rsqrt_.default: aten.rsqrt.default,
+    aten.sigmoid_.default: aten.sigmoid.default,
+    aten.silu_.default: aten.silu.default,
+    aten.sqrt_.default: aten.sqrt.default,
+    aten.sub_.Tensor: aten.sub.Tensor,
+    aten.tanh_.default: aten.tanh.default,
+}
+
+
+def drop_writes_to_temporaries(graph: fx.Graph) -> None:
+    regions, sizes = regions_of(graph), Sizes(graph)
+    for node in list(graph.nodes):
+        if node.target in _OUT_OF_PLACE:
+            _spell_out_of_place(node, regions)
+    for node in list(graph.nodes):
+        if is_tensor(node) and (is_factory(node) or node.target is aten.clone.default):
+            _spell_assembly(node, regions, sizes)
+
+
+def _spell_out_of_place(node: fx.Node, regions: Regions) -> None:
+    """Spell `t.add_(y)` as `t = t + y` where no other name could see `t` change."""
+    target = node.args[0]
+    assert isinstance(target, fx.Node)
+    if not _is_private(target, node) or regions[target] != regions[node]:
+        return
+    written, in_place = value_of(target), node.target
+    if in_place is aten.rsqrt_.default and written.dtype != torch.float32:
+        return  # Autocast would widen the plain op's result.
+    node.target = _OUT_OF_PLACE[in_place]
+    node.meta[VALUE] = written
+    result = replay(node, written.fake_mode)
+    if not same_layout(result, written):
+        node.target = in_place
+        return
+    target.replace_all_uses_with(node, lambda user: user > node)
+    # Later views share the written value's storage, so that value goes to the new result.
+    target.meta[VALUE] = result
+
+
+def _is_private(tensor: fx.Node, write: fx.Node) -> bool:
+    """Whether an op made `tensor` afresh, and nothing before `write` has kept or viewed it."""
+    earlier = [user for user in tensor.users if user < write]
+    return all(isinstance(n.target, OpOverload) for n in (tensor, *earlier)) and not (
+        storages([tensor]) & storages([*tensor.all_input_nodes, *earlier])
+    )
+
+
+def _spell_assembly(blank: fx.Node, regions: Regions, sizes: Sizes) -> None:
+    """Spell `t[..., ::2] = a; t[..., 1::2] = b` as `stack`, and two runs of channels as `cat`."""
+    slices = sorted(blank.users)[:2]
+    copies = sorted(copy for part in slices for copy in part.users)
+    if len(copies) != 2 or [copy.args[0] for copy in copies] != slices:
+        return
+    first, last = copies
+    if not all(s.target is aten.slice.Tensor for s in slices) or not all(map(_is_fill, copies)):
+        return
+    if any(user < last for user in blank.users if user not in slices):
+        return
+    if regions[blank] != regions.get(last) or (
+        storages(first.all_input_nodes) & all_writes(between(first, last))
+    ):
+        return
+    whole = value_of(blank)
+    if whole.requires_grad and not any(value_of(c.args[1]).requires_grad for c in copies):
+        return  # A clone that is overwritten still has a gradient, of zeros.
+    try:
+        _, calls = record(
+            partial(_assemble, whole, value_of([c.args for c in copies])), whole.fake_mode
+        )
+        added = emit(calls, [copy.all_input_nodes[1] for copy in copies], last, sizes)
+    except Inexpressible:
+        return
+    adopt(added, added[-1], whole)
+    regions |= dict.fromkeys(added, regions[last])
+    for node in (*copies, *slices):
+        node.graph.erase_node(node)
+    blank.replace_all_uses_with(added[-1])
+    erase_unused([blank])
+
+
+def _is_fill(node: fx.Node) -> bool:
+    if node.target is not aten.copy_.default or node.users or not is_tensor(node.args[1]):
+        return False
+    part, values = value_of(node.args[:2])
+    return bool(part.device == values.device and part.is_floating_point())
+
+
+def _assemble(whole: Tensor, copies: list[list[Tensor]]) -> Tensor:
+    found = [(channels_of(part, whole), part, values) for part, values, *_ in copies]
+    if not same(found[0][1].storage_offset(), whole.storage_offset()):
+        found.reverse()
+    a, b = (channels for channels, _, _ in found)
+    if a and b and a.step == b.step == 2 and example_size(whole.shape[-1]) is not None:
+        int(whole.shape[-1])  # Fixes a symbolic width, or its parity would not be known.
+    if not (a and b and same(a.start, 0) and same(a.count + b.count, whole.shape[-1])):
+        raise Inexpressible("the parts do not cover the tensor")
+    parts = [expanded(as_dtype(values, whole.dtype), part.shape) for _, part, values in found]
+    if a.step == b.step == 1 and same(b.start, a.count):
+        result = torch.cat(parts, -1)
+    elif a.step == b.step == 2 and same(b.start, 1) and same(a.count, b.count):
+        result = torch.stack(parts, -1).flatten(-2)
+    else:
+        raise Inexpressible("the parts overlap")
+    return result if same_strides(result, whole) else RELAYOUT(result, axis_order(whole))
