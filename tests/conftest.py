@@ -6,6 +6,7 @@ from fusedk.lowering.kernels.executable import Executable
 from fusedk.lowering.kernels.program import Program
 from fusedk.lowering.runtime.platform import RUNTIMES
 from support.emulator import Emulator
+from support.trial import Trial
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -19,6 +20,12 @@ def fresh_state():
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def t(device, request):
+    """A `Trial`. Inductor is slow, so it only takes part in the tests that are marked for it."""
+    return Trial(device, "inductor" if request.node.get_closest_marker("inductor") else "aten")
 
 
 def forget_plans():
