@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import fx
 
-from fusedk.lowering.graph.sites import Site, sites_in
+from fusedk.lowering.graph.sites import Site, sites_in, source_of
 from fusedk.lowering.passes import lower
 from fusedk.options import Options, Strictness
-from fusedk.patterns import rewrite
+from fusedk.patterns import first_transform, rewrite
 from fusedk.registry import USER_RULES
-from fusedk.report.wording import refusals
+from fusedk.report.wording import printable, refusals
 
 log = logging.getLogger("fusedk")
 
@@ -29,8 +29,7 @@ def backend(
     chosen = Options.parse({"mode": mode or "default", **(options or {})})
     sites = find_sites(module, chosen)
     lower(module, chosen.kernels)
-    _log_outcome(sites)
-    _enforce(sites, chosen.strict)
+    _tell(module, sites, chosen.strict)
     if chosen.remainder == "aten":
         return module.forward
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
@@ -45,18 +44,24 @@ def find_sites(module: fx.GraphModule, options: Options) -> list[Site]:
     return sites_in(module)
 
 
-def _log_outcome(sites: Sequence[Site]) -> None:
-    if log.isEnabledFor(logging.INFO):
-        fused = sum(site.op is not None for site in sites)
-        native = sum(site.kernel is not None for site in sites)
-        log.info(
-            "sites in a graph: %d fused, %d native, %d missed", fused, native, len(sites) - fused
-        )
-        for line in refusals(sites):
-            log.info("%s", line)
+def why_untouched(module: fx.GraphModule) -> dict[str, Any] | None:
+    """The reason and its source line, if no rule may be applied to the graph."""
+    if node := first_transform(module):
+        reason = "it uses vmap, grad or jvp, and no pattern is looked for in such a graph"
+        return {"reason": reason, "source": source_of(node)}
+    return None
 
 
-def _enforce(sites: Sequence[Site], strict: Strictness) -> None:
-    judged = [site for site in sites if strict != "misses" or site.op is None]
-    if strict and (lines := refusals(judged)):
-        raise StrictError("\n  ".join([f"fusedk's option strict is {strict!r}, and:", *lines]))
+def _tell(module: fx.GraphModule, sites: Sequence[Site], strict: Strictness) -> None:
+    """Log what was refused, and raise if that is forbidden."""
+    missed = [site for site in sites if site.op is None]
+    native = sum(site.kernel is not None for site in sites)
+    fused = len(sites) - len(missed)
+    log.info("sites in a graph: %d fused, %d native, %d missed", fused, native, len(missed))
+    misses, fallbacks = refusals(missed), refusals(site for site in sites if site.op)
+    if why := why_untouched(module):
+        misses.append(printable("a graph is left as it is: {reason} ({source})".format_map(why)))
+    for line in misses + fallbacks:
+        log.info("%s", line)
+    if strict and (forbidden := misses if strict == "misses" else misses + fallbacks):
+        raise StrictError("\n  ".join([f"fusedk's option strict is {strict!r}, and:", *forbidden]))

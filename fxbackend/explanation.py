@@ -9,7 +9,7 @@ from torch import fx, nn
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from fusedk import dynamo
-from fusedk.backend import find_sites
+from fusedk.backend import find_sites, why_untouched
 from fusedk.lowering.graph.nodes import graphs_in, value_of
 from fusedk.lowering.graph.sites import name_modules
 from fusedk.lowering.ops.checks import expect, expect_choice
@@ -81,7 +81,7 @@ class _Recorder:
             name_modules(body.graph, self._paths, dynamo.frame_owner())
         verifier = self._verifier(module, platforms)
         sites = find_sites(module, self._options)
-        graph = Graph(sites, operations_in(module))
+        graph = Graph(sites, operations_in(module), why_untouched(module))
         if verifier:
             verifier.prepare(module, self._options.kernels)
         lower(module, self._options.kernels, self._platform)

@@ -26,7 +26,7 @@ _ORIGIN = "fusedk_origin"
 # A row's relative error, by the narrowest dtype involved. Rounding adds up along a whole graph.
 _SITE_TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01}
 _WIDE_TOLERANCE = 1e-4
-_GRAPH_FACTOR = 10
+_GRAPH_FACTOR = 4
 
 
 class Verdict:
@@ -153,7 +153,10 @@ def _undone(written: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _tolerance(nodes: Sequence[fx.Node]) -> float:
-    dtypes = {x.dtype for x in tensors_in(value_of(nodes))}
+    values = tensors_in(value_of(nodes))
+    dtypes = {x.dtype for x in values}
+    if any(x.is_cuda for x in values) and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)  # TF32 has its precision.
     return max((_SITE_TOLERANCE.get(dtype, _WIDE_TOLERANCE) for dtype in dtypes), default=0)
 
 

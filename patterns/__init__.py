@@ -21,10 +21,9 @@ def rewrite(
     module: fx.GraphModule, disabled: Collection[str] = (), user_rules: Sequence[Rule] = ()
 ) -> None:
     """Replace every pattern not `disabled` in the module, and in its bodies, with a fusedk op."""
-    graphs = [body.graph for body in graphs_in(module)]
-    if any(_is_transform(node) for graph in graphs for node in graph.nodes):
+    if first_transform(module):
         return
-    for graph in graphs:
+    for graph in (body.graph for body in graphs_in(module)):
         respell(graph)
         normalise(graph)
         for rules in (*PHASES, user_rules):
@@ -32,6 +31,12 @@ def rewrite(
         if "kv_write" not in disabled:
             absorb_slot_counters(graph)
         drop_invisible_copies(graph)
+
+
+def first_transform(module: fx.GraphModule) -> fx.Node | None:
+    """The node, if any, because of which no rule is applied to the module."""
+    nodes = (node for body in graphs_in(module) for node in body.graph.nodes)
+    return next(filter(_is_transform, nodes), None)
 
 
 def _is_transform(node: fx.Node) -> bool:

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ _PASSED_ON = ("batch", "length", "decode")
 
 def import_code(where: str) -> ModuleType:
     """A file or a module, which finds its neighbours as it would under `python`."""
-    if not where.endswith(".py"):
+    if not where.lower().endswith(".py"):
         sys.path.insert(0, str(Path.cwd()))
         with failing_as(f"cannot import {where}"):
             return importlib.import_module(where)
@@ -30,7 +31,7 @@ def import_code(where: str) -> ModuleType:
     name = path.stem.replace(".", "_")
     while name in sys.modules:
         name += "_"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     with failing_as(f"cannot import {where}"):

@@ -141,7 +141,9 @@ def report(
 
 def _check_page_path(path: Path) -> None:
     """Checked before the long work, and so that a slip cannot overwrite the model's own file."""
-    is_other_file = path.suffix not in (".html", ".htm") and path.is_file() and path.stat().st_size
+    is_other_file = (
+        path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size
+    )
     refuse_unless(not is_other_file, f"--html {path}: that file exists, and is not a page")
     refuse_unless(not path.is_dir(), f"--html {path}: that is a folder")
     refuse_unless(path.parent.is_dir(), f"--html {path}: there is no folder {path.parent}")

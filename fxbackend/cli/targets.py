@@ -11,22 +11,23 @@ from fusedk.cli.workload import Request, Workload
 def load(target: str, request: Request) -> Workload:
     refuse_unless(target.strip(), "the target is empty")
     path = Path(target).expanduser()
+    suffix = path.suffix.lower()
     where, _, name = target.rpartition(":")
     if where and name.isidentifier() and not path.exists():
         return load_function(where, name, request)
     refuse_unless(
-        path.suffix != ".py" or path.is_dir(),
+        suffix != ".py" or path.is_dir(),
         f"name the function that returns the model and its inputs, as in {target}:build",
     )
     looks_local = target.startswith((".", "/", "~")) or target.count("/") > 1
-    if looks_local or path.suffix in (".pt2", ".json"):
+    if looks_local or suffix in (".pt2", ".json"):
         refuse_unless(path.exists(), f"{target}: no such file or folder")
-    if path.is_file() and path.suffix == ".pt2":
+    if path.is_file() and suffix == ".pt2":
         from fusedk.cli.exported import load_exported  # Takes seconds to import.
 
         return load_exported(path, request)
     refuse_unless(
-        path.suffix == ".json" or not path.is_file(),
+        suffix == ".json" or not path.is_file(),
         f"{target} is not a .pt2 file or a config.json; for Python code, write file.py:function",
     )
     refuse_unless(

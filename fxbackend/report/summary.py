@@ -20,6 +20,7 @@ class Graph:
 
     sites: list[Site]
     operations: list[Operation]
+    why_untouched: dict[str, Any] | None
     runs: int = 0
 
 
@@ -53,6 +54,7 @@ def summarise(findings: Findings) -> dict[str, Any]:
             for name in pattern_names()
         },
         "sites": list(map(asdict, sites)),
+        "untouched_graphs": [g.why_untouched for g in findings.graphs if g.why_untouched],
         "disabled": list(findings.disabled),
         "flops": flops,
         "coverage": {

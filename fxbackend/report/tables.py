@@ -100,12 +100,9 @@ def _all_tables(data: Data) -> Iterator[Table]:
         ),
         alarming=True,
     )
-    yield make_table(
-        "Graph breaks",
-        "source, cause",
-        ([each["source"], each["reason"]] for each in data["graph_breaks"]),
-        alarming=True,
-    )
+    for title, key in (("Graph breaks", "graph_breaks"), ("Graphs left alone", "untouched_graphs")):
+        causes = ([each["source"], each["reason"]] for each in data[key])
+        yield make_table(title, "source, cause", causes, alarming=True)
     fallbacks = (site for site in sites if site.op and not site.kernel)
     yield make_table(
         "Fused, but not on fusedk's kernels",

@@ -43,6 +43,15 @@ def test_the_forms_of_inputs(cli, inputs):
     assert "1 of 1 site fused" in cli("report", "model.py:build").out
 
 
+def test_an_extension_may_be_in_capitals(cli):
+    Path("MODEL.PY").write_text(Path(reported.__file__).read_text())
+    model, x = reported.sound()
+    with open("MODEL.PT2", "wb") as file:
+        torch.export.save(torch.export.export(model, (x,)), file)
+    for target in ("MODEL.PY:sound", "MODEL.PT2"):
+        assert "12 of 12 sites fused" in cli("report", target).out
+
+
 def test_flags_reach_the_function_and_the_backend(cli):
     flags = ["--batch", 1, "--dtype", "bfloat16", "--device", "cuda", "--kernels", "own"]
     data = json.loads(cli("report", SOUND, *flags, "--disable", "attention", "--json").out)

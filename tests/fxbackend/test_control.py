@@ -80,6 +80,18 @@ def test_strictness_passes_where_all_is_native(launches):
     assert len(launches) == 1
 
 
+def test_a_graph_that_no_rule_may_touch_is_reported_and_is_not_strict():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+
+    def mapped(x):
+        return torch.vmap(layer)(x)
+
+    (graph,) = fusedk.explain(mapped, x).to_dict()["untouched_graphs"]
+    assert "vmap" in graph["reason"] and graph["source"].startswith("test_control.py:")
+    with pytest.raises(RuntimeError, match="left as it is: it uses vmap"):
+        run(mapped, x, strict="misses")
+
+
 def test_the_logger_tells_of_misses(caplog):
     with caplog.at_level(logging.INFO, "fusedk"):
         run(*hostile())
