@@ -1,8 +1,10 @@
 """Tables on standard output, and progress on standard error."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import compress
 from threading import Timer
 
 import rich.table
@@ -14,6 +16,8 @@ from rich.text import Text
 from fusedk.report.tables import Table, plain_text
 from fusedk.report.wording import printable
 
+_GUTTER = 3
+
 
 def show(lines: Iterable[str], tables: Iterable[Table]) -> None:
     """Only `Text` is printed, since rich would read a name such as `[red]` in a str as markup."""
@@ -23,7 +27,7 @@ def show(lines: Iterable[str], tables: Iterable[Table]) -> None:
         return
     for line in lines:
         console.print(Text(line))
-    for table in tables:
+    for table in (_fitted(each, console.width) for each in tables):
         drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim")
         for column, is_figure in zip(table.columns, table.is_figure, strict=True):
             justify: rich.console.JustifyMethod = "right" if is_figure else "left"
@@ -31,6 +35,20 @@ def show(lines: Iterable[str], tables: Iterable[Table]) -> None:
         for row in table.rows:
             drawn.add_row(*map(Text, row))
         console.print(Text(f"\n{table.title}", "bold red" if table.alarming else "bold"), drawn)
+
+
+def _fitted(table: Table, width: int) -> Table:
+    """Paths cannot be wrapped legibly, so where they do not fit, a row's texts are stacked."""
+    needed = sum(column + _GUTTER for column in table.widths)
+    if needed <= width or "module" not in table.columns:
+        return table
+
+    def stacked(row: Sequence[str], separator: str) -> list[str]:
+        texts = [cell for cell, figure in zip(row, table.is_figure, strict=True) if not figure]
+        return [separator.join(texts), *compress(row, table.is_figure)]
+
+    rows = [stacked(row, "\n  ") for row in table.rows]
+    return replace(table, columns=stacked(table.columns, ", "), rows=rows)
 
 
 def tell(message: str) -> None:

@@ -34,6 +34,10 @@ class Table:
     def is_figure(self) -> list[bool]:
         return [column in _FIGURES for column in self.columns]
 
+    @property
+    def widths(self) -> list[int]:
+        return [max(map(len, column)) for column in zip(self.columns, *self.rows, strict=True)]
+
 
 def headlines(data: Data) -> list[str]:
     flops, total = data["flops"], data["flops"]["total"]
@@ -150,10 +154,9 @@ def plain_text(sentences: Iterable[str], shown: Iterable[Table]) -> str:
     lines = list(sentences)
     for table in shown:
         rows = [table.columns, *table.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         template = "".join(
             f"  {{:{'>' if is_figure else '<'}{width}}}"
-            for is_figure, width in zip(table.is_figure, widths, strict=True)
+            for is_figure, width in zip(table.is_figure, table.widths, strict=True)
         )
         lines += ["", table.title, *(template.format(*row).rstrip() for row in rows)]
     return "\n".join(lines)

@@ -95,10 +95,10 @@ def test_bench_times_three_backends(cli):
     assert all(float(row[3]) > 0 for row in rows) and "Timing fusedk" in outcome.err
 
 
-@pytest.mark.parametrize("terminal", ["0", "1"])
-def test_names_stay_text_in_a_terminal(cli, terminal, monkeypatch):
+@pytest.mark.parametrize(("terminal", "columns"), [("0", "80"), ("1", "80"), ("1", "200")])
+def test_names_stay_whole_and_text_in_a_terminal(cli, terminal, columns, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", terminal)
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", columns)
     printed = cli("report", "support.reported:hostile").out
     assert r"<script>alert(1)</script>[red]\x1b[31m" in printed and "\x1b[31m" not in printed
     assert ("\x1b[1m" in printed) == (terminal == "1")
