@@ -70,7 +70,7 @@ struct Barrier {
   }
 };
 
-// Shows new barriers to the copy engine and to the cluster. A barrier of the block must follow.
+// Shows new barriers to the copy engine and to the cluster. A barrier must follow.
 FK_FUNCTION void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;" ::: "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

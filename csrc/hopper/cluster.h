@@ -1,18 +1,41 @@
 // Clusters: consecutive blocks that run at the same time and can write each other's shared memory.
 #pragma once
+#include "hopper/barriers.h"
 
-// A peer's shared memory exists only once the peer has started. So every thread announces itself
-// first thing, and awaits its peers before the first store_in_peer().
-FK_FUNCTION void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+// A peer's shared memory exists only once the peer has started. So every thread announces itself,
+// and awaits its peers before it sends anything.
+FK_FUNCTION void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 FK_FUNCTION void cluster_await_peers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-FK_FUNCTION void cluster_barrier() {
-  asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
+FK_FUNCTION u32 peer_address(const void* shared, int rank) {
+  u32 address = shared_address(shared);
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
 }
 
-// Stores to the place in block `rank` of the cluster that `shared` is in this block.
-FK_FUNCTION void store_in_peer(float* shared, int rank, float value) {
-  u32 address = static_cast<u32>(__cvta_generic_to_shared(shared));
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
-}
+// Counts the bytes that peers send to a block, once. Unlike a barrier of the cluster it needs no
+// fence, which costs about a microsecond.
+struct Mailbox {
+  Barrier barrier;
+
+  // One thread opens it, before it announces itself.
+  FK_FUNCTION void open(u32 bytes) {
+    barrier.initialise(1);
+    barrier.arrive_expecting(bytes);
+    publish_barriers();
+  }
+
+  // Stores to the place in block `rank` that `shared` is in this block.
+  FK_FUNCTION void send(void* shared, int rank, float value) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(peer_address(shared, rank)),
+                 "r"(peer_address(this, rank)), "f"(value) : "memory");
+  }
+
+  // The same, for sixteen bytes of which the last four are spare.
+  FK_FUNCTION void send(void* shared, int rank, float a, float b, float c) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %4}, [%1];" ::"r"(peer_address(shared, rank)),
+                 "r"(peer_address(this, rank)), "f"(a), "f"(b), "f"(c) : "memory");
+  }
+
+  FK_FUNCTION void await_all() { barrier.wait(0); }
+};

@@ -101,6 +101,7 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     }
     shared.ring.await_full(cursor);
     multiply_stage(sums, shared.stages[cursor.stage], first_row, false);
+    const Biases biases(p.problem, tile, lane);
     if constexpr (STAGED_OUTPUT) output.begin_tile(p.problem, tile, row);
 
     // A stage is released one step late, so that the tensor cores always have work queued.
@@ -121,9 +122,9 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     for (int strip = 0; strip < STRIPS; ++strip) {
       pin(sums[strip]);
       if constexpr (STAGED_OUTPUT) {
-        output.store(p.problem, p.y[tile.part], tile, row, strip, sums[strip]);
+        output.store(p.problem, p.y[tile.part], tile, row, strip, sums[strip], biases);
       } else {
-        store_directly(p.problem, tile, row + 64 * strip, lane, sums[strip]);
+        store_directly(p.problem, tile, row + 64 * strip, lane, sums[strip], biases);
       }
     }
   }
@@ -139,7 +140,8 @@ FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1) {
     shared.ring.initialise((ALTERNATING ? 4 : CONSUMER_WARPS) * CLUSTER);
     publish_barriers();
   }
-  CLUSTER > 1 ? cluster_barrier() : barrier();
+  barrier();
+  if (CLUSTER > 1) cluster_announce(), cluster_await_peers();
   wait_for_predecessors();
 
   if (warp >= CONSUMER_WARPS) {

@@ -30,6 +30,12 @@ FK_FUNCTION void atomic_or(u32* shared, u32 bits) { atomicOr(shared, bits); }
 // Returns the counter, and adds one; after `last` comes 0.
 FK_FUNCTION u32 take_ticket(u32* counter, u32 last) { return atomicInc(counter, last); }
 
+// The same word, of which the compiler then knows nothing.
+FK_FUNCTION u32 opaque(u32 word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
 FK_FUNCTION int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 FK_FUNCTION int count_bits(u32 bits) { return __popc(bits); }
 FK_FUNCTION float inverse_root(float x) { return rsqrtf(x); }
@@ -88,7 +94,7 @@ FK_FUNCTION void load_streaming(u32 (&words)[4], const void* address) {
 //   b[0], b[1]: column g, rows 2t, 2t+1 and 2t+8, 2t+9
 //   c[0], c[1]: row g, columns 2t, 2t+1                     c[2], c[3]: the same of row g + 8
 #define FK_MMA(type)                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))

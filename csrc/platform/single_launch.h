@@ -7,5 +7,10 @@ FK_FUNCTION void prefetch(const void*, u32) {}
 
 FK_FUNCTION void cluster_announce() {}
 FK_FUNCTION void cluster_await_peers() {}
-FK_FUNCTION void cluster_barrier() { barrier(); }
-FK_FUNCTION void store_in_peer(float* shared, int, float value) { *shared = value; }
+
+// Only named, in code for clusters of more than one block.
+struct Mailbox {
+  FK_FUNCTION void open(u32) {}
+  FK_FUNCTION void send(void*, int, float, float = 0.0f, float = 0.0f) {}
+  FK_FUNCTION void await_all() {}
+};

@@ -24,12 +24,19 @@ struct Params {
   Output output;
   Partial* partials;  // [batch, head, query, channel, cluster], or null with one cluster.
   Index key_heads, queries, keys, splits;
+  // Weights of later kernels, which memory has time to fetch now. Each warp asks for a share.
+  struct {
+    const char* data;
+    Index bytes, share;
+  } upcoming[4];
 };
 
 struct Shared {
   alignas(16) float weighted[WARPS][ROWS][64 * VALUE_CHUNKS + 4];  // Padded against bank conflicts.
   float peak[WARPS][ROWS], total[WARPS][ROWS];
-  Partial inbox[CLUSTER][CLUSTER > 1 ? SHARE : 1];
+  struct alignas(16) Letter : Partial {
+  } inbox[CLUSTER][CLUSTER > 1 ? SHARE : 1];
+  Mailbox mailbox;
 };
 
 // The block's part of the problem.
@@ -54,7 +61,7 @@ struct Work {
 
   template <int WIDTH>
   FK_FUNCTION Tile<WIDTH> tile(const Heads<const T>& x, int first_key) const {
-    return {x.at(batch, key_head, first_key), x.token_stride, int(p.keys) - 1 - first_key};
+    return {x.at(batch, key_head, first_key), int(x.token_stride), int(p.keys) - 1 - first_key};
   }
 
   // Keys at or below this level can be skipped. In a row with nothing visible, those with a finite
@@ -151,6 +158,14 @@ struct Running {
   }
 };
 
+FK_FUNCTION void prefetch_upcoming(const Params& p, int warp, int lane) {
+  FK_UNROLL
+  for (const auto& range : p.upcoming) {
+    const Index first = (Index(block_index()) * WARPS + warp) * range.share;
+    if (lane == 0 && first < range.bytes) prefetch(range.data + first, smaller(range.share, range.bytes - first));
+  }
+}
+
 FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
   FK_SHARED(Shared, shared);
   const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
@@ -159,7 +174,11 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
     return ((turn * WARPS + warp) * p.splits + work.split) * TILE;
   };
   release_successor();
-  if constexpr (CLUSTER > 1) cluster_announce();
+  const int rank = work.split % CLUSTER, share = smaller(SHARE, ELEMENTS - smaller(rank * SHARE, ELEMENTS));
+  if constexpr (CLUSTER > 1) {
+    if (thread == 0) shared.mailbox.open(CLUSTER * share * sizeof(Shared::Letter));
+    cluster_announce();
+  }
 
   // While earlier kernels run: read the mask, a tile to each lane, and prefetch what it shows.
   const float skip_level = work.skip_level(thread);
@@ -172,6 +191,8 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
     }
   }
 
+  if constexpr (CLUSTER > 1) cluster_await_peers();
+
   wait_for_predecessors();
   Core core(lane, p.query.at(work.batch, work.head(lane / 4), work.query(lane / 4)));
   Running running;
@@ -183,28 +204,25 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
     needed = ballot(work.needs_tile(first_key(turn + lane), skip_level));
   }
 
+  prefetch_upcoming(p, warp, lane);
+
   // Merge the warps, and send each element to the block of the cluster that finishes it.
   running.publish(shared, warp, lane);
   barrier();
-  const int rank = work.split % CLUSTER;
-  if constexpr (CLUSTER > 1) cluster_await_peers();
   for (int element = thread; element < ELEMENTS; element += THREADS) {
     const int row = element / VALUE_WIDTH, channel = element % VALUE_WIDTH;
     const Partial of_block = merge(WARPS, [&](int w) {
       return Partial{shared.peak[w][row], shared.total[w][row], shared.weighted[w][row][channel]};
     });
     if constexpr (CLUSTER > 1) {
-      Partial& letter = shared.inbox[rank][element % SHARE];
-      store_in_peer(&letter.peak, element / SHARE, of_block.peak);
-      store_in_peer(&letter.total, element / SHARE, of_block.total);
-      store_in_peer(&letter.weighted, element / SHARE, of_block.weighted);
+      shared.mailbox.send(&shared.inbox[rank][element % SHARE], element / SHARE, of_block.peak, of_block.total, of_block.weighted);
     } else {
       work.store(element, of_block);
     }
   }
   if constexpr (CLUSTER > 1) {
-    cluster_barrier();
-    for (int i = thread; i < SHARE && rank * SHARE + i < ELEMENTS; i += THREADS) {
+    for (int i = thread; i < share; i += THREADS) {
+      shared.mailbox.await_all();
       work.store(rank * SHARE + i, merge(CLUSTER, [&](int peer) { return shared.inbox[peer][i]; }));
     }
   }

@@ -69,7 +69,7 @@ FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
   release_successor();
 
   // While earlier kernels run: everything that does not depend on them.
-  Epilogue epilogue(p.output, block_index(), pair, first_token + token, finishes);
+  Epilogue epilogue(p.output, block_index(), pair, smaller<int>(first_token + token, p.input.tokens - 1), finishes);
   const T* rows[TILES][2];
   Vector weights[STAGES][TILES][2];
   FK_UNROLL
@@ -82,10 +82,10 @@ FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
     }
   }
   Prologue prologue(p.input, shared.prologue, first_token, block_index() == 0 && thread == 0);
-  epilogue.load_constants();
+  epilogue.prepare(shared.epilogue, smaller<int>(TOKENS, p.input.tokens - first_token));
 
   wait_for_predecessors();
-  epilogue.load_operands();
+  epilogue.load_operands();  // In every thread: behind a branch, the loads would be waited for.
   prologue.measure_rows(warp, lane);
 
   Core core(lane);

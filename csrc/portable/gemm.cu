@@ -52,5 +52,5 @@ FK_KERNEL(gemm, THREADS, 1) {
     multiply_staged<TILE_COLUMNS>(sums, shared.a + 16 * warp, shared.b, lane);
     barrier();  // Every warp has read this step's tiles.
   }
-  store_directly(p.problem, tile, tile.row + 16 * warp, lane, sums);
+  store_directly(p.problem, tile, tile.row + 16 * warp, lane, sums, Biases(p.problem, tile, lane));
 }

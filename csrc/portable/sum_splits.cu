@@ -17,6 +17,7 @@ FK_KERNEL(sum_splits, THREADS, 1) {
   wait_for_predecessors();
 
   constexpr int AT_ONCE = 8;  // Loads in flight.
+  const Biases biases(p.problem, tile, lane);
   Sums sums = {};
   for (int first = 0; first < p.problem.splits; first += AT_ONCE) {
     Pack<float, 2> pairs[AT_ONCE][TILE_COLUMNS / 4] = {};
@@ -35,5 +36,5 @@ FK_KERNEL(sum_splits, THREADS, 1) {
       for (int n = 0; n < TILE_COLUMNS / 2; ++n) sums[n] += pairs[i][n / 2][n % 2];
     }
   }
-  store_directly(p.problem, tile, first_row, lane, sums);
+  store_directly(p.problem, tile, first_row, lane, sums, biases);
 }

@@ -44,15 +44,18 @@ FK_FUNCTION u32 mask_bits(const Row<const bool>& mask, int first_key, int keys) 
 }
 
 FK_FUNCTION u32 bias_contents(const Row<const Bias>& bias, int first_key, int keys, u32 kept) {
-  u32 contents = 0;
+  float highest = -FK_INFINITY, sizes = 0.0f;  // Only the sum keeps a NaN.
   FK_UNROLL
   for (int i = 0; i < 32; i += BIAS_VECTOR) {
     if (first_key + i >= keys) continue;
     const auto levels = bias.load<BIAS_VECTOR>(first_key + i);
     FK_UNROLL
-    for (int j = 0; j < BIAS_VECTOR; ++j) contents |= kept >> (i + j) & 1 ? contents_of(levels[j]) : 0;
+    for (int j = 0; j < BIAS_VECTOR; ++j) {
+      if ((MASKED || CAUSAL) && !(kept >> (i + j) & 1)) continue;
+      highest = fmaxf(highest, levels[j]), sizes += fabsf(levels[j]);
+    }
   }
-  return contents;
+  return contents_of(sizes != sizes ? sizes : highest) | (sizes != 0.0f) * ALTERED;
 }
 
 FK_KERNEL(summarise_mask, THREADS, 1) {

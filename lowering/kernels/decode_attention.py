@@ -1,17 +1,21 @@
 """Plans for portable/decode_attention.cu."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from fusedk.lowering.kernels import scores
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
-from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.scores import heads_of
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_ROWS = 8
 _TILE = 16
+_RANGES = 4
+LOOKAHEAD_BYTES = 16 * 2**20
 _SHARED_BYTES = 48 * 1024
 _MERGE_THREADS = 128
 
@@ -30,7 +34,7 @@ def choose_split(units: int, keys: int, rows: int, value_width: int, device: Dev
     """`units` is the number of blocks there would be with the keys undivided."""
     tiles = ceil_div(keys, _TILE)
     warp_bytes = 4 * rows * (64 * ceil_div(value_width, 64) + 6)
-    inbox_bytes = 12 * (rows * value_width + 8)
+    inbox_bytes = 16 * (rows * value_width + 9)
     warps = 8
     while warps > 1 and (warps >= 2 * tiles or warps * warp_bytes + inbox_bytes > _SHARED_BYTES):
         warps //= 2
@@ -49,6 +53,7 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
     batch, heads, queries, key_width = query.shape
     key_heads, keys, value_width = value.shape[1:]
     mask, bias = scores.mask_and_bias(step)
+    supported(max(key.stride(2), value.stride(2)) < 2**27, "the keys or values are too far apart")
     group = heads // key_heads
     rows = min(group * queries, _MOST_ROWS)
     one_mask = queries == 1 and all(x is None or x.stride(1) == 0 for x in (mask, bias))
@@ -84,6 +89,7 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
         "queries": queries,
         "keys": keys,
         "splits": split.cluster * split.clusters,
+        "upcoming": [{"data": None, "bytes": 0, "share": 0}] * _RANGES,
     }
     launch = Launch(
         "portable/decode_attention",
@@ -110,3 +116,16 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
         threads=_MERGE_THREADS,
     )
     return [launch, merge]
+
+
+def look_ahead(attention: Launch, later: Sequence[Launch]) -> None:
+    """Attention waits on latency and leaves memory idle, so let it fetch the next weights to L2."""
+    ranges, left = [], LOOKAHEAD_BYTES
+    for launch in later:
+        allowance = left // max(len(launch.weights), 1)
+        for weight in filter(Tensor.is_contiguous, launch.weights):
+            size = min(allowance, weight.nbytes) // VECTOR_BYTES * VECTOR_BYTES
+            share = 128 * ceil_div(size, 128 * attention.blocks * attention.threads // 32)
+            ranges.append({"data": weight, "bytes": size, "share": share})
+            left -= size
+    attention.params["upcoming"] = [*ranges, *attention.params["upcoming"]][:_RANGES]

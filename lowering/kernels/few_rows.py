@@ -46,7 +46,9 @@ def choose_tiling(problem: Problem, device: Device) -> Tiling:
     stages_in_all = ceil_div(problem.depth, 4 * problem.vector)
     blocks = ceil_div(problem.pairs, 8)
     many_tokens = problem.tokens > 8
-    tiles = 2 if many_tokens and blocks >= 4 * device.multiprocessors else 1
+    if many_tokens and problem.tensor_cores and blocks >= 4 * device.multiprocessors:
+        return Tiling(warps=4, tiles=1, stages=4, resident_blocks=4)
+    tiles = 1
     if problem.head_pairs:
         tiles = max(1, problem.head_pairs // (8 * (8 if device.clusters else 1)))
     warps = 16 if blocks <= device.multiprocessors and problem.tensor_cores else 8
@@ -133,6 +135,7 @@ def plan_few_rows(
         block_groups=ceil_div(tokens, block_tokens),
         cluster=epilogue.cluster,
         early=[*weights, *epilogue.early],
+        weights=weights,
     )
 
 
@@ -151,6 +154,7 @@ def plan_product(step: Step, device: Device, norm: Step | None = None) -> list[L
             "FK_EPILOGUE": Header("portable/few_rows/pointwise.h"),
             "ACTIVATION": Enumerator("Activation", step["activation"] or "none"),
             "GATED": len(layers) == 2,
+            "ADDS": residual is not None,
         }
         params = {
             "layers": [layer_params(*layers[0]), layer_params(*layers[-1])],

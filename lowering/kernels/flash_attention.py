@@ -36,10 +36,14 @@ class Tiling:
     turns: bool = True
 
 
-def choose_tiling(key_width: int, value_width: int, queries: int) -> Tiling:
+def choose_tiling(key_width: int, value_width: int, queries: int, capped: bool) -> Tiling:
     if key_width > 192 or value_width > 128:
         return Tiling(128, 64)
-    return Tiling(128, 128)
+    # Narrow heads are bound by the softmax, which a third warpgroup hides better.
+    padding = ceil_div(queries, 192) * 192 / (ceil_div(queries, 128) * 128)
+    if max(key_width, value_width) <= 64 and not capped and padding < 1.13:
+        return Tiling(192, 128)
+    return Tiling(128, 128, turns=not capped)
 
 
 def suits_warpgroups(step: Step, device: Device) -> bool:
@@ -52,7 +56,8 @@ def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Lau
     batch, heads, queries, key_width = query.shape
     key_heads, keys, value_width = value.shape[1:]
     hopper = suits_warpgroups(step, device)
-    tiling = choose_tiling(key_width, value_width, queries) if hopper else Tiling(64, 32)
+    capped = step["soft_cap"] is not None
+    tiling = choose_tiling(key_width, value_width, queries, capped) if hopper else Tiling(64, 32)
     supported(ceil_div(keys, tiling.keys) <= _MOST_KEY_TILES, "there are too many keys")
     _, bias = scores.mask_and_bias(step)
     tile_constants: dict[str, Constant] = {

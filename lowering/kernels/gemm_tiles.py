@@ -34,19 +34,20 @@ class Tiling:
 # Each with the share of the tensor cores' rate that its main loop reaches.
 _TILES = {
     Tiling(128, 256): 1.0,
-    Tiling(128, 192): 0.96,
-    Tiling(128, 192, alternating=True): 0.97,
-    Tiling(128, 128, alternating=True): 0.9,
+    Tiling(128, 192): 0.99,
+    Tiling(128, 192, alternating=True): 1.0,
+    Tiling(128, 128, alternating=True): 0.85,
     Tiling(128, 128): 0.85,
     Tiling(128, 64): 0.6,
-    Tiling(64, 128, alternating=True): 0.6,
-    Tiling(64, 64, alternating=True): 0.4,
+    Tiling(64, 128, alternating=True): 0.62,
+    Tiling(64, 64, alternating=True): 0.45,
 }
 # Costs are in clock cycles of an H100.
 _PRODUCTS_PER_CYCLE = 2048
-_L2_BYTES_PER_CYCLE = 48  # For one multiprocessor.
 _MEMORY_BYTES_PER_CYCLE = 1750
 _LAUNCH_CYCLES = 4000
+_CLUSTER_CYCLES = 2500
+_L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
 
 
 def _tiles(shape: Shape, tiling: Tiling) -> int:
@@ -91,7 +92,7 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     if tiling.splits > 1:
         splits = 8 * shape.batches * tiling.splits * shape.rows * columns
         total += _LAUNCH_CYCLES + splits / _MEMORY_BYTES_PER_CYCLE / 2
-    return total
+    return total + _CLUSTER_CYCLES * (tiling.cluster > 1)
 
 
 def choose(shape: Shape, device: Device) -> Tiling:

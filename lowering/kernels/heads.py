@@ -180,20 +180,23 @@ def _segment_params(segment: Segment, first_block: int) -> dict[str, Any]:
     first_row = segment.source.storage_offset()
     weight, bias = segment.linear["weight"], segment.linear["bias"]
     norm = segment.stages.get(ops.rms_norm)
+
+    def per_head(x: Tensor | None) -> dict[str, Any]:
+        names = ("outer_stride", "inner_stride", "head_stride", "step")
+        return strided(x, names) | {"data": weight if x is None else x}
+
     return {
         "layer": layer_params(weight[first_row:], None if bias is None else bias[first_row:]),
         "first_block": first_block,
         "heads": segment.source.shape[2],
         "rows_per_head": segment.source.stride(2),
         "normalised": norm is not None,
+        "rotated": ops.rotary in segment.stages,
+        "cached": ops.cache_write in segment.stages,
         "affine": affine_params(norm),
-        "cos": _per_head(segment.tables[0]),
-        "sin": _per_head(segment.tables[1]),
-        "positions": _per_head(segment.positions),
+        "cos": per_head(segment.tables[0]),
+        "sin": per_head(segment.tables[1]),
+        "positions": per_head(segment.positions),
         **slot_params(segment.stages.get(ops.cache_write)),
-        "y": _per_head(segment.y),
+        "y": per_head(segment.y),
     }
-
-
-def _per_head(x: Tensor | None) -> dict[str, Any]:
-    return strided(x, ("outer_stride", "inner_stride", "head_stride", "step"))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels import attention, cache, einsum, linear, norm, rotary
+from fusedk.lowering.kernels import attention, cache, decode_attention, einsum, linear, norm, rotary
 from fusedk.lowering.kernels.dataflow import Dataflow
 from fusedk.lowering.kernels.flash_attention import Summaries
 from fusedk.lowering.kernels.fusions import Fusion, fusions_of
@@ -69,7 +69,9 @@ def plan(
             launches += [replace(launch, steps=fusion.steps) for launch in fusion.launches]
         for identity in [key for key in summaries if step.writes & {view[0] for view in key[0]}]:
             del summaries[identity]
-    return _chained(launches) if device.dependent_launch else launches
+    if device.dependent_launch:
+        _chain(launches)
+    return launches
 
 
 def _plan_alone(step: Step, device: Device, summaries: Summaries) -> list[Launch]:
@@ -86,7 +88,7 @@ def main_kernel(launches: Sequence[Launch]) -> str:
     return min(launches, key=lambda launch: launch.entry in helpers).kernel
 
 
-def _chained(launches: list[Launch]) -> list[Launch]:
+def _chain(launches: list[Launch]) -> None:
     """Let each launch start early, unless it would then read what is still being written."""
     in_flight: set[int] = set()
     for index, launch in enumerate(launches):
@@ -95,4 +97,5 @@ def _chained(launches: list[Launch]) -> list[Launch]:
         if not launch.chained:
             in_flight.clear()
         in_flight.update(storage for step in launch.steps for storage in step.writes)
-    return launches
+        if launch.entry == "decode_attention":
+            decode_attention.look_ahead(launch, launches[index + 1 : index + 4])

@@ -27,14 +27,14 @@ struct StagedOutput {
   }
 
   FK_FUNCTION void store(const Problem& p, const TensorMap& y, const Tile& tile, int row, int strip,
-                         const Sums& sums) {
+                         const Sums& sums, const Biases& biases) {
     FK_UNROLL
     for (int box = 0; box < BOXES; ++box) {
       if (ADDS && !EARLY_ADDEND) load_addend(p, tile, row, strip, box);
       u32 words[2 * ROW_VECTORS];
       FK_UNROLL
       for (int i = 0; i < ROW_VECTORS; ++i) {
-        const Fragment values = activated(p, tile, lane, sums, box * ROW_VECTORS + i);
+        const Fragment values = activated(sums, biases, box * ROW_VECTORS + i, lane);
         words[2 * i] = round_pair<T>(values.at[0], values.at[1]);
         words[2 * i + 1] = round_pair<T>(values.at[2], values.at[3]);
       }

@@ -16,7 +16,7 @@ FK_FUNCTION int key_in_tile(int t, int i) { return i / 2 * 8 + 2 * t + i % 2; }
 template <int WIDTH>
 struct Tile {
   Row<const T> first_row;
-  Index token_stride;
+  int token_stride;
   int last;  // Past the end, the last row is read again, and given no weight.
 
   FK_FUNCTION Vector load(int key, int channel) const {
@@ -91,6 +91,7 @@ struct TensorCore {
     for (int n = 0; n < 4 * VALUE_CHUNKS; ++n) {
       v[n / 4][n % 4] = values.load(key_in_tile(t, n % 4), n / 4 * 64 + 8 * g);
     }
+    warp_barrier();  // Or the assembler delays those loads until the keys are in.
     float products[2][4] = {};
     FK_UNROLL
     for (int n = 0; n < 4 * KEY_CHUNKS; ++n) {

@@ -87,7 +87,8 @@ struct TensorCore {
 
   FK_FUNCTION void multiply(const Prologue&, const Pack<Element, VECTOR> (&weights)[TILES][2],
                             int stage, int) {
-    const bool mine = column % FOLD == stage % FOLD;
+    // Given a choice, the compiler would split the warp around mma(), which then hangs.
+    const u32 mine = opaque(column % FOLD == stage % FOLD ? ~0u : 0u);
     FK_UNROLL
     for (int word = 0; word < 4; word += 2) {
       FK_UNROLL
@@ -97,7 +98,7 @@ struct TensorCore {
         for (int tile = 0; tile < TILES; ++tile) {
           const u32 *first = weights[tile][0].words + word, *second = weights[tile][1].words + word;
           mma<Element>(products[tile][c], {first[0], second[0], first[1], second[1]},
-                       {mine ? x[0] : 0u, mine ? x[1] : 0u});
+                       {FOLD > 1 ? x[0] & mine : x[0], FOLD > 1 ? x[1] & mine : x[1]});
         }
       }
     }

@@ -20,10 +20,11 @@ struct PerHead {
 struct Segment {
   Layer layer;
   Index first_block, heads, rows_per_head;
-  Index normalised;
+  Index normalised, rotated, cached;
   HeadAffine affine;
-  PerHead<const Table> cos, sin;      // Null if it is not rotated.
-  PerHead<const Position> positions;  // Null if `y` is not a cache.
+  // These are read even where they are not used, so they always point to something.
+  PerHead<const Table> cos, sin;
+  PerHead<const Position> positions;
   Index slots, slot_stride, wrap;
   PerHead<T> y;
 };
@@ -36,6 +37,7 @@ struct Epilogue {
 
   struct Shared {
     float squares[TOKENS][CLUSTER];
+    Mailbox mailbox;
   };
 
   const Segment& segment;
@@ -45,6 +47,7 @@ struct Epilogue {
   HeadAffine::Loaded<1> norm[2] = {};
   Table cos[2] = {}, sin[2] = {};
   Position position = 0;
+  Index position_at, cos_at[2], sin_at[2], y_at[2];
 
   FK_FUNCTION Epilogue(const Params& p, int block, int pair, int token, bool finishes)
       : segment(segment_of(p, block)),
@@ -53,34 +56,37 @@ struct Epilogue {
         token(token),
         outer(token / int(p.inner_tokens)),
         inner(token % int(p.inner_tokens)),
-        stores(finishes && head(pair) < segment.heads) {
-    if (CLUSTER > 1 && segment.normalised) cluster_announce();
-  }
+        stores(finishes && head(pair) < segment.heads) {}
 
   FK_FUNCTION const T* weight_row(int of_pair, int member) const {
     return segment.layer.row(output(of_pair, member));
   }
 
-  FK_FUNCTION void load_constants() {
-    if (!stores) return;
+  FK_FUNCTION void prepare(Shared& shared, int tokens) {
+    if (CLUSTER > 1 && segment.normalised) {
+      if (thread_index() == 0) shared.mailbox.open(tokens * sizeof(shared.squares[0]));
+      cluster_announce();
+      cluster_await_peers();
+    }
+    position_at = offset(segment.positions, 0);
     FK_UNROLL
     for (int member = 0; member < 2; ++member) {
+      const int from = channel<ADJACENT_IN>(pair, member);
+      const int entry = !rotates() ? 0 : FULL_TABLES ? from : pair_in_head(pair);
+      cos_at[member] = offset(segment.cos, entry), sin_at[member] = offset(segment.sin, entry);
+      y_at[member] = offset(segment.y, rotates() ? channel<ADJACENT_OUT>(pair, member) : from);
+      if (!stores) continue;
       bias[member] = segment.layer.load_bias(output(pair, member));
-      if (HEAD_NORM && segment.normalised) {
-        norm[member] = segment.affine.load<1>(channel<ADJACENT_IN>(pair, member));
-      }
+      if (HEAD_NORM && segment.normalised) norm[member] = segment.affine.load<1>(from);
     }
   }
 
   FK_FUNCTION void load_operands() {
-    if (!stores) return;
-    if (segment.positions.data) position = element(segment.positions, 0);
-    if (!rotates()) return;
+    position = segment.positions.data[position_at];
     FK_UNROLL
-    for (int member = 0; member < 2; ++member) {
-      const int entry = FULL_TABLES ? channel<ADJACENT_IN>(pair, member) : pair_in_head(pair);
-      cos[member] = element(segment.cos, entry);
-      sin[member] = element(segment.sin, entry);
+    for (int member = 0; ROTATED > 0 && member < 2; ++member) {
+      cos[member] = segment.cos.data[cos_at[member]];
+      sin[member] = segment.sin.data[sin_at[member]];
     }
   }
 
@@ -96,18 +102,11 @@ struct Epilogue {
     if (!stores) return;
 
     Index slot = 0;
-    if (segment.positions.data) slot = checked_slot(position, segment.slots, segment.wrap);
+    if (segment.cached) slot = checked_slot(position, segment.slots, segment.wrap);
     if (slot < 0) return;
-    const auto store = [&](int to_channel, float value) {
-      (&element(segment.y, to_channel))[slot * segment.slot_stride] = from_float<T>(value);
-    };
-    if (rotates()) {
-      store(channel<ADJACENT_OUT>(pair, 0), a * to_float(cos[0]) - b * to_float(sin[0]));
-      store(channel<ADJACENT_OUT>(pair, 1), b * to_float(cos[1]) + a * to_float(sin[1]));
-    } else {
-      store(channel<ADJACENT_IN>(pair, 0), a);
-      store(channel<ADJACENT_IN>(pair, 1), b);
-    }
+    T* y = segment.y.data + slot * segment.slot_stride;
+    y[y_at[0]] = from_float<T>(rotates() ? a * to_float(cos[0]) - b * to_float(sin[0]) : a);
+    y[y_at[1]] = from_float<T>(rotates() ? b * to_float(cos[1]) + a * to_float(sin[1]) : b);
   }
 
  private:
@@ -119,10 +118,11 @@ struct Epilogue {
   }
 
   FK_FUNCTION int head(int of_pair) const { return (first_pair + of_pair) / PAIRS_PER_HEAD; }
+  FK_FUNCTION int real_head(int of_pair) const { return smaller<int>(head(of_pair), segment.heads - 1); }
   FK_FUNCTION int pair_in_head(int of_pair) const {
     return (first_pair + of_pair) % PAIRS_PER_HEAD;
   }
-  FK_FUNCTION bool rotates() const { return segment.cos.data && pair_in_head(pair) < ROTATED / 2; }
+  FK_FUNCTION bool rotates() const { return segment.rotated && pair_in_head(pair) < ROTATED / 2; }
 
   template <bool ADJACENT>
   FK_FUNCTION int channel(int of_pair, int member) const {
@@ -131,28 +131,24 @@ struct Epilogue {
   }
 
   FK_FUNCTION Index output(int of_pair, int member) const {
-    const Index clamped = smaller<Index>(head(of_pair), segment.heads - 1);
-    return clamped * segment.rows_per_head + channel<ADJACENT_IN>(of_pair, member);
+    return real_head(of_pair) * segment.rows_per_head + channel<ADJACENT_IN>(of_pair, member);
   }
 
   template <class Element>
-  FK_FUNCTION Element& element(const PerHead<Element>& x, int at_channel) const {
-    return x.data[outer * x.outer_stride + inner * x.inner_stride + head(pair) * x.head_stride +
-                  at_channel * x.step];
+  FK_FUNCTION Index offset(const PerHead<Element>& x, int at_channel) const {
+    return outer * x.outer_stride + inner * x.inner_stride + real_head(pair) * x.head_stride + at_channel * x.step;
   }
 
-  // The sum over this token's whole head. Every thread of the cluster takes part.
+  // The sum over this token's whole head.
   FK_FUNCTION float head_sum(float x, Shared& shared) const {
     x = lane_sum<PAIRS>(x);
-    if constexpr (CLUSTER > 1) {
-      float* of_block = shared.squares[token % TOKENS];
-      cluster_await_peers();
-      if (stores && pair < CLUSTER) store_in_peer(of_block + first_pair / PAIRS % CLUSTER, pair, x);
-      cluster_barrier();
-      x = 0.0f;
-      FK_UNROLL
-      for (int rank = 0; rank < CLUSTER; ++rank) x += stores ? of_block[rank] : 0.0f;
-    }
+    if (CLUSTER == 1 || !stores) return x;
+    float* of_block = shared.squares[token % TOKENS];
+    if (pair < CLUSTER) shared.mailbox.send(of_block + first_pair / PAIRS % CLUSTER, pair, x);
+    shared.mailbox.await_all();
+    x = 0.0f;
+    FK_UNROLL
+    for (int rank = 0; rank < CLUSTER; ++rank) x += of_block[rank];
     return x;
   }
 };

@@ -1,6 +1,6 @@
 // The epilogue y = activation(product + bias) + residual, or, if GATED,
 // y = activation(first product + its bias) * (second product + its bias).
-// Constants: ACTIVATION, GATED.
+// Constants: ACTIVATION, GATED, ADDS.
 #pragma once
 #include "portable/activation.h"
 
@@ -27,7 +27,7 @@ struct Epilogue {
     return p.layers[member].row(smaller(output(of_pair, member), p.outputs - 1));
   }
 
-  FK_FUNCTION void load_constants() {
+  FK_FUNCTION void prepare(Shared&, int) {
     FK_UNROLL
     for (int member = 0; member < 2; ++member) {
       if (stores(member)) bias[member] = p.layers[member].load_bias(output(pair, member));
@@ -36,10 +36,9 @@ struct Epilogue {
 
   FK_FUNCTION void load_operands() {
     FK_UNROLL
-    for (int member = 0; member < 2; ++member) {
-      if (!GATED && p.residual && stores(member)) {
-        residual[member] = p.residual[token * p.residual_stride + output(pair, member)];
-      }
+    for (int member = 0; ADDS && member < 2; ++member) {
+      const Index column = smaller(output(pair, member), p.outputs - 1);
+      residual[member] = p.residual[token * p.residual_stride + column];
     }
   }
 

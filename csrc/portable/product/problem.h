@@ -103,30 +103,50 @@ FK_FUNCTION Pair load_pair(const Row<const Element>& row, int column, int column
   }
 }
 
-// The epilogue, up to the addend, of fragment `index` of the output.
-FK_FUNCTION Fragment activated(const Problem& p, const Tile& tile, int lane, const Sums& sums, int index) {
+// The biases of a tile's sums, spread over the lanes of a warp so that they can be loaded early.
+struct Biases {
+  static constexpr int PAIRS = (TILE_COLUMNS + 63) / 64;
+  Pair pairs[PAIRS] = {};
+
+  FK_FUNCTION Biases(const Problem& p, const Tile& tile, int lane) {
+    FK_UNROLL
+    for (int i = 0; BIASED && i < PAIRS; ++i) {
+      const int column = (64 * i + 2 * lane) % TILE_COLUMNS;
+      const Row<const T>& row = p.biases[tile.weight(column)];
+      if (WEIGHTS > 1 && !row.data) continue;
+      pairs[i] = load_pair(row, tile.column + column % OUTPUT_COLUMNS, p.parts[tile.part].columns);
+    }
+  }
+
+  // For this lane's two columns of a fragment.
+  FK_FUNCTION Pair of(int fragment, int lane) const {
+    const Pair& held = pairs[fragment / 8];
+    const int holder = fragment % 8 * 4 + lane % 4;
+    return {shuffle(held.at[0], holder), shuffle(held.at[1], holder)};
+  }
+};
+
+// The epilogue, up to the addend, of one fragment of the output.
+FK_FUNCTION Fragment activated(const Sums& sums, const Biases& biases, int index, int lane) {
   Fragment y;
   FK_UNROLL
-  for (int first = 0; first < TILE_COLUMNS; first += OUTPUT_COLUMNS) {
-    const Row<const T>& biases = p.biases[tile.weight(first)];
-    const int column = tile.column + 8 * index + lane % 4 * 2;
-    Pair bias = {};
-    if (BIASED && (WEIGHTS == 1 || biases.data)) bias = load_pair(biases, column, p.parts[tile.part].columns);
+  for (int fragment = index; fragment < TILE_COLUMNS / 8; fragment += OUTPUT_COLUMNS / 8) {
+    const Pair bias = BIASED ? biases.of(fragment, lane) : Pair{};
     FK_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float sum = sums[first / 2 + 4 * index + i], x = BIASED ? sum + bias.at[i % 2] : sum;
-      y.at[i] = first ? y.at[i] * x : activate<ACTIVATION>(x);
+      const float sum = sums[4 * fragment + i], x = BIASED ? sum + bias.at[i % 2] : sum;
+      y.at[i] = fragment == index ? activate<ACTIVATION>(x) : y.at[i] * x;
     }
   }
   return y;
 }
 
 // The whole epilogue of a warp's 16 rows, stored from registers.
-FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane, const Sums& sums) {
+FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane, const Sums& sums, const Biases& biases) {
   const int columns = p.parts[tile.part].columns;
   FK_UNROLL
   for (int index = 0; index < OUTPUT_COLUMNS / 8; ++index) {
-    Fragment values = activated(p, tile, lane, sums, index);
+    Fragment values = activated(sums, biases, index, lane);
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half, column = tile.column + 8 * index + lane % 4 * 2;

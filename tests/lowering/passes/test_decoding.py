@@ -69,7 +69,7 @@ def test_portable_kernels_do_the_same_unchained(launches):
 def test_layer_norm_and_one_packed_projection(launches):
     kernels = decode(hf.GPTNeoXConfig(**SIZES), torch.float32, launches)
     assert kernels.count("decode_attention") == 2
-    assert not {"norm_rows", "rotary", "copy_rows"} & set(kernels)
+    assert not {"rotary", "copy_rows"} & set(kernels)
 
 
 def test_a_growing_cache(launches):

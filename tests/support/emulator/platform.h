@@ -55,6 +55,7 @@ inline u32 take_ticket(u32* counter, u32 last) {
   return ticket;
 }
 
+inline u32 opaque(u32 word) { return word; }
 inline int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline float fast_exp2(float x) { return exp2f(x); }
@@ -116,7 +117,20 @@ inline void prefetch(const void* address, u32 bytes) {
 
 inline void cluster_announce() { emulator::cluster_arrive(); }
 inline void cluster_await_peers() { emulator::cluster_wait(); }
-inline void cluster_barrier() { cluster_announce(), cluster_await_peers(); }
-inline void store_in_peer(float* shared, int rank, float value) {
-  *static_cast<float*>(emulator::in_peer(shared, rank)) = value;
-}
+
+#include "hopper/barriers.h"
+
+struct Mailbox {
+  Barrier barrier;
+
+  void open(u32 bytes) { barrier.initialise(1), barrier.arrive_expecting(bytes); }
+  void await_all() { barrier.wait(0); }
+
+  template <class... Floats>
+  void send(void* shared, int rank, Floats... floats) {
+    const float values[sizeof...(floats) > 1 ? 4 : 1] = {floats...};
+    if (size_t(shared) % sizeof(values)) fail("misaligned letter");
+    memcpy(emulator::in_peer(shared, rank), values, sizeof(values));
+    static_cast<Mailbox*>(emulator::in_peer(this, rank))->barrier.count(0, -int(sizeof(values)));
+  }
+};
