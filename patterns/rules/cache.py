@@ -26,9 +26,30 @@ from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import as_dtype, expanded, joined, require_floats
 
 
+def _is_returned(node: fx.Node) -> bool:
+    return bool(storages([node]) & storages(node.graph.output_node().all_input_nodes))
+
+
+def _is_attended_to(node: fx.Node) -> bool:
+    """Whether attention takes the node as keys or values, or is to have them made from it."""
+    outlives_call = _is_returned(node)
+    pending, seen = [node], {node}
+    for source in pending:
+        for user in source.users:
+            if user.target is ops.attention.opaque:
+                if source in user.args[1:3]:
+                    return True
+            elif (outlives_call or is_view(user)) and user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return False
+
+
 def _is_cache(node: fx.Node) -> bool:
     """A cache outlives the call, and has axes for at least batch or heads, slots and channels."""
-    return base_of(node).op in ("placeholder", "get_attr") and value_of(node).ndim >= 3
+    base = base_of(node)
+    given = base.op in ("placeholder", "get_attr")
+    return value_of(node).ndim >= 3 and (given or (_is_returned(base) and _is_attended_to(base)))
 
 
 cache, values, axis = tensor("cache").where(_is_cache), tensor("values"), argument("axis")
@@ -122,27 +143,15 @@ def recognise_shift(
     ops.cache_roll(cache, axis, _slots(values, cache, axis, 1))
 
 
-def _is_attended_to(node: fx.Node) -> bool:
-    """Whether attention takes the node as keys or values, or is to have them made from it."""
-    outlives_call = bool(storages([node]) & storages(node.graph.output_node().all_input_nodes))
-    pending, seen = [node], {node}
-    for source in pending:
-        for user in source.users:
-            if user.target is ops.attention.opaque:
-                if source in user.args[1:3]:
-                    return True
-            elif (outlives_call or is_view(user)) and user not in seen:
-                seen.add(user)
-                pending.append(user)
-    return False
-
-
 _nothing = tensor("nothing").where(lambda node: same_shape(value_of(node).shape, [0]))
 
 
 @rule(joined([cache | _nothing, values], axis).where(_is_attended_to), site="kv_write")
-def recognise_growth(values: Tensor, axis: int, cache: Tensor | None = None) -> Tensor:
-    require_floats(values)
+def recognise_growth(
+    values: Tensor, axis: int, result: Tensor, cache: Tensor | None = None
+) -> Tensor:
+    require_floats(values, result)
+    values = as_dtype(values, result.dtype)
     return ops.cache_append(values.narrow(axis, 0, 0) if cache is None else cache, axis, values)
 
 

@@ -17,6 +17,7 @@ from fusedk.patterns.spellings import (
     as_vector,
     cast,
     channels,
+    maybe_cast,
     require_floats,
     reshaped,
     square,
@@ -67,11 +68,11 @@ def recognise_addmm(
     return _product_with(addend, x, matrix.t(), result)
 
 
-@rule(reshaped(_linear(x=reshaped(x))))
+@rule(reshaped(_linear(x=maybe_cast(reshaped(x)))))
 def absorb_flattening(layer: Call, x: Tensor, result: Tensor) -> Tensor:
     require(same_shape(x.shape[:-1], result.shape[:-1]), "the rows are regrouped")
     require(x.ndim and same(x.shape[-1], layer["x"].shape[-1]), "the rows are regrouped")
-    return layer(x=x)  # type: ignore[no-any-return]
+    return layer(x=as_dtype(x, result.dtype))  # type: ignore[no-any-return]
 
 
 @rule(_linear() + addend)

@@ -107,6 +107,24 @@ def test_growth_is_known_by_the_attention_that_reads_it(t, row):
     assert (t.fused["kv_write"], t.ops[0]) == (1, "cache_append")
 
 
+def test_a_cache_that_the_first_call_makes(t):
+    def f(q, at, new):
+        cache = new.new_zeros(2, 3, 9, 8).index_copy_(2, at, new)
+        return F.scaled_dot_product_attention(q, cache, cache), cache
+
+    t.run(f, t.randn(2, 3, 2, 8), t.tensor([0, 1]), t.randn(2, 3, 2, 8))
+    assert t.ops == ["cache_write", "attention"]
+
+
+def test_growth_promotes_the_new_values(t):
+    def f(q, cache, new):
+        grown = torch.cat((cache, new.to(BF16)), 2)
+        return F.scaled_dot_product_attention(q, grown, grown)
+
+    t.run(f, *t.randns(3, 2, 3, 4, 8))
+    assert t.ops == ["cache_append", "attention"]
+
+
 def test_other_concatenations_are_no_cache(t):
     t.run(lambda x, y: torch.cat((x, y), 1), *t.randns(2, 2, 3, 4))
     assert t.fused == {}

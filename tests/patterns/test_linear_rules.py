@@ -81,6 +81,13 @@ def test_an_activation_after_the_residual_stays(t):
     assert (t.fused, t.others) == ({"linear": 1}, ["relu"])
 
 
+def test_flattened_rows_under_autocast(t):
+    t.precise = F64
+    with torch.autocast(t.device, BF16):
+        t.run(lambda *xs: flattened(*xs).tanh(), t.randn(2, 3, 8), t.randn(6, 8), t.randn(6))
+    assert (t.ops, set(t.others)) == (["linear"], {"to"})
+
+
 def test_regrouped_rows_keep_their_views(t):
     t.run(lambda x, w: F.linear(x.view(6, 8), w).view(4, 3, 4), t.randn(4, 3, 4), t.randn(8, 8))
     assert t.arguments[0]["x"].shape == (6, 8)
