@@ -29,6 +29,8 @@ from fusedk.patterns.language import Match, Pattern, values_in
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import Recorded, adopt, emit, record
 
+Writes = dict[int, fx.Node]
+
 
 class Miss(Exception):
     """A match may not be rewritten. The message tells the model's author why."""
@@ -63,6 +65,7 @@ def rule(pattern: Pattern, site: str | None = None) -> Callable[[Callable[..., A
 def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
     """Rewrite each node, from first to last, with the first rule that takes it."""
     sizes = Sizes(graph)
+    last_writes = {memory: n for n in graph.nodes if _is_write(n) for memory in writes(n)}
     by_root: dict[Any, list[Rule]] = {}
     for each in rules:
         assert each.pattern.roots, f"{each.build.__name__} does not start from a known op"
@@ -72,16 +75,20 @@ def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
     while pending:
         root = pending.pop()
         for each in () if root._erased else by_root.get(root.target, ()):
-            if (added := _apply(each, root, sizes)) is not None:
+            if (added := _apply(each, root, sizes, last_writes)) is not None:
                 pending += reversed(added)
                 break
 
 
-def _apply(rule: Rule, root: fx.Node, sizes: Sizes) -> list[fx.Node] | None:
+def _is_write(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _apply(rule: Rule, root: fx.Node, sizes: Sizes, last_writes: Writes) -> list[fx.Node] | None:
     reason = None
     for match in rule.pattern.match(root, Match()):
         try:
-            return _rewrite(rule, root, match, sizes)
+            return _rewrite(rule, root, match, sizes, last_writes)
         except (Miss, ArgumentError, Inexpressible) as refusal:
             reason = reason or str(refusal)
         except GuardOnDataDependentSymNode:
@@ -91,13 +98,15 @@ def _apply(rule: Rule, root: fx.Node, sizes: Sizes) -> list[fx.Node] | None:
     return None
 
 
-def _rewrite(rule: Rule, root: fx.Node, match: Match, sizes: Sizes) -> list[fx.Node]:
+def _rewrite(
+    rule: Rule, root: fx.Node, match: Match, sizes: Sizes, last_writes: Writes
+) -> list[fx.Node]:
     matched = sorted(match.nodes)
     old = value_of(root)
     operands: list[fx.Node] = []
     captures = values_in({**match.captures, "result": root}, operands)
     wanted = {name: item for name, item in captures.items() if name in rule.parameters}
-    is_write = isinstance(root.target, OpOverload) and root.target._schema.is_mutable
+    is_write = _is_write(root)
     require(is_tensor(root), "the result is a tensor subclass")
 
     def build() -> Any:
@@ -107,6 +116,8 @@ def _rewrite(rule: Rule, root: fx.Node, match: Match, sizes: Sizes) -> list[fx.N
     _, calls = record(build, old.fake_mode)
     _check_order(matched, root)
     _check_users(match, root, calls)
+    if old.requires_grad:
+        _check_kept(operands, root, last_writes)
     added = emit(calls, (node for node in operands if node is not root), root, sizes)
     if not is_write:
         adopt(added, added[-1], old)
@@ -150,6 +161,13 @@ def _check_users(match: Match, root: fx.Node, calls: list[Recorded]) -> None:
             cheap = node in match.shareable or is_view(node) or node.target is aten.to.dtype
             require(cheap, f"the result of {_name(node)} is also used elsewhere")
             staying.add(node)
+
+
+def _check_kept(operands: list[fx.Node], root: fx.Node, last_writes: Writes) -> None:
+    """An op keeps its operands for the backward pass, where the matched nodes may not have."""
+    for memory in storages(operands) - storages([root]):
+        if (write := last_writes.get(memory)) and write > root:
+            raise Miss(f"{_name(write)} later overwrites an operand that its gradient needs")
 
 
 def _name(node: fx.Node) -> str:

@@ -159,6 +159,17 @@ def test_writes_and_copies_keep_their_meaning(t, row):
     assert t.fused == ({} if row is changed_shape else {"linear": 1})
 
 
+def test_an_operand_that_is_overwritten_before_the_backward_pass(t):
+    def f(x, w):
+        centred = x - x.mean(-1, keepdim=True)
+        y = centred * factor(centred) * w
+        x.zero_()
+        return y
+
+    t.run(f, t.randn(4, 8), t.randn(8, grad=True))
+    assert t.others == ["mul", "zero_"]
+
+
 def test_an_overwritten_clone_still_requires_a_gradient(t):
     def f(x, y):
         copy = x.clone()

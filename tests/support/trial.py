@@ -119,7 +119,7 @@ def _outcome(args, result):
         }
         for y in outputs
     ]
-    leaves = [x for x in inputs if x.requires_grad]
+    leaves = [x for x in inputs if x.requires_grad and x.is_leaf]
     if differentiable := [y for y in outputs if y.requires_grad]:
         # Eighths are exact in every dtype, so all runs receive the same values.
         generator = torch.Generator().manual_seed(0)
