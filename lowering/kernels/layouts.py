@@ -90,6 +90,8 @@ def as_rows(least_rank: int = 1, /, **tensors: Tensor | None) -> tuple[int, dict
 def row_stride(x: Tensor, name: str) -> int:
     """The distance between the rows of `x`, read as a matrix."""
     rank, params = as_rows(x=x)
+    strides = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    supported(strides == sorted(strides, reverse=True), f"the rows of {name} are out of order")
     contiguous = x.stride(-1) == 1 or x.shape[-1] == 1
     supported(rank == 1 and contiguous, f"the rows of {name} are not contiguous and evenly spaced")
     return int(params["x"]["strides"][0])

@@ -53,3 +53,11 @@ def test_a_non_finite_token_leaves_the_others_alone(launches):
     x, weight, _ = operands(2, 16, 512)
     x[1, 300] = torch.nan
     assert check(ops.linear, launches, KERNELS, x, weight)[0].isfinite().all()
+
+
+def test_rows_that_lie_in_another_order_in_memory(launches):
+    x, residual = torch.randn(2, 3, 2, 16).transpose(1, 2)
+    weight = torch.randn(16, 16)
+    torch.testing.assert_close(ops.linear(x, weight), x @ weight.T)
+    got = ops.linear(x.contiguous(), weight, residual=residual)
+    torch.testing.assert_close(got, x @ weight.T + residual)
