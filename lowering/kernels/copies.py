@@ -1,4 +1,4 @@
-"""Plans for portable/copy_rows.cu."""
+"""Plans for copies: portable/copy_rows.cu and transpose_tiles.cu."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 
 _THREADS = 128
+_SIDE = 64
 
 
 def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
@@ -48,10 +49,33 @@ def plan_copy(
     return Launch("portable/copy_rows", constants, params | slot_params(write), blocks, _THREADS)
 
 
+def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
+    """A copy between any two layouts."""
+    axes = [axis for axis, size in enumerate(source.shape) if size > 1]
+    down, across = (next((a for a in axes if x.stride(a) == 1), None) for x in (source, target))
+    if down is None or across is None:
+        return plan_copy(source, target)
+    if down == across:
+        return plan_copy(source.movedim(across, -1), target.movedim(across, -1))
+    source, target = (x.movedim((down, across), (-2, -1)) for x in (source, target))
+    rows, columns = source.shape[-2:]
+    rank, params = as_rows(**{"from": source[..., 0, :], "to": target[..., 0]})
+    constants = {
+        "T": source.dtype,
+        "RANK": rank,
+        "VECTOR": widest_vector([source.mT, target]),
+        "SIDE": _SIDE,
+        "THREADS": 2 * _THREADS,
+    }
+    blocks = params["shape"]["rows"] * ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE)
+    params |= {"rows": rows, "columns": columns}
+    return Launch("portable/transpose_tiles", constants, params, blocks, 2 * _THREADS)
+
+
 def dense(x: Tensor, launches: list[Launch]) -> Tensor:
     """A contiguous tensor, and among `launches` its copying from `x`."""
     copy = x.new_empty(x.shape)
-    launches += [plan_copy(x, copy)] if x.numel() else []
+    launches += [plan_rearrangement(x, copy)] if x.numel() else []
     return copy
 
 

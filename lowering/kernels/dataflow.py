@@ -1,6 +1,7 @@
 """Who makes and who reads each buffer in a list of steps, and which steps may share a launch."""
 
 from collections.abc import Collection, Sequence
+from itertools import groupby
 
 from torch import Tensor
 
@@ -12,7 +13,7 @@ class Dataflow:
     def __init__(self, steps: Sequence[Step], outputs: Collection[Tensor]) -> None:
         self.steps = list(steps)
         self.index = {step: index for index, step in enumerate(steps)}
-        self._groups: list[set[Step]] = []
+        self._leaders: dict[Step, Step] = {}
         self._outputs = set(map(storage_of, outputs))
         self._makers = {storage_of(s.result): s for s in steps if s.result is not None}
         self._uses: dict[int, list[tuple[Step, Tensor]]] = {}
@@ -42,20 +43,19 @@ class Dataflow:
         before: list[Step] = []
         gathered: list[Step] = []
         after: list[Step] = []
-        for step in self.steps[first : last + 1]:
-            if step in group:
-                if any(map(step.conflicts_with, after)):
+        for _, run in groupby(self.steps[first : last + 1], lambda step: self._leaders.get(step, step)):
+            unit = list(run)  # An earlier group moves as a whole.
+            if unit[0] in group:
+                if _conflict(unit, after):
                     return False
-                gathered.append(step)
+                gathered += unit
             else:
-                waits = any(map(step.conflicts_with, (*gathered, *after)))
-                (after if waits else before).append(step)
-        # An earlier group may not be torn apart.
-        if any(
-            not other.isdisjoint(before) and not other.isdisjoint(after) for other in self._groups
-        ):
-            return False
+                (after if _conflict(unit, [*after[::-1], *gathered]) else before).extend(unit)
         self.steps[first : last + 1] = before + gathered + after
         self.index.update((self.steps[i], i) for i in range(first, last + 1))
-        self._groups.append(set(group))
+        self._leaders |= dict.fromkeys(group, gathered[0])
         return True
+
+
+def _conflict(steps: Sequence[Step], others: Sequence[Step]) -> bool:
+    return any(step.conflicts_with(other) for other in others for step in steps)

@@ -15,7 +15,7 @@ from fusedk.lowering.runtime.platform import Device
 _MOST_ROWS = 8
 _TILE = 16
 _RANGES = 4
-LOOKAHEAD_BYTES = 16 * 2**20
+_LOOKAHEAD_BYTES = 12 * 2**20
 _SHARED_BYTES = 48 * 1024
 _MERGE_THREADS = 128
 
@@ -120,7 +120,9 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
 
 def look_ahead(attention: Launch, later: Sequence[Launch]) -> None:
     """Attention waits on latency and leaves memory idle, so let it fetch the next weights to L2."""
-    ranges, left = [], LOOKAHEAD_BYTES
+    if sum(weight.nbytes for launch in later for weight in launch.weights) < 4 * _LOOKAHEAD_BYTES:
+        return  # Small layers wait on latency too, and the extra traffic only adds to it.
+    ranges, left = [], _LOOKAHEAD_BYTES
     for launch in later:
         allowance = left // max(len(launch.weights), 1)
         for weight in filter(Tensor.is_contiguous, launch.weights):

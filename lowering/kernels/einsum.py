@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusedk.lowering.kernels.copies import dense, plan_copy
+from fusedk.lowering.kernels.copies import dense, plan_rearrangement
 from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of
 from fusedk.lowering.kernels.gemm import Product, plan_gemm, suits_warpgroups
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -57,6 +57,9 @@ class Contraction:
         for first, second in order[:-1]:
             b, a = operands.pop(second), operands.pop(first)
             kept = {label for x in (*operands, y) for label in x.strides}
+            # What a later product has as a batch axis belongs outermost.
+            batched = y.strides.keys() & {label for x in operands for label in x.strides}
+            a, b = (b, a) if batched & (b.strides.keys() - a.strides.keys()) else (a, b)
             operands.append(self._room_for(a, b, kept, a.tensor))
             self._multiply(a, b, operands[-1], None)
         a, b = operands
@@ -107,26 +110,32 @@ class Contraction:
         )
 
     def _multiply(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> None:
+        # A label that only one operand sums over is repeated along the other.
+        summed = dict.fromkeys((n for n in a.strides | b.strides if n not in y.strides), 0)
+        a, b = (Operand(x.tensor, summed | x.strides) for x in (a, b))
+        room = self._room_for(a, b, set(y.strides), y.tensor)
+        order = [*room.outermost_first(), *summed]
+        shared = a.strides.keys() & b.strides.keys() & y.strides.keys()
+        # With a batch axis innermost, every load of a matrix would be a gather.
+        a, b = (self._dense(x, order) if shared & set(x.outermost_first()[-1:]) else x for x in (a, b))
+        if not self._add_product(a, b, y, addend):
+            a, b = self._dense(a, order), self._dense(b, order)
+            if not self._add_product(a, b, y, addend):
+                fits = addend is None and self._add_product(a, b, room, None)
+                supported(fits, "the result has too many separate axes")
+                source, target = (x.view([[n] for n in y.strides], self.sizes) for x in (room, y))
+                self.launches.append(plan_rearrangement(source, target))
+
+    def _add_product(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> bool:
         if product := self._product(a, b, y, addend):
             self.products.append(product)
             self.launches += plan_gemm(product, self.device)
-            return
-        room = self._room_for(a, b, set(y.strides), y.tensor)
-        kept = room.outermost_first()
-        summed = [n for n in a.strides | b.strides if n not in kept]
-        a, b = (self._dense(x, [n for n in kept if n in x.strides] + summed) for x in (a, b))
-        supported(addend is None and y.tensor.numel(), "the result has too many separate axes")
-        product = self._product(a, b, room, None)
-        supported(product, "the operands are empty")
-        self._multiply(a, b, room, None)
-        source, target = (x.view([[n] for n in kept] or [[]], self.sizes) for x in (room, y))
-        self.launches.append(plan_copy(source, target))
+        return product is not None
 
-    def _dense(self, x: Operand, labels: list[str]) -> Operand:
+    def _dense(self, x: Operand, order: list[str]) -> Operand:
+        labels = [n for n in order if n in x.strides]
         arranged = x.view([[label] for label in labels], self.sizes)
-        return Operand.of(
-            arranged if arranged.is_contiguous() else dense(arranged, self.launches), labels
-        )
+        return Operand.of(arranged if arranged.is_contiguous() else dense(arranged, self.launches), labels)
 
 
 def plan_einsum(step: Step, device: Device) -> list[Launch]:
@@ -137,8 +146,7 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
 def check_is_faster(step: Step, device: Device) -> None:
     supported(step.result.numel(), "its tensors are empty")
     contraction = Contraction(step, device)
-    direct = all(launch.entry != "copy_rows" for launch in contraction.launches)
     supported(
-        direct and all(suits_warpgroups(product, device) for product in contraction.products),
-        "the vendor's product is faster, but for 16-bit operands that Hopper can read in place",
+        all(suits_warpgroups(product, device) for product in contraction.products),
+        "the vendor's product is faster, but for aligned 16-bit operands on Hopper",
     )

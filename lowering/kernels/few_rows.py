@@ -30,6 +30,7 @@ class Problem:
     pairs: int  # Half the number of weight rows.
     vector: int
     tensor_cores: bool
+    normed: bool
     # A block's pairs must divide this, as a power of two no more than 8 times. 0 if they need not.
     head_pairs: int = 0
 
@@ -43,18 +44,32 @@ class Tiling:
 
 
 def choose_tiling(problem: Problem, device: Device) -> Tiling:
-    stages_in_all = ceil_div(problem.depth, 4 * problem.vector)
-    blocks = ceil_div(problem.pairs, 8)
-    many_tokens = problem.tokens > 8
-    if many_tokens and problem.tensor_cores and blocks >= 4 * device.multiprocessors:
-        return Tiling(warps=4, tiles=1, stages=4, resident_blocks=4)
-    tiles = 1
-    if problem.head_pairs:
-        tiles = max(1, problem.head_pairs // (8 * (8 if device.clusters else 1)))
-    warps = 16 if blocks <= device.multiprocessors and problem.tensor_cores else 8
-    most_stages = 8 // tiles if problem.tensor_cores and not many_tokens else 4
-    batches = ceil_div(stages_in_all, warps * most_stages)
-    return Tiling(warps, tiles, ceil_div(stages_in_all, warps * batches))
+    """Fitted to timings of whole chains of layers, where the next kernel needs room to start."""
+    stages = ceil_div(problem.depth, 4 * problem.vector)
+    best = _preferred_tiling(problem, stages, device)
+    tiles = max(best.tiles, problem.head_pairs // (8 * (8 if device.clusters else 1)))
+    tiles = min(tiles, max(problem.head_pairs // 8, 1)) if problem.head_pairs else tiles
+    warps = max(best.warps, ceil_div(problem.tokens * 8 * tiles, 32))
+    batches = ceil_div(stages, warps * best.stages)
+    return Tiling(warps, tiles, ceil_div(stages, warps * batches), best.resident_blocks)
+
+
+def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
+    """Its stages are the most that a warp should hold."""
+    waves = problem.pairs / 8 / device.multiprocessors  # Of blocks with one tile.
+    if not problem.tensor_cores:
+        return Tiling(8, 1, 4)
+    if problem.tokens > 8:
+        return Tiling(16, 1, 4) if waves <= 1 else Tiling(16, 2, 2) if waves < 4 else Tiling(4, 1, 4, 4)
+    if waves <= 1:
+        return Tiling(16, 1, 8 if problem.tokens <= 4 else 4)
+    if stages <= 32:
+        return Tiling(16, 2, 2, 2 if waves > 2 and problem.tokens <= 4 else 1)
+    if waves <= 2 and not problem.normed:
+        return Tiling(16, 2, 4 if problem.tokens <= 4 else 2)
+    # Two blocks share a multiprocessor. Smaller ones pay where they leave a fuller last wave.
+    smaller = waves > 4 and 2 * math.ceil(waves / 2) < 4 * math.ceil(waves / 4)
+    return Tiling(8, 1, 4, 2) if smaller else Tiling(8, 2, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -98,7 +113,7 @@ def plan_few_rows(
     pairs = ceil_div(sum(len(weight) for weight in weights), 2)
     block_tokens = min(power_of_two_above(tokens), MOST_TOKENS)
     tiling = choose_tiling(
-        Problem(block_tokens, depth, pairs, vector, tensor_cores, head_pairs), device
+        Problem(block_tokens, depth, pairs, vector, tensor_cores, norm is not None, head_pairs), device
     )
     fold = math.gcd(max(8 // block_tokens, 1), tiling.stages)
     if tensor_cores:

@@ -166,7 +166,7 @@ def _plan_hopper(product: Product, tiling: Tiling, device: Device) -> Launch:
     staged = bool(constants["PAIRED"]) and all(map(fits_copy_engine, product.ys))
     staged &= addend is None or (addend.dtype == a.dtype and is_vectorised(addend, 8))
     box = math.gcd(64, tiling.columns // (2 if product.gated else 1))
-    stages, buffers = gemm_tiles.share_memory(tiling, box)
+    stages, buffers = gemm_tiles.share_memory(tiling, box, problem["steps"])
     constants |= _orientations(product) | {
         "ALTERNATING": tiling.alternating,
         "STAGES": stages,

@@ -45,6 +45,7 @@ _TILES = {
 # Costs are in clock cycles of an H100.
 _PRODUCTS_PER_CYCLE = 2048
 _MEMORY_BYTES_PER_CYCLE = 1750
+_BAND_BYTES = 16 * 2**20  # Of `a`, which stay in L2 while `b` streams past.
 _LAUNCH_CYCLES = 4000
 _CLUSTER_CYCLES = 2500
 _L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
@@ -65,9 +66,11 @@ def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
     for tile in _TILES:
         if shape.gated and shape.b_transposed and tile.columns % 128:
             continue  # A transposed box is 64 wide, and may not hold parts of both weights.
-        yield replace(tile, band=16)
+        # At least 16 tiles high, so that the tiles in flight form a square.
+        band = min(max(_BAND_BYTES // (2 * DEPTH * shape.steps * tile.rows), 16), 64)
+        yield replace(tile, band=band)
         if shape.rows > tile.rows and tile.columns >= 128:
-            yield replace(tile, cluster=2)
+            yield replace(tile, cluster=2, band=band // 2)
         spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
         if spare > 1:
             yield _with_splits(tile, shape.steps, spare)
@@ -92,7 +95,8 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     if tiling.splits > 1:
         splits = 8 * shape.batches * tiling.splits * shape.rows * columns
         total += _LAUNCH_CYCLES + splits / _MEMORY_BYTES_PER_CYCLE / 2
-    return total + _CLUSTER_CYCLES * (tiling.cluster > 1)
+    # Sharing loads saves power, and under a long load that is what limits the clock.
+    return 0.98 * total + _CLUSTER_CYCLES if tiling.cluster > 1 else total
 
 
 def choose(shape: Shape, device: Device) -> Tiling:
@@ -105,9 +109,10 @@ def choose_portable(shape: Shape, device: Device) -> Tiling:
     return _with_splits(tile, shape.steps, spare)
 
 
-def share_memory(tiling: Tiling, output_box: int) -> tuple[int, int]:
+def share_memory(tiling: Tiling, output_box: int, steps: int) -> tuple[int, int]:
     """How many stages, and how many output buffers for each warp, fit in shared memory."""
     stage, buffer = 2 * DEPTH * (tiling.rows + tiling.columns), 8 * 16 * output_box * 2
     room = HOPPER_SHARED_BYTES - 256  # Less the barriers.
-    stages = min((room - buffer) // stage, 10)
-    return stages, min((room - stages * stage) // buffer, 4)
+    # With a short sum, the results are most of the traffic.
+    stages = min((room - buffer) // stage, 10 if steps > 4 else max(steps + 1, 3))
+    return stages, min((room - stages * stage) // buffer, 6)

@@ -84,7 +84,7 @@ def _plan_alone(step: Step, device: Device, summaries: Summaries) -> list[Launch
 
 def main_kernel(launches: Sequence[Launch]) -> str:
     """The kernel that does a step's own work, among those that copy, summarise or merge for it."""
-    helpers = ("copy_rows", "summarise_mask", "merge_attention", "sum_splits")
+    helpers = ("copy_rows", "transpose_tiles", "summarise_mask", "merge_attention", "sum_splits")
     return min(launches, key=lambda launch: launch.entry in helpers).kernel
 
 

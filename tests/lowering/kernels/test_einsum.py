@@ -31,6 +31,13 @@ def test_a_sum_over_two_axes_accumulates_in_place(launches):
     assert_accurate(out, exact)
 
 
+@pytest.mark.parametrize("channels", [3, 72])
+def test_a_batch_axis_innermost_is_turned_outwards(launches, channels):
+    equation = "ikc,kjc->ijc"
+    kernels = ["transpose_tiles", "transpose_tiles", "hopper/gemm"]
+    check(ops.einsum, launches, kernels, equation, operands(equation, i=3, j=8, k=72, c=channels))
+
+
 def test_a_bilinear_form_is_two_products(launches):
     equation = "bi,oij,bj->bo"
     tensors = operands(equation, torch.float32, b=9, i=8, j=16, o=4)

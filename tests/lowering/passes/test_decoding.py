@@ -38,6 +38,7 @@ def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, **op
     for ours, eager in zip(cache.layers, eager_cache.layers, strict=True):
         assert_accurate(ours.keys, eager.keys.double(), slack=4)
         assert_accurate(ours.values, eager.values.double(), slack=4)
+    assert sum(launch.entry == "claim_slots" for launch in launches) <= 1
     return [launch.entry for launch in launches if launch.entry != "claim_slots"]
 
 

@@ -41,6 +41,7 @@ inline void store_box(const void* shared, const TensorMap& map, Corner corner) {
 }
 
 inline void prefetch_map(const TensorMap&) {}
+inline void prefetch_line(const void*) {}
 inline void publish_to_copy_engine() {}
 template <int>
 void await_stores() {}

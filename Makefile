@@ -1,0 +1,28 @@
+# Each target sets up what it needs in VENV.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CXX_SOURCES := $(shell find csrc tests -name '*.cu' -o -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/installed
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(VENV)/installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/host/*)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[demo,test,lint]'
+	touch $@
