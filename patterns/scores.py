@@ -54,6 +54,12 @@ def _swallows_scores(number: float, scores: Tensor) -> bool:
     return number == -math.inf or (number < -1e30 and not scores.requires_grad)
 
 
+def _as_stored(number: float, scores: Tensor) -> float:
+    """A number too low for the dtype of the scores becomes -inf, which hides a row whole."""
+    limits = torch.finfo(scores.dtype)
+    return -math.inf if number < limits.min * (1 + limits.eps / 4) else number
+
+
 @dataclass(frozen=True)
 class Heads:
     """The batch and head sizes that stand for the leading axes of the scores."""
@@ -125,7 +131,8 @@ class Scores:
             case {"hide": hide, "fill": fill}:
                 self.restrict(~hide, specialised(fill), result)
             case {"floor": floor}:
-                self.raise_to(specialised(floor), result)
+                self.raise_to(_as_stored(specialised(floor), result), result)
+        self.fill = _as_stored(self.fill, result)
 
     def multiply(self, factor: float) -> None:
         require(self._is_plain() or factor > 0, "masked or capped scores change their sign")
@@ -146,6 +153,7 @@ class Scores:
 
     def restrict(self, keep: Tensor, fill: float, result: Tensor) -> None:
         require(keep.dtype == torch.bool, "the mask is not boolean")
+        require(fill < math.inf, f"the mask fills with {fill}")
         if self.mask is not None and fill != self.fill:
             self._mask_to_bias(result, "two masks fill with different values")
         keep = self.heads.addend(keep, result)

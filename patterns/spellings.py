@@ -90,7 +90,7 @@ def is_last(axes: Any, x: Tensor) -> bool:
 def require_last(axes: Any, x: Tensor, what: str) -> None:
     axes = axes[0] if isinstance(axes, list) and len(axes) == 1 else axes
     named = f"axis {axes}" if isinstance(axes, int) else f"the axes {axes}" if axes else "all axes"
-    require(is_last(axes, x), f"{what} over {named}, not the last")
+    require(x.ndim and is_last(axes, x), f"{what} over {named}, not the last")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fusedk.patterns.spellings import as_dtype, channels_of, expanded
 _OUT_OF_PLACE: dict[Any, Any] = {
     aten.add_.Tensor: aten.add.Tensor,
     aten.div_.Tensor: aten.div.Tensor,
+    aten.exp_.default: aten.exp.default,
     aten.index_put_.default: aten.index_put.default,
     aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
     aten.masked_fill_.Tensor: aten.masked_fill.Tensor,
@@ -49,7 +50,7 @@ def _spell_out_of_place(node: fx.Node, regions: Regions) -> None:
     if not _is_private(target, node) or regions[target] != regions[node]:
         return
     written, in_place = value_of(target), node.target
-    if in_place is aten.rsqrt_.default and written.dtype != torch.float32:
+    if in_place in (aten.exp_.default, aten.rsqrt_.default) and written.dtype != torch.float32:
         return  # Autocast would widen the plain op's result.
     node.target = _OUT_OF_PLACE[in_place]
     node.meta[VALUE] = written

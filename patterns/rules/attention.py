@@ -65,10 +65,14 @@ def _less_row_maximum(x: Pattern) -> Pattern:
     return x.named("shifted") - (call(aten.detach.default, peak) | peak)
 
 
-def _softmax(x: Pattern) -> Pattern:
-    powers = call(aten.exp.default, _less_row_maximum(x)).named("powers")
+def _normalised_powers(x: Pattern) -> Pattern:
     total = call(aten.sum.dim_IntList, tensor("powers"), dtype=None, keep="softmax")
-    return call(aten.softmax.int, _less_row_maximum(x) | x, keep="softmax") | powers / total
+    return call(aten.exp.default, x).named("powers") / total
+
+
+def _softmax(x: Pattern) -> Pattern:
+    shifted = _less_row_maximum(x)
+    return call(aten.softmax.int, shifted | x, keep="softmax") | _normalised_powers(shifted)
 
 
 _keys = _transposed(key) | tensor("transposed_key")
@@ -115,9 +119,10 @@ def recognise_written_out(
 ) -> Tensor:
     stages = [product, *(step["result"] for step in (*steps, *later_steps))]
     require_floats(query, value, softmax.result, *stages)
-    for reduction in filter(None, (softmax, peak)):
-        require_last(reduction["dim"], reduction["self"], "softmax is")
-        require(reduction.arguments.get("keepdim", True), "a reduction drops its axis")
+    for what, reduction in (("softmax", softmax), ("the maximum", peak)):
+        if reduction is not None:
+            require_last(reduction["dim"], reduction["self"], f"{what} is")
+            require(reduction.arguments.get("keepdim", True), f"{what} drops its axis")
     for dropout in (step["dropout"] for step in later_steps if "dropout" in step):
         require(not dropout["train"] or same(dropout["p"], 0), "dropout is active")
     if key is None:
@@ -211,6 +216,11 @@ def refuse_other_weights(later_steps: list[dict[str, Any]]) -> NoReturn:
     raise Miss("the scores are not queries times keys, with only scales, tanh, biases and masks")
 
 
+@rule(_matmul(_normalised_powers(_scores), value), site="attention")
+def refuse_unshifted_softmax() -> NoReturn:
+    raise Miss("its exp can overflow where softmax would not; subtract each row's maximum first")
+
+
 @rule(call(aten._transformer_encoder_layer_fwd.default, keep="layer"), site="attention")
 def refuse_whole_layer() -> NoReturn:
     raise Miss("the layer is one op; call torch.backends.mha.set_fastpath_enabled(False)")
@@ -252,4 +262,10 @@ def recognise_stock(stock: Call, result: Tensor, casts_mask: bool = False) -> Te
     return as_shape(output, result.shape)
 
 
-RECOGNISE = (recognise_written_out, recognise_stock, refuse_other_weights, refuse_whole_layer)
+RECOGNISE = (
+    recognise_written_out,
+    recognise_stock,
+    refuse_other_weights,
+    refuse_unshifted_softmax,
+    refuse_whole_layer,
+)

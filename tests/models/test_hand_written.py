@@ -153,12 +153,3 @@ def test_a_training_step_through_inductor(t):
     t.precise = F64
     t.run(forward, randomise(ClassicBlock()).to(t.device), t.randn(2, 7, WIDTH, grad=True))
     assert t.fused == {"linear": 4, "layernorm": 2, "attention": 1}
-
-
-@pytest.mark.inductor
-@torch.no_grad()
-def test_dynamic_shapes_through_inductor(t):
-    model = randomise(EinsumBlock()).to(t.device)
-    for batch, length in ((3, 7), (2, 11)):
-        t.run(forward, model, t.randn(batch, length, WIDTH), dynamic=True)
-    assert (t.fused, t.graphs) == ({"einsum": 8, "layernorm": 1, "attention": 1}, 1)

@@ -169,6 +169,8 @@ def test_stock_grouped_heads_with_a_mask(t):
     small_floor=(lambda s, x: s.clamp(min=-0.5).softmax(-1), "clamped"),
     bias_on_fill=(lambda s, x: (s.masked_fill(x > 0, -2.0) + x).softmax(-1), "finite fill"),
     other_function=(lambda s, x: s.relu().softmax(-1), "not queries times keys"),
+    unshifted=(lambda s, x: (e := s.exp()) / e.sum(-1, True), "subtract each row's maximum"),
+    other_maximum=(lambda s, x: (s - s.amax(0, True)).softmax(-1), "the maximum is over axis 0"),
     weights_scaled=(lambda s, x: s.softmax(-1) * x, "the softmax's result is changed"),
     weights_masked=(lambda s, x: s.softmax(-1).masked_fill(x > 0, 0), "result is changed"),
     larger_bias=(lambda s, x: (s + x.expand(3, 1, 1, 6, 6)).softmax(-1), "enlarges"),
@@ -188,6 +190,32 @@ def test_float16_queries_are_scaled_before_the_product(t):
     """The unscaled scores would overflow."""
     q = t.randn(1, 2, 4, 64, dtype=F16).sign() * 40
     t.run(lambda q, v: ((q * 0.01) @ q.mT).softmax(-1) @ v, q, t.randn(1, 2, 4, 8, dtype=F16))
+    assert t.fused == ONE
+
+
+@each(
+    in_a_tensor=lambda s, keep: torch.where(keep, s, torch.tensor(LOWEST)),
+    after_scaling=lambda s, keep: s.masked_fill(~keep, -3e38) * 2,
+    after_a_cast=lambda s, keep: s.float().masked_fill(~keep, LOWEST).to(s.dtype),
+)
+def test_a_fill_that_overflows_hides_a_row_whole(t, row):
+    def f(q, k, v, keep):
+        return row(scores(q, k), keep).softmax(-1) @ v
+
+    keep = t.keep_mask(6, 6)
+    keep[2] = False
+    result = t.run(f, *t.randns(3, 1, 2, 6, 8, dtype=BF16), keep)
+    assert (t.fused, bool(result[:, :, 2].isnan().all())) == (ONE, True)
+
+
+def test_softmax_in_place(t):
+    def f(q, k, v):
+        s = q @ k.mT
+        s -= s.amax(-1, keepdim=True)
+        s.exp_()
+        return s.div_(s.sum(-1, keepdim=True)) @ v
+
+    t.run(f, *t.randns(3, 2, 3, 6, 8))
     assert t.fused == ONE
 
 

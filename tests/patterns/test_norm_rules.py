@@ -109,6 +109,7 @@ def test_near_misses_say_why(t, row):
 
 @each(
     other_divisor=lambda x: x * (total(x * x) / 7 + EPS).rsqrt(),
+    no_axes=lambda x: x[0, 0].sum(-1) / 2,
     axis_put_elsewhere=lambda x: x * (x.pow(2).mean(-1)[None] + EPS).rsqrt(),
 )
 def test_other_averages_are_not_fused(t, row):
