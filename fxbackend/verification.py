@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import is_fake
 
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import graphs_in, is_tensor, named_arguments, storages, value_of
@@ -108,9 +109,12 @@ class Verifier:
         writes = OPS[node.target].writes
 
         def record(value: Tensor) -> None:
-            self._expected[origin].append(value.detach().clone())
+            if not is_fake(value):  # Autograd traces the branches of a `cond` again.
+                self._expected[origin].append(value.detach().clone())
 
         def compare(value: Tensor) -> None:
+            if is_fake(value) or not self._expected[origin]:
+                return
             eager = self._expected[origin].popleft()
             if value.shape == eager.shape:
                 error = _error(value, eager)

@@ -77,8 +77,9 @@ def _cost(func: Any, args: Any, kwargs: Any, result: Any) -> Cost:
 
 def _product_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """Torch's count, and that of the products for which it has no formula."""
-    if op is aten._scaled_dot_product_flash_attention_for_cpu:
-        op = aten._scaled_dot_product_flash_attention
+    if op.__name__.startswith("_scaled_dot_product") and "backward" not in op.__name__:
+        query, key, value = args[:3]  # Torch 2.11's formula refuses grouped heads.
+        return 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
     if op in flop_registry:
         return flop_registry[op](*args, **kwargs, out_val=result)
     if "grouped_mm" in op.__name__:

@@ -21,6 +21,11 @@ def data_of(fn, *args, **settings):
         return fusedk.explain_with(**settings)(fn, *args).to_dict()
 
 
+def uncompiled(fn):
+    hidden = torch.compiler.disable(fn)
+    return lambda *args: hidden(*args)  # torch.compile would unwrap `hidden` itself.
+
+
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     return first + next(index for index, line in enumerate(lines) if text in line)
@@ -83,11 +88,10 @@ def test_a_lookup_costs_what_it_copies_not_the_whole_table():
 @pytest.mark.parametrize("compiled", [True, False])
 def test_ops_that_are_no_pattern_are_costed(compiled):
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4))
-    data = data_of(
-        model if compiled else torch.compiler.disable(model.forward), torch.ones(1, 2, 5, 5)
-    )
+    data = data_of(model if compiled else uncompiled(model.forward), torch.ones(1, 2, 5, 5))
     outputs = 4 * 3 * 3
     assert data["flops"]["total"] == outputs * 2 * (2 * 3 * 3) + outputs
+    assert data["flops"]["uncompiled"] == (0 if compiled else data["flops"]["total"])
 
 
 def test_work_outside_graphs_counts_against_coverage():
@@ -98,6 +102,12 @@ def test_work_outside_graphs_counts_against_coverage():
     data = data_of(lambda x, w: hidden(F.linear(x, w), w), *torch.randn(2, 8, 8))
     assert data["flops"] == {"total": 2048, "fused": 1024, "native": 0, "uncompiled": 1024}
     assert data["leftovers"][0]["op"] == "mm (uncompiled)"
+
+
+def test_attention_with_grouped_heads_is_costed_outside_graphs():
+    attend = uncompiled(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True))
+    data = data_of(attend, torch.randn(1, 4, 3, 8), *torch.randn(2, 1, 2, 5, 8))
+    assert data["flops"]["uncompiled"] == 2 * (2 * 4 * 3 * 5 * 8)
 
 
 class Branching(Block):

@@ -67,6 +67,14 @@ def test_sites_inside_a_checkpoint_are_compared():
     assert (found["compared"], found["first_difference"]) == (4, None)
 
 
+def test_sites_in_a_branch_not_taken_count_as_skipped():
+    def branching(x, w):
+        return torch.cond(x.sum() > 0, F.linear, lambda x, w: F.linear(-x, w), (x, w))
+
+    found = verify(branching, torch.ones(2, 4), torch.randn(4, 4, requires_grad=True))
+    assert (found["compared"], found["skipped"], found["first_difference"]) == (1, 1, None)
+
+
 @torch.no_grad()
 def test_kernels_run_alone_and_joined(launches, monkeypatch):
     model, x = nn.Sequential(nn.RMSNorm(64), nn.Linear(64, 64)), torch.randn(1, 64)
