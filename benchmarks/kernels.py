@@ -42,7 +42,9 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def compiled(function: Callable[..., Any], *args: Any, backend: str = "inductor") -> Callable[[], Any]:
+def compiled(
+    function: Callable[..., Any], *args: Any, backend: str = "inductor"
+) -> Callable[[], Any]:
     return partial(torch.compile(function, backend=backend, dynamic=False), *args)
 
 
@@ -90,14 +92,20 @@ def attention() -> Iterator[Case]:
 
 def masks() -> Iterator[Case]:
     """FlexAttention's block mask is made beforehand. fusedk's summary is in its time."""
-    variants = {"window": (1024, None, False), "cap": (2**20, 50.0, False), "sinks": (2**20, None, True)}
+    variants = {
+        "window": (1024, None, False),
+        "cap": (2**20, 50.0, False),
+        "sinks": (2**20, None, True),
+    }
     for shape in ATTENTION:
         inputs = [random(*shape) for _ in range(3)]
         for name, variant in variants.items():
             yield _masked_case(f"{shape}, {name}", inputs, *variant)
 
 
-def _masked_case(name: str, inputs: list[Tensor], window: int, cap: float | None, sunk: bool) -> Case:
+def _masked_case(
+    name: str, inputs: list[Tensor], window: int, cap: float | None, sunk: bool
+) -> Case:
     batch, heads, length, width = inputs[0].shape
     sinks = random(heads) if sunk else None
 
@@ -117,7 +125,9 @@ def _masked_case(name: str, inputs: list[Tensor], window: int, cap: float | None
     mask = visible(0, 0, positions[:, None], positions)
     runs = {
         "fusedk": partial(ops.attention, *inputs, mask, sinks=sinks, soft_cap=cap),
-        "FlexAttention": compiled(flex, *inputs, create_block_mask(visible, None, None, length, length)),
+        "FlexAttention": compiled(
+            flex, *inputs, create_block_mask(visible, None, None, length, length)
+        ),
     }
     return Case(name, 4 * batch * heads * int(mask.sum()) * width, runs)
 

@@ -18,6 +18,7 @@ using Index = long long;
 
 FK_FUNCTION int thread_index() { return threadIdx.x; }
 FK_FUNCTION u32 block_index() { return blockIdx.x; }
+FK_FUNCTION u32 block_count() { return gridDim.x; }
 FK_FUNCTION u32 block_group() { return blockIdx.y; }
 
 FK_FUNCTION void barrier() { __syncthreads(); }

@@ -24,11 +24,6 @@ struct Params {
   Output output;
   Partial* partials;  // [batch, head, query, channel, cluster], or null with one cluster.
   Index key_heads, queries, keys, splits;
-  // Weights of later kernels, which memory has time to fetch now. Each warp asks for a share.
-  struct {
-    const char* data;
-    Index bytes, share;
-  } upcoming[4];
 };
 
 struct Shared {
@@ -158,14 +153,6 @@ struct Running {
   }
 };
 
-FK_FUNCTION void prefetch_upcoming(const Params& p, int warp, int lane) {
-  FK_UNROLL
-  for (const auto& range : p.upcoming) {
-    const Index first = (Index(block_index()) * WARPS + warp) * range.share;
-    if (lane == 0 && first < range.bytes) prefetch(range.data + first, smaller(range.share, range.bytes - first));
-  }
-}
-
 FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
   FK_SHARED(Shared, shared);
   const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
@@ -203,8 +190,6 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
     if (first_key(turn += 32) >= p.keys) break;
     needed = ballot(work.needs_tile(first_key(turn + lane), skip_level));
   }
-
-  prefetch_upcoming(p, warp, lane);
 
   // Merge the warps, and send each element to the block of the cluster that finishes it.
   running.publish(shared, warp, lane);

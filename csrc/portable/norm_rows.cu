@@ -68,7 +68,7 @@ FK_FUNCTION void normalise(Pack<Result, VECTOR> (&y)[ITEMS], const Pack<In, VECT
 FK_KERNEL(norm_rows, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const int width = p.width;
-  const Index row = Index(block_index()) * (THREADS / TEAM) + thread_index() / TEAM;
+  const Index row = Index(block_from_end()) * (THREADS / TEAM) + thread_index() / TEAM;
   // Spare teams repeat the last row, since every lane takes part in the shuffles.
   const Place place = p.shape.locate(smaller(row, p.shape.rows - 1));
   const auto store_row = [&](const auto& to, const auto& vectors) {

@@ -73,7 +73,7 @@ FK_FUNCTION void normalise(Pairs<ADJACENT_IN>& x, const HeadAffine& affine, int 
 }
 
 FK_FUNCTION void rotate(const Segment& s) {
-  const Index item = (block_index() - s.first_block) * THREADS + thread_index();
+  const Index item = (block_from_end() - s.first_block) * THREADS + thread_index();
   // Spare threads repeat the last row, since every lane takes part in the norm's shuffles.
   const Place place = s.shape.locate(smaller(item / TEAM, s.shape.rows - 1));
   const int pair = item % TEAM * VECTOR, entry = smaller(pair, PAIRS - VECTOR);
@@ -111,6 +111,6 @@ FK_FUNCTION void rotate(const Segment& s) {
 FK_KERNEL(rotary, THREADS, 1) {
   FK_UNROLL  // A constant index keeps the segment's fields out of registers.
   for (int i = SEGMENTS - 1; i >= 0; --i) {
-    if (i == 0 || block_index() >= p.segments[i].first_block) return rotate(p.segments[i]);
+    if (i == 0 || block_from_end() >= p.segments[i].first_block) return rotate(p.segments[i]);
   }
 }

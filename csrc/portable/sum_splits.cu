@@ -16,24 +16,24 @@ FK_KERNEL(sum_splits, THREADS, 1) {
   release_successor();
   wait_for_predecessors();
 
-  constexpr int AT_ONCE = 8;  // Loads in flight.
+  // Spare lanes read the last row or pair again: behind a branch, each load would be waited for.
+  constexpr int PAIRS = TILE_COLUMNS / 4, AT_ONCE = 8;
+  const int splits = p.problem.splits, columns = p.problem.parts[tile.part].columns;
+  const int column = smaller(tile.column + lane % 4 * 2, (columns - 1) / 2 * 2);
   const Biases biases(p.problem, tile, lane);
   Sums sums = {};
-  for (int first = 0; first < p.problem.splits; first += AT_ONCE) {
-    Pack<float, 2> pairs[AT_ONCE][TILE_COLUMNS / 4] = {};
+  for (int first = 0; first < splits; first += AT_ONCE) {
+    Pack<float, 2> pairs[AT_ONCE][PAIRS];
     FK_UNROLL
-    for (int i = 0; i < AT_ONCE; ++i) {
-      FK_UNROLL
-      for (int n = 0; n < TILE_COLUMNS / 4; ++n) {
-        const int row = first_row + lane / 4 + n % 2 * 8, column = tile.column + lane % 4 * 2;
-        if (first + i >= p.problem.splits || row >= p.problem.rows || column >= p.problem.parts[tile.part].columns) continue;
-        pairs[i][n] = p.splits[tile.weight(n / 2 * 8)].at(tile, first + i, row).load<2>(column);
-      }
+    for (int i = 0; i < AT_ONCE * PAIRS; ++i) {
+      const int split = smaller(first + i / PAIRS, splits - 1), n = i % PAIRS;
+      const int row = smaller<int>(first_row + lane / 4 + n % 2 * 8, p.problem.rows - 1);
+      pairs[i / PAIRS][n] = p.splits[tile.weight(n / 2 * 8)].at(tile, split, row).load<2>(column);
     }
     FK_UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
       FK_UNROLL
-      for (int n = 0; n < TILE_COLUMNS / 2; ++n) sums[n] += pairs[i][n / 2][n % 2];
+      for (int n = 0; n < 2 * PAIRS; ++n) sums[n] += first + i < splits ? pairs[i][n / 2][n % 2] : 0.0f;
     }
   }
   store_directly(p.problem, tile, first_row, lane, sums, biases);

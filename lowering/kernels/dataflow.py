@@ -43,7 +43,9 @@ class Dataflow:
         before: list[Step] = []
         gathered: list[Step] = []
         after: list[Step] = []
-        for _, run in groupby(self.steps[first : last + 1], lambda step: self._leaders.get(step, step)):
+        for _, run in groupby(
+            self.steps[first : last + 1], lambda step: self._leaders.get(step, step)
+        ):
             unit = list(run)  # An earlier group moves as a whole.
             if unit[0] in group:
                 if _conflict(unit, after):

@@ -1,10 +1,8 @@
 """Plans for portable/decode_attention.cu."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from fusedk.lowering.kernels import scores
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
@@ -14,8 +12,6 @@ from fusedk.lowering.runtime.platform import Device
 
 _MOST_ROWS = 8
 _TILE = 16
-_RANGES = 4
-_LOOKAHEAD_BYTES = 12 * 2**20
 _SHARED_BYTES = 48 * 1024
 _MERGE_THREADS = 128
 
@@ -89,7 +85,6 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
         "queries": queries,
         "keys": keys,
         "splits": split.cluster * split.clusters,
-        "upcoming": [{"data": None, "bytes": 0, "share": 0}] * _RANGES,
     }
     launch = Launch(
         "portable/decode_attention",
@@ -116,18 +111,3 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
         threads=_MERGE_THREADS,
     )
     return [launch, merge]
-
-
-def look_ahead(attention: Launch, later: Sequence[Launch]) -> None:
-    """Attention waits on latency and leaves memory idle, so let it fetch the next weights to L2."""
-    if sum(weight.nbytes for launch in later for weight in launch.weights) < 4 * _LOOKAHEAD_BYTES:
-        return  # Small layers wait on latency too, and the extra traffic only adds to it.
-    ranges, left = [], _LOOKAHEAD_BYTES
-    for launch in later:
-        allowance = left // max(len(launch.weights), 1)
-        for weight in filter(Tensor.is_contiguous, launch.weights):
-            size = min(allowance, weight.nbytes) // VECTOR_BYTES * VECTOR_BYTES
-            share = 128 * ceil_div(size, 128 * attention.blocks * attention.threads // 32)
-            ranges.append({"data": weight, "bytes": size, "share": share})
-            left -= size
-    attention.params["upcoming"] = [*ranges, *attention.params["upcoming"]][:_RANGES]

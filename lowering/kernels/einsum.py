@@ -117,7 +117,9 @@ class Contraction:
         order = [*room.outermost_first(), *summed]
         shared = a.strides.keys() & b.strides.keys() & y.strides.keys()
         # With a batch axis innermost, every load of a matrix would be a gather.
-        a, b = (self._dense(x, order) if shared & set(x.outermost_first()[-1:]) else x for x in (a, b))
+        a, b = (
+            self._dense(x, order) if shared & set(x.outermost_first()[-1:]) else x for x in (a, b)
+        )
         if not self._add_product(a, b, y, addend):
             a, b = self._dense(a, order), self._dense(b, order)
             if not self._add_product(a, b, y, addend):
@@ -135,7 +137,9 @@ class Contraction:
     def _dense(self, x: Operand, order: list[str]) -> Operand:
         labels = [n for n in order if n in x.strides]
         arranged = x.view([[label] for label in labels], self.sizes)
-        return Operand.of(arranged if arranged.is_contiguous() else dense(arranged, self.launches), labels)
+        return Operand.of(
+            arranged if arranged.is_contiguous() else dense(arranged, self.launches), labels
+        )
 
 
 def plan_einsum(step: Step, device: Device) -> list[Launch]:
@@ -146,6 +150,8 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
 def check_is_faster(step: Step, device: Device) -> None:
     supported(step.result.numel(), "its tensors are empty")
     contraction = Contraction(step, device)
+    rows = (x.shape[3] for product in contraction.products for x in (product.a, *product.bs))
+    supported(min(rows) > 1, "Inductor is faster for a product with a vector")
     supported(
         all(suits_warpgroups(product, device) for product in contraction.products),
         "the vendor's product is faster, but for aligned 16-bit operands on Hopper",

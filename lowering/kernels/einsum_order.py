@@ -36,27 +36,39 @@ def labels_of(
 
 
 def contraction_order(terms: list[set[str]], output: set[str], sizes: Mapping[str, int]) -> Order:
-    """Pairs of places in the list of operands. A pair leaves the list, and its product joins it."""
+    """Pairs of places in the list of operands. A pair leaves the list, and its product joins it.
+
+    Left to right is the order that the author chose, so it stays unless another is clearly cheaper.
+    """
 
     def elements(labels: set[str]) -> int:
         return math.prod(sizes[label] for label in labels)
 
+    def contract(terms: list[set[str]], pair: tuple[int, int]) -> tuple[int, list[set[str]]]:
+        a, b = (terms[i] for i in pair)
+        rest = [term for i, term in enumerate(terms) if i not in pair]
+        product = (a | b) & output.union(*rest)
+        moved = sum(map(elements, (a, b, product)))
+        return elements(a | b) + _PRODUCTS_PER_ELEMENT * moved, [*rest, product]
+
     def search(terms: list[set[str]]) -> tuple[int, Order]:
-        options = []
-        for pair in combinations(range(len(terms)), 2):
-            a, b = (terms[i] for i in pair)
-            rest = [term for i, term in enumerate(terms) if i not in pair]
-            product = (a | b) & output.union(*rest)
-            moved = sum(map(elements, (a, b, product)))
-            options.append(
-                (elements(a | b) + _PRODUCTS_PER_ELEMENT * moved, pair, [*rest, product])
-            )
+        pairs = list(combinations(range(len(terms)), 2))
         if len(terms) > _MOST_SEARCHED:
-            options = [min(options, key=lambda option: option[0])]
+            pairs = [min(pairs, key=lambda pair: contract(terms, pair)[0])]
         orders = []
-        for cost, pair, left in options:
+        for pair in pairs:
+            cost, left = contract(terms, pair)
             later_cost, later = search(left)
             orders.append((cost + later_cost, [pair, *later]))
         return min(orders, default=(0, []))
 
-    return search(terms)[1]
+    least, cheapest = search(terms)
+    as_written, total = left_to_right(len(terms)), 0
+    for pair in as_written:
+        cost, terms = contract(terms, pair)
+        total += cost
+    return cheapest if least < 0.8 * total else as_written
+
+
+def left_to_right(operands: int) -> Order:
+    return [(0, 1), *((0, last) for last in range(operands - 2, 0, -1))]

@@ -60,7 +60,13 @@ def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
     if not problem.tensor_cores:
         return Tiling(8, 1, 4)
     if problem.tokens > 8:
-        return Tiling(16, 1, 4) if waves <= 1 else Tiling(16, 2, 2) if waves < 4 else Tiling(4, 1, 4, 4)
+        return (
+            Tiling(16, 1, 4)
+            if waves <= 1
+            else Tiling(16, 2, 2)
+            if waves < 4
+            else Tiling(4, 1, 4, 4)
+        )
     if waves <= 1:
         return Tiling(16, 1, 8 if problem.tokens <= 4 else 4)
     if stages <= 32:
@@ -113,7 +119,8 @@ def plan_few_rows(
     pairs = ceil_div(sum(len(weight) for weight in weights), 2)
     block_tokens = min(power_of_two_above(tokens), MOST_TOKENS)
     tiling = choose_tiling(
-        Problem(block_tokens, depth, pairs, vector, tensor_cores, norm is not None, head_pairs), device
+        Problem(block_tokens, depth, pairs, vector, tensor_cores, norm is not None, head_pairs),
+        device,
     )
     fold = math.gcd(max(8 // block_tokens, 1), tiling.stages)
     if tensor_cores:
@@ -150,7 +157,6 @@ def plan_few_rows(
         block_groups=ceil_div(tokens, block_tokens),
         cluster=epilogue.cluster,
         early=[*weights, *epilogue.early],
-        weights=weights,
     )
 
 

@@ -120,7 +120,9 @@ def _rows(step: Step, flow: Dataflow, device: Device) -> Attempts:
     add = flow.sole_reader(step.result) if first else step
     if add is None or add.op is not ops.add:
         return
-    if first and not any(x is first.result and x.dtype == first["x"].dtype for x in add.operands.values()):
+    if first and not any(
+        x is first.result and x.dtype == first["x"].dtype for x in add.operands.values()
+    ):
         return
     readers = [
         s for s, x in flow.readers(add.result) if s.op in _NORMS and x is s["x"] is add.result

@@ -28,7 +28,7 @@ class Tiling:
     alternating: bool = False
     cluster: int = 1
     splits: int = 1
-    band: int = 8
+    band: int = 8  # In clusters. With 16 tiles, those in flight cover about a square.
 
 
 # Each with the share of the tensor cores' rate that its main loop reaches.
@@ -45,7 +45,6 @@ _TILES = {
 # Costs are in clock cycles of an H100.
 _PRODUCTS_PER_CYCLE = 2048
 _MEMORY_BYTES_PER_CYCLE = 1750
-_BAND_BYTES = 16 * 2**20  # Of `a`, which stay in L2 while `b` streams past.
 _LAUNCH_CYCLES = 4000
 _CLUSTER_CYCLES = 2500
 _L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
@@ -66,11 +65,9 @@ def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
     for tile in _TILES:
         if shape.gated and shape.b_transposed and tile.columns % 128:
             continue  # A transposed box is 64 wide, and may not hold parts of both weights.
-        # At least 16 tiles high, so that the tiles in flight form a square.
-        band = min(max(_BAND_BYTES // (2 * DEPTH * shape.steps * tile.rows), 16), 64)
-        yield replace(tile, band=band)
+        yield replace(tile, band=16)
         if shape.rows > tile.rows and tile.columns >= 128:
-            yield replace(tile, cluster=2, band=band // 2)
+            yield replace(tile, cluster=2)
         spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
         if spare > 1:
             yield _with_splits(tile, shape.steps, spare)

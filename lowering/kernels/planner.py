@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels import attention, cache, decode_attention, einsum, linear, norm, rotary
+from fusedk.lowering.kernels import attention, cache, einsum, linear, norm, rotary
 from fusedk.lowering.kernels.dataflow import Dataflow
 from fusedk.lowering.kernels.flash_attention import Summaries
 from fusedk.lowering.kernels.fusions import Fusion, fusions_of
@@ -97,5 +97,3 @@ def _chain(launches: list[Launch]) -> None:
         if not launch.chained:
             in_flight.clear()
         in_flight.update(storage for step in launch.steps for storage in step.writes)
-        if launch.entry == "decode_attention":
-            decode_attention.look_ahead(launch, launches[index + 1 : index + 4])

@@ -92,7 +92,6 @@ class Launch:
     shared_bytes: int = 0  # For a kernel that needs more than it may declare.
     # What the kernel reads before it waits for earlier kernels.
     early: Sequence[Tensor | None] = ()
-    weights: Sequence[Tensor] = ()  # What it streams from memory, from the first row to the last.
     steps: Sequence[Step] = field(default=())
     chained: bool = False
 

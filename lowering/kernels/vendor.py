@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of
+from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of, left_to_right
 from fusedk.lowering.ops.shapes import example_size, same
 from fusedk.lowering.ops.softmax_attention import visible_keys
 
@@ -56,12 +56,11 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     """Left to itself, torch contracts from left to right unless opt_einsum is installed."""
-    if len(operands) == 2:
-        return torch.einsum(equation, operands)
     shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
     terms, output, sizes = labels_of(equation, shapes)
-    path = [
-        i for pair in contraction_order(list(map(set, terms)), set(output), sizes) for i in pair
-    ]
+    order = contraction_order(list(map(set, terms)), set(output), sizes)
+    if order == left_to_right(len(operands)):
+        return torch.einsum(equation, operands)
+    path = [place for pair in order for place in pair]
     result: Tensor = torch.ops.aten.einsum(equation, operands, path=path)
     return result

@@ -24,7 +24,9 @@ def test_the_backend_needs_no_import():
     assert done.stdout.split() == ["8.0", "True"], done.stderr
 
 
-@pytest.mark.parametrize("settings", [{"mode": "reduce-overhead"}, {"options": {"mode": "max-autotune"}}])
+@pytest.mark.parametrize(
+    "settings", [{"mode": "reduce-overhead"}, {"options": {"mode": "max-autotune"}}]
+)
 def test_modes(device, settings):
     x, weight = torch.randn(3, 16, device=device), torch.randn(8, 16, device=device)
     compiled = torch.compile(block, backend="fusedk", **settings)

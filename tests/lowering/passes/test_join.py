@@ -14,7 +14,9 @@ def norm(x):
 
 
 def agrees(function, *inputs, remainder="aten", **settings):
-    compiled = torch.compile(function, backend="fusedk", options={"remainder": remainder}, **settings)
+    compiled = torch.compile(
+        function, backend="fusedk", options={"remainder": remainder}, **settings
+    )
     ours, eager = (tree_map(torch.clone, inputs) for _ in range(2))
     results = (compiled(*ours), ours), (function(*eager), eager)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

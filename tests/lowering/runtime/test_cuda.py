@@ -26,7 +26,11 @@ def test_kernels_compile_for_ampere(op, shapes):
     launches = plan([step], [step.result], describe((8, 0), 108), "own")
     assert launches
     for launch in launches:
-        assert (launch.kernel.partition("/")[0], launch.cluster, launch.chained) == ("portable", 1, False)
+        assert (launch.kernel.partition("/")[0], launch.cluster, launch.chained) == (
+            "portable",
+            1,
+            False,
+        )
         assert compile_kernel(launch.source, "sm_80").startswith(b"\x7fELF")
 
 

@@ -54,7 +54,7 @@ struct Thread {
 struct Cluster {
   void (*kernel)(const void*);
   const void* params;
-  unsigned first_block, group, block_threads;
+  unsigned first_block, all_blocks, group, block_threads;
   std::vector<Block> blocks;
   std::vector<Thread> threads;
   Barrier barrier;
@@ -117,6 +117,7 @@ void run_cluster(char* stacks, unsigned shared_bytes, bool backwards) {
 
 int thread_index() { return current->index; }
 unsigned block_index() { return cluster->first_block + current->rank; }
+unsigned block_count() { return cluster->all_blocks; }
 unsigned block_group() { return cluster->group; }
 void* shared_memory() { return block().shared; }
 
@@ -182,7 +183,7 @@ int cuLaunchKernelEx(const cuda::LaunchConfig* config, void (*kernel)(const void
   const std::unique_ptr<char[]> stacks(new char[size * threads * STACK_BYTES]);
   for (unsigned group = 0; group < config->grid[1]; ++group) {
     for (unsigned first = 0; first < config->grid[0] && !failure; first += size) {
-      Cluster running{kernel, params[0], first, group, threads};
+      Cluster running{kernel, params[0], first, config->grid[0], group, threads};
       running.blocks.resize(size);
       running.threads.resize(size * threads);
       cluster = &running;

@@ -27,6 +27,7 @@ using Index = long long;
 
 inline int thread_index() { return emulator::thread_index(); }
 inline u32 block_index() { return emulator::block_index(); }
+inline u32 block_count() { return emulator::block_count(); }
 inline u32 block_group() { return emulator::block_group(); }
 
 inline float bits_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }

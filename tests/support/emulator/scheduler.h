@@ -18,6 +18,7 @@ struct alignas(64) TensorMap {
 
 int thread_index();
 unsigned block_index();
+unsigned block_count();
 unsigned block_group();
 void* shared_memory();
 void* in_peer(void* shared, int rank);
