@@ -19,7 +19,7 @@ def hand_over(
     # after it, such as online softmax, are sound, and only the inner compiler runs them.
     patches = {**list_mode_options(options.mode), "pattern_matcher": False}
     inner = config.patch(pattern_matcher=config.pattern_matcher)(compile_fx_inner)
-    with torch.compiler.config.patch(cache_key_tag=cache_tag(options)):
+    with torch.compiler.config.patch(cache_key_tag=cache_tag(options)):  # type: ignore[attr-defined]
         compiled: Any = compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 

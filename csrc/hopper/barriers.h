@@ -42,7 +42,8 @@ struct Barrier {
 
   FK_FUNCTION void initialise(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(arrivals) : "memory");
+                 "r"(arrivals)
+                 : "memory");
   }
 
   FK_FUNCTION void arrive() {
@@ -53,12 +54,15 @@ struct Barrier {
     asm volatile(
         "{.reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1;"
         "mbarrier.arrive.shared::cluster.b64 _, [peer];}" ::"r"(shared_address(this)),
-        "r"(rank) : "memory");
+        "r"(rank)
+        : "memory");
   }
 
   FK_FUNCTION void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes) : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Waits for the end of the current phase if it has this parity.
@@ -66,7 +70,8 @@ struct Barrier {
     asm volatile(
         "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
         "@!done bra again;}" ::"r"(shared_address(this)),
-        "r"(parity) : "memory");
+        "r"(parity)
+        : "memory");
   }
 };
 

@@ -4,7 +4,9 @@
 
 // A peer's shared memory exists only once the peer has started. So every thread announces itself,
 // and awaits its peers before it sends anything.
-FK_FUNCTION void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+FK_FUNCTION void cluster_announce() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 FK_FUNCTION void cluster_await_peers() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 FK_FUNCTION u32 peer_address(const void* shared, int rank) {
@@ -27,14 +29,19 @@ struct Mailbox {
 
   // Stores to the place in block `rank` that `shared` is in this block.
   FK_FUNCTION void send(void* shared, int rank, float value) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(peer_address(shared, rank)),
-                 "r"(peer_address(this, rank)), "f"(value) : "memory");
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];" ::"r"(
+                     peer_address(shared, rank)),
+                 "r"(peer_address(this, rank)), "f"(value)
+                 : "memory");
   }
 
   // The same, for sixteen bytes of which the last four are spare.
   FK_FUNCTION void send(void* shared, int rank, float a, float b, float c) {
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %4}, [%1];" ::"r"(peer_address(shared, rank)),
-                 "r"(peer_address(this, rank)), "f"(a), "f"(b), "f"(c) : "memory");
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %4}, "
+        "[%1];" ::"r"(peer_address(shared, rank)),
+        "r"(peer_address(this, rank)), "f"(a), "f"(b), "f"(c)
+        : "memory");
   }
 
   FK_FUNCTION void await_all() { barrier.wait(0); }

@@ -14,7 +14,7 @@ struct Corner {
   int at[5];
 };
 
-#define FK_BOX(map, corner)                                                           \
+#define FK_BOX(map, corner)                                                              \
   "l"(&map), "r"(corner.at[0]), "r"(corner.at[1]), "r"(corner.at[2]), "r"(corner.at[3]), \
       "r"(corner.at[4])
 
@@ -22,7 +22,9 @@ FK_FUNCTION void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-FK_FUNCTION void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+FK_FUNCTION void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // With several BLOCKS, the box goes to the same place, and counts at the same barrier, in each.
 template <int BLOCKS = 1>
@@ -31,7 +33,8 @@ FK_FUNCTION void load_box(void* shared, const TensorMap& map, Corner corner, Bar
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::FK_BOX(map, corner),
-        "r"(shared_address(shared)), "r"(shared_address(&barrier)) : "memory");
+        "r"(shared_address(shared)), "r"(shared_address(&barrier))
+        : "memory");
   } else {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -50,7 +53,8 @@ FK_FUNCTION void store_box(const void* shared, const TensorMap& map, Corner corn
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];\n"
       "cp.async.bulk.commit_group;" ::FK_BOX(map, corner),
-      "r"(shared_address(shared)) : "memory");
+      "r"(shared_address(shared))
+      : "memory");
 }
 
 // Waits until no more than PENDING of this thread's stores still read shared memory.
@@ -61,7 +65,8 @@ FK_FUNCTION void await_stores() {
 
 // Stores four 8 x 8 fragments. Lane l gives the address of row l % 8 of fragment l / 8.
 FK_FUNCTION void store_fragments(void* row, const u32* words) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(row)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
 }

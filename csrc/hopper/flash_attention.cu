@@ -49,7 +49,8 @@ FK_FUNCTION void load_tile(T (&boxes)[BOXES][ELEMENTS], const TensorMap& map, in
                            int token, Barrier& full) {
   full.arrive_expecting(sizeof(boxes));
   FK_UNROLL
-  for (int box = 0; box < BOXES; ++box) load_box(boxes[box], map, {64 * box, token, head, batch}, full);
+  for (int box = 0; box < BOXES; ++box)
+    load_box(boxes[box], map, {64 * box, token, head, batch}, full);
 }
 
 FK_FUNCTION void produce(const Params& p, Shared& shared) {
@@ -63,7 +64,8 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
     const auto load_keys = [&] {
       shared.key_ring.await_empty(k);
       shared.visits[k.stage] = next;
-      load_tile(shared.keys[k.stage], p.key, job.batch, key_head, next.first_key(), shared.key_ring.full[k.stage]);
+      load_tile(shared.keys[k.stage], p.key, job.batch, key_head, next.first_key(),
+                shared.key_ring.full[k.stage]);
       k.advance();
     };
     load_keys();
@@ -81,7 +83,8 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
         index = p.blocks + take_ticket(p.problem.summary.counter, p.jobs - 1);
       }
       shared.value_ring.await_empty(v);
-      load_tile(shared.values[v.stage], p.value, job.batch, key_head, first_key, shared.value_ring.full[v.stage]);
+      load_tile(shared.values[v.stage], p.value, job.batch, key_head, first_key,
+                shared.value_ring.full[v.stage]);
     }
   }
   shared.query_ring.await_empty(q);
@@ -152,12 +155,14 @@ struct Consumer {
   }
 
   FK_FUNCTION void start_scores() {
-    const SharedMatrix<false> queries(shared.queries[q.stage][0] + warp / 4 * 64 * 64), keys(shared.keys[k.stage]);
+    const SharedMatrix<false> queries(shared.queries[q.stage][0] + warp / 4 * 64 * 64),
+        keys(shared.keys[k.stage]);
     begin_products();
     FK_UNROLL
     for (int channel = 0; channel < KEY_WIDTH; channel += 16) {
       const int box = channel / 64, bytes = channel % 64 * 2;
-      multiply(scores, queries + (box * QUERY_BOX_BYTES + bytes), keys + (box * KEY_BOX_BYTES + bytes), channel > 0);
+      multiply(scores, queries + (box * QUERY_BOX_BYTES + bytes),
+               keys + (box * KEY_BOX_BYTES + bytes), channel > 0);
     }
     commit_products();
   }
@@ -173,7 +178,8 @@ struct Consumer {
   // Two fragments of scores are one left operand of the next product.
   FK_FUNCTION void round_weights() {
     FK_UNROLL
-    for (int i = 0; i < KEY_TILE / 4; ++i) weights[i] = round_pair<T>(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < KEY_TILE / 4; ++i)
+      weights[i] = round_pair<T>(scores[2 * i], scores[2 * i + 1]);
   }
 
   FK_FUNCTION void start_weighing() {
@@ -182,7 +188,8 @@ struct Consumer {
     pin(weights), pin(weighted);
     begin_products();
     FK_UNROLL
-    for (int key = 0; key < KEY_TILE; key += 16) multiply(weighted, weights + key / 4, values + key * 128, true);
+    for (int key = 0; key < KEY_TILE; key += 16)
+      multiply(weighted, weights + key / 4, values + key * 128, true);
     commit_products();
   }
 

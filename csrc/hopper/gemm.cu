@@ -56,13 +56,15 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
       full.arrive_expecting(sizeof(Stage));
       FK_UNROLL
       for (int row = 0; row < TILE_ROWS; row += A_BOX) {
-        load_box(stage.a + row * TILE_DEPTH, p.a, corner<A_TRANSPOSED>(tile, tile.row + row, at), full);
+        load_box(stage.a + row * TILE_DEPTH, p.a, corner<A_TRANSPOSED>(tile, tile.row + row, at),
+                 full);
       }
       FK_UNROLL
       for (int column = 0; column < TILE_COLUMNS; column += B_BOX) {
         if (column / B_BOX % CLUSTER != rank) continue;
         load_box<CLUSTER>(stage.b + column * TILE_DEPTH, p.b[tile.weight(column)],
-                          corner<B_TRANSPOSED>(tile, tile.column + column % OUTPUT_COLUMNS, at), full);
+                          corner<B_TRANSPOSED>(tile, tile.column + column % OUTPUT_COLUMNS, at),
+                          full);
       }
     }
   }
@@ -70,7 +72,8 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
   for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, cursor.advance()) shared.ring.await_empty(cursor);
 }
 
-FK_FUNCTION void multiply_stage(Sums (&sums)[STRIPS], const Stage& stage, int first_row, bool adds) {
+FK_FUNCTION void multiply_stage(Sums (&sums)[STRIPS], const Stage& stage, int first_row,
+                                bool adds) {
   const SharedMatrix<A_TRANSPOSED> a(stage.a + first_row * TILE_DEPTH, BOX_BYTES);
   const SharedMatrix<B_TRANSPOSED> b(stage.b, BOX_BYTES);
   begin_products();

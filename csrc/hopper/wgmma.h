@@ -11,7 +11,8 @@ struct SharedMatrix {
 
   FK_FUNCTION SharedMatrix(const void* start, u32 box_bytes = 16) {
     constexpr Index SWIZZLE_128 = 1LL << 62, EIGHT_ROWS = Index(1024 / 16) << 32;
-    descriptor = SWIZZLE_128 | EIGHT_ROWS | (box_bytes / 16) << 16 | shared_address(start) % (1 << 18) / 16;
+    descriptor =
+        SWIZZLE_128 | EIGHT_ROWS | (box_bytes / 16) << 16 | shared_address(start) % (1 << 18) / 16;
   }
 
   FK_FUNCTION SharedMatrix operator+(u32 bytes) const {
@@ -23,7 +24,9 @@ struct SharedMatrix {
 
 // Comes before products whose registers other instructions have touched.
 FK_FUNCTION void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FK_FUNCTION void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FK_FUNCTION void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits until no more than PENDING of the committed groups are unfinished.
 template <int PENDING>
@@ -61,32 +64,39 @@ FK_FUNCTION void pin(u32 (&words)[N]) {
 #define FK_NAMES_128 FK_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FK_NAMES_160 FK_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define FK_NAMES_192 FK_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define FK_NAMES_224 FK_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define FK_NAMES_256 FK_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define FK_NAMES_224 \
+  FK_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define FK_NAMES_256 \
+  FK_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define FK_WGMMA(n, type, adds, operands, ...)                                        \
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %" #adds ", 0;"                   \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FK_NAMES_##n "}, " operands ";}" \
-               : FK_SUMS_##n : __VA_ARGS__)
+#define FK_WGMMA(n, type, adds, operands, ...)                                                   \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %" #adds                                     \
+               ", 0;"                                                                            \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" FK_NAMES_##n \
+               "}, " operands ";}"                                                               \
+               : FK_SUMS_##n                                                                     \
+               : __VA_ARGS__)
 
-#define FK_FOR_TYPE(n, ...)          \
-  if constexpr (is_same<T, f16>) {   \
-    FK_WGMMA(n, "f16", __VA_ARGS__); \
-  } else {                           \
+#define FK_FOR_TYPE(n, ...)           \
+  if constexpr (is_same<T, f16>) {    \
+    FK_WGMMA(n, "f16", __VA_ARGS__);  \
+  } else {                            \
     FK_WGMMA(n, "bf16", __VA_ARGS__); \
   }
 
 // Without `adds` the sums are overwritten. `a` is in shared memory, or is a fragment of mma().
-#define FK_PRODUCTS(n, i0, i1, i2, i3, i4, i5, i6) \
-  template <bool A, bool B> \
-  FK_FUNCTION void multiply(float (&sums)[n / 2], SharedMatrix<A> a, SharedMatrix<B> b, bool adds) { \
-    FK_FOR_TYPE(n, i0, "%" #i1 ", %" #i2 ", adds, 1, 1, %" #i3 ", %" #i4, "r"(int(adds)), \
-                "l"(a.descriptor), "l"(b.descriptor), "n"(int(A)), "n"(int(B))) \
-  } \
-  template <bool B> \
+#define FK_PRODUCTS(n, i0, i1, i2, i3, i4, i5, i6)                                              \
+  template <bool A, bool B>                                                                     \
+  FK_FUNCTION void multiply(float (&sums)[n / 2], SharedMatrix<A> a, SharedMatrix<B> b,         \
+                            bool adds) {                                                        \
+    FK_FOR_TYPE(n, i0, "%" #i1 ", %" #i2 ", adds, 1, 1, %" #i3 ", %" #i4, "r"(int(adds)),       \
+                "l"(a.descriptor), "l"(b.descriptor), "n"(int(A)), "n"(int(B)))                 \
+  }                                                                                             \
+  template <bool B>                                                                             \
   FK_FUNCTION void multiply(float (&sums)[n / 2], const u32* a, SharedMatrix<B> b, bool adds) { \
     FK_FOR_TYPE(n, i0, "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", adds, 1, 1, %" #i6, \
-                "r"(int(adds)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(int(B))) \
+                "r"(int(adds)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor),  \
+                "n"(int(B)))                                                                    \
   }
 
 FK_PRODUCTS(32, 16, 17, 18, 19, 20, 21, 22)

@@ -24,7 +24,14 @@ struct alignas(64) TensorMap {  // CUtensorMap
   std::uint64_t opaque[16];
 };
 
-enum : int { UINT16 = 1, NO_INTERLEAVE = 0, SWIZZLE_64 = 2, SWIZZLE_128 = 3, PROMOTE_256 = 3, FILL_ZERO = 0 };
+enum : int {
+  UINT16 = 1,
+  NO_INTERLEAVE = 0,
+  SWIZZLE_64 = 2,
+  SWIZZLE_128 = 3,
+  PROMOTE_256 = 3,
+  FILL_ZERO = 0
+};
 
 using EncodeTensorMap = int(TensorMap*, int dtype, unsigned rank, std::uintptr_t address,
                             const std::int64_t* sizes, const std::int64_t* byte_strides,

@@ -91,7 +91,7 @@ struct Launch {
   bool chained;                     // Whether it may start before the launch in front has ended.
   std::vector<std::int64_t> words;  // The kernel's Params, with offsets where its pointers go.
   std::vector<std::pair<std::size_t, std::size_t>> pointers;  // (word, buffer)
-  std::vector<std::size_t> tensor_maps;  // The words at which they start.
+  std::vector<std::size_t> tensor_maps;                       // The words at which they start.
 };
 
 class LaunchList {
@@ -134,7 +134,8 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<const std::string&, std::uintptr_t>());
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, bool,
-                    decltype(Launch::words), decltype(Launch::pointers), decltype(Launch::tensor_maps)>());
+                    decltype(Launch::words), decltype(Launch::pointers),
+                    decltype(Launch::tensor_maps)>());
   py::class_<LaunchList>(module, "LaunchList")
       .def(py::init<std::shared_ptr<Driver>, std::vector<Launch>>())
       .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>());

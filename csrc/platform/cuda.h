@@ -41,10 +41,10 @@ FK_FUNCTION int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 FK_FUNCTION int count_bits(u32 bits) { return __popc(bits); }
 FK_FUNCTION float inverse_root(float x) { return rsqrtf(x); }
 
-#define FK_APPROXIMATE(name, instruction)           \
-  FK_FUNCTION float name(float x) {                 \
-    asm(instruction ".f32 %0, %0;" : "+f"(x));      \
-    return x;                                       \
+#define FK_APPROXIMATE(name, instruction)      \
+  FK_FUNCTION float name(float x) {            \
+    asm(instruction ".f32 %0, %0;" : "+f"(x)); \
+    return x;                                  \
   }
 
 FK_APPROXIMATE(fast_exp2, "ex2.approx.ftz")
@@ -94,11 +94,11 @@ FK_FUNCTION void load_streaming(u32 (&words)[4], const void* address) {
 //   a[0], a[2]: row g, columns 2t, 2t+1 and 2t+8, 2t+9      a[1], a[3]: the same of row g + 8
 //   b[0], b[1]: column g, rows 2t, 2t+1 and 2t+8, 2t+9
 //   c[0], c[1]: row g, columns 2t, 2t+1                     c[2], c[3]: the same of row g + 8
-#define FK_MMA(type)                                                         \
+#define FK_MMA(type)                                                                  \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 FK_FUNCTION void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("f16"); }
 FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("bf16"); }

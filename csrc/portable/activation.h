@@ -14,7 +14,8 @@ FK_FUNCTION float logistic(float x) {
 FK_FUNCTION float normal_below(float x) {
   if constexpr (!SHORT_FORMULAS) return 0.5f * (1.0f + erff(x * 0.70710678f));
   const float a = fabsf(x);
-  const float cubic = -0.460634931f + a * (-0.0508001376f + a * (0.00652386884f - a * 0.000374584332f));
+  const float cubic =
+      -0.460634931f + a * (-0.0508001376f + a * (0.00652386884f - a * 0.000374584332f));
   const float tail = fast_exp2(-1.0f + a * (-1.15075126f + a * cubic));
   return x < 0.0f ? tail : 1.0f - tail;
 }

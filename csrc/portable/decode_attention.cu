@@ -161,7 +161,8 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
     return ((turn * WARPS + warp) * p.splits + work.split) * TILE;
   };
   release_successor();
-  const int rank = work.split % CLUSTER, share = smaller(SHARE, ELEMENTS - smaller(rank * SHARE, ELEMENTS));
+  const int rank = work.split % CLUSTER,
+            share = smaller(SHARE, ELEMENTS - smaller(rank * SHARE, ELEMENTS));
   if constexpr (CLUSTER > 1) {
     if (thread == 0) shared.mailbox.open(CLUSTER * share * sizeof(Shared::Letter));
     cluster_announce();
@@ -200,7 +201,8 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
       return Partial{shared.peak[w][row], shared.total[w][row], shared.weighted[w][row][channel]};
     });
     if constexpr (CLUSTER > 1) {
-      shared.mailbox.send(&shared.inbox[rank][element % SHARE], element / SHARE, of_block.peak, of_block.total, of_block.weighted);
+      shared.mailbox.send(&shared.inbox[rank][element % SHARE], element / SHARE, of_block.peak,
+                          of_block.total, of_block.weighted);
     } else {
       work.store(element, of_block);
     }

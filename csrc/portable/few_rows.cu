@@ -69,7 +69,8 @@ FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
   release_successor();
 
   // While earlier kernels run: everything that does not depend on them.
-  Epilogue epilogue(p.output, block_index(), pair, smaller<int>(first_token + token, p.input.tokens - 1), finishes);
+  Epilogue epilogue(p.output, block_index(), pair,
+                    smaller<int>(first_token + token, p.input.tokens - 1), finishes);
   const T* rows[TILES][2];
   Vector weights[STAGES][TILES][2];
   FK_UNROLL

@@ -60,7 +60,8 @@ FK_KERNEL(flash_attention, THREADS, 1) {
     warp_barrier();  // The warp has read its queries.
     FK_UNROLL
     for (int i = 0; i < KEY_TILE / 2; i += 2) {
-      store(own_rows[lane / 4 + i % 4 * 4].at + i / 4 * 8 + lane % 4 * 2, Pack<T, 2>::of(scores + i));
+      store(own_rows[lane / 4 + i % 4 * 4].at + i / 4 * 8 + lane % 4 * 2,
+            Pack<T, 2>::of(scores + i));
     }
     FK_UNROLL
     for (int channel = 0; channel < VALUE_COLUMNS; channel += 32) {

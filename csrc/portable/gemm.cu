@@ -34,7 +34,8 @@ FK_KERNEL(gemm, THREADS, 1) {
     a.fetch(remainder(p.a, tile.row, p.problem.rows));
     FK_UNROLL
     for (int i = 0; i < B_TILES; ++i) {
-      b[i].fetch(remainder(p.b[tile.weight(i * OUTPUT_COLUMNS)], tile.column, p.problem.parts[tile.part].columns));
+      b[i].fetch(remainder(p.b[tile.weight(i * OUTPUT_COLUMNS)], tile.column,
+                           p.problem.parts[tile.part].columns));
     }
     at.advance(p.problem);
   };

@@ -60,7 +60,8 @@ FK_FUNCTION void normalise(Pack<Result, VECTOR> (&y)[ITEMS], const Pack<In, VECT
     const auto weights = affine.template load<VECTOR>(channel(item));
     float values[VECTOR];
     FK_UNROLL
-    for (int i = 0; i < VECTOR; ++i) values[i] = affine.apply((x[item][i] - mean) * scale, weights, i);
+    for (int i = 0; i < VECTOR; ++i)
+      values[i] = affine.apply((x[item][i] - mean) * scale, weights, i);
     y[item] = Pack<Result, VECTOR>::of(values);
   }
 }
@@ -74,7 +75,8 @@ FK_KERNEL(norm_rows, THREADS, 1) {
   const auto store_row = [&](const auto& to, const auto& vectors) {
     FK_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
-      if (channel(item) < width && row < p.shape.rows) to.at(place).store(channel(item), vectors[item]);
+      if (channel(item) < width && row < p.shape.rows)
+        to.at(place).store(channel(item), vectors[item]);
     }
   };
   release_successor();
@@ -87,7 +89,8 @@ FK_KERNEL(norm_rows, THREADS, 1) {
     x[item] = p.x.at(place).load<VECTOR>(channel(item));
     if (ADDS) addend[item] = p.addend.at(place).load<VECTOR>(channel(item));
   }
-  if constexpr (FIRST_NORM != Norm::none) normalise<FIRST_NORM>(x, x, p.first_affine, width, shared.of_norm[0]);
+  if constexpr (FIRST_NORM != Norm::none)
+    normalise<FIRST_NORM>(x, x, p.first_affine, width, shared.of_norm[0]);
   if constexpr (ADDS) {
     FK_UNROLL
     for (int item = 0; item < ITEMS; ++item) {

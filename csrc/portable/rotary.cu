@@ -2,9 +2,9 @@
 // a row. The other channels are copied. With HEAD_NORM, an RMS norm of the row comes first.
 //
 // SEGMENTS tensors, such as queries and keys, share a launch. Each is stored in a tensor or in
-// slots of a cache. Of the TEAM threads of a row, each turns VECTOR pairs or copies VECTOR channels.
-// Constants: In, Out, Table, Position, HEAD_NORM, HeadAffine, SEGMENTS, RANK, WIDTH, ROTATED,
-// ADJACENT_IN, ADJACENT_OUT, FULL_TABLES, VECTOR, TEAM, THREADS.
+// slots of a cache. Of the TEAM threads of a row, each turns VECTOR pairs or copies VECTOR
+// channels. Constants: In, Out, Table, Position, HEAD_NORM, HeadAffine, SEGMENTS, RANK, WIDTH,
+// ROTATED, ADJACENT_IN, ADJACENT_OUT, FULL_TABLES, VECTOR, TEAM, THREADS.
 #include "portable/rows.h"
 
 struct Segment {
@@ -104,7 +104,8 @@ FK_FUNCTION void rotate(const Segment& s) {
   }
   FK_UNROLL
   for (int vector = 0; vector < 2; ++vector) {
-    if (y.has(pair, vector)) to.store(y.channel(pair, vector), Pack<Out, VECTOR>::of(y.values + vector * VECTOR));
+    if (y.has(pair, vector))
+      to.store(y.channel(pair, vector), Pack<Out, VECTOR>::of(y.values + vector * VECTOR));
   }
 }
 

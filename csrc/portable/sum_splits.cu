@@ -33,7 +33,8 @@ FK_KERNEL(sum_splits, THREADS, 1) {
     FK_UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
       FK_UNROLL
-      for (int n = 0; n < 2 * PAIRS; ++n) sums[n] += first + i < splits ? pairs[i][n / 2][n % 2] : 0.0f;
+      for (int n = 0; n < 2 * PAIRS; ++n)
+        sums[n] += first + i < splits ? pairs[i][n / 2][n % 2] : 0.0f;
     }
   }
   store_directly(p.problem, tile, first_row, lane, sums, biases);

@@ -61,9 +61,11 @@ FK_FUNCTION u32 bias_contents(const Row<const Bias>& bias, int first_key, int ke
 FK_KERNEL(summarise_mask, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const int thread = thread_index(), warp = thread / 32, lane = thread % 32, keys = p.keys;
-  const int query_tiles = ceil_div<int>(p.queries, QUERY_TILE), key_tiles = ceil_div(keys, KEY_TILE);
+  const int query_tiles = ceil_div<int>(p.queries, QUERY_TILE),
+            key_tiles = ceil_div(keys, KEY_TILE);
   const int query_tile = block_index() % query_tiles;
-  const int head = block_index() / query_tiles % p.heads, batch = block_index() / query_tiles / p.heads;
+  const int head = block_index() / query_tiles % p.heads,
+            batch = block_index() / query_tiles / p.heads;
   for (int tile = thread; tile < key_tiles; tile += THREADS) shared.contents[tile] = 0;
   release_successor();
   wait_for_predecessors();
@@ -72,11 +74,14 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
   u32 of_row[ROWS] = {};
   for (int first_key = 32 * lane; first_key < key_tiles * KEY_TILE; first_key += 32 * 32) {
     const auto query = [&](int row) { return query_tile * QUERY_TILE + row * WARPS + warp; };
-    const auto scores = [&](int row) { return RowScores(p.scores, batch, head, smaller<int>(query(row), p.queries - 1)); };
+    const auto scores = [&](int row) {
+      return RowScores(p.scores, batch, head, smaller<int>(query(row), p.queries - 1));
+    };
     const u32 present = lowest_bits(keys - first_key);
     u32 bits[ROWS], of_tile = ~present ? ALTERED : 0;
     FK_UNROLL
-    for (int row = 0; row < ROWS; ++row) bits[row] = MASKED ? mask_bits(scores(row).mask, first_key, keys) : present;
+    for (int row = 0; row < ROWS; ++row)
+      bits[row] = MASKED ? mask_bits(scores(row).mask, first_key, keys) : present;
     FK_UNROLL
     for (int row = 0; row < ROWS; ++row) {
       if (MASKED && query(row) < (p.summary.bits.token_stride ? p.queries : 1)) {
@@ -84,7 +89,9 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
       }
       const u32 kept = bits[row] & (CAUSAL ? lowest_bits(scores(row).query + 1 - first_key) : ~0u);
       u32 contents = kept != present ? ALTERED | contents_of(p.scores.masked_score) : 0;
-      if (kept) contents |= BIASED ? bias_contents(scores(row).bias, first_key, keys, kept) : contents_of(0.0f);
+      if (kept)
+        contents |=
+            BIASED ? bias_contents(scores(row).bias, first_key, keys, kept) : contents_of(0.0f);
       of_row[row] |= contents, of_tile |= contents;
     }
     atomic_or(&shared.contents[first_key / KEY_TILE], of_tile);
@@ -100,8 +107,11 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
   u32* list = p.summary.lists.at(batch, head, query_tile).data;
   int count = 0;
   for (int tile = lane; tile - lane < key_tiles; tile += 32) {
-    const u32 contents = tile < key_tiles ? shared.contents[tile] : 0, listed = ballot(contents & wanted);
-    if (contents & wanted) list[1 + count + count_bits(listed & lowest_bits(lane))] = Visit::of(tile, contents & ALTERED).word;
+    const u32 contents = tile < key_tiles ? shared.contents[tile] : 0,
+              listed = ballot(contents & wanted);
+    if (contents & wanted)
+      list[1 + count + count_bits(listed & lowest_bits(lane))] =
+          Visit::of(tile, contents & ALTERED).word;
     count += count_bits(listed);
   }
   if (lane > 0) return;

@@ -24,14 +24,19 @@ struct Loader {
   Pack<T, VECTOR> vectors[ITEMS];
 
   static FK_FUNCTION int element(int item) { return (item * THREADS + thread_index()) * VECTOR; }
-  static FK_FUNCTION int row(int item) { return ACROSS ? element(item) % ROWS : element(item) / STAGED_DEPTH; }
-  static FK_FUNCTION int k(int item) { return ACROSS ? element(item) / ROWS : element(item) % STAGED_DEPTH; }
+  static FK_FUNCTION int row(int item) {
+    return ACROSS ? element(item) % ROWS : element(item) / STAGED_DEPTH;
+  }
+  static FK_FUNCTION int k(int item) {
+    return ACROSS ? element(item) / ROWS : element(item) % STAGED_DEPTH;
+  }
 
   FK_FUNCTION void fetch(const Remainder& x) {
     FK_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
       const T* address = x.data + row(item) * x.row_stride + k(item) * x.depth_stride;
-      vectors[item] = row(item) < x.rows && k(item) < x.depth ? load<VECTOR>(address) : Pack<T, VECTOR>{};
+      vectors[item] =
+          row(item) < x.rows && k(item) < x.depth ? load<VECTOR>(address) : Pack<T, VECTOR>{};
     }
   }
 
@@ -40,7 +45,8 @@ struct Loader {
     for (int item = 0; item < ITEMS; ++item) {
       if constexpr (ACROSS) {
         FK_UNROLL
-        for (int i = 0; i < VECTOR; ++i) tile[row(item) + i].at[k(item)] = from_float<T>(vectors[item][i]);
+        for (int i = 0; i < VECTOR; ++i)
+          tile[row(item) + i].at[k(item)] = from_float<T>(vectors[item][i]);
       } else {
         store(tile[row(item)].at + k(item), vectors[item]);
       }
@@ -55,10 +61,13 @@ FK_FUNCTION void multiply_staged(float* sums, const StagedRow* a, const StagedRo
   if constexpr (TENSOR_CORES) {
     FK_UNROLL
     for (int k = 0; k < STAGED_DEPTH; k += 16) {
-      const auto word = [&](const StagedRow& row, int i) { return load<2>(row.at + k + 2 * t + 8 * i).words[0]; };
+      const auto word = [&](const StagedRow& row, int i) {
+        return load<2>(row.at + k + 2 * t + 8 * i).words[0];
+      };
       const u32 left[4] = {word(a[g], 0), word(a[g + 8], 0), word(a[g], 1), word(a[g + 8], 1)};
       FK_UNROLL
-      for (int j = 0; j < COLUMNS; j += 8) mma<T>(sums + j / 2, left, {word(b[j + g], 0), word(b[j + g], 1)});
+      for (int j = 0; j < COLUMNS; j += 8)
+        mma<T>(sums + j / 2, left, {word(b[j + g], 0), word(b[j + g], 1)});
     }
   } else {
     FK_NO_UNROLL

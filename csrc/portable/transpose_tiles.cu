@@ -35,16 +35,19 @@ FK_KERNEL(transpose_tiles, THREADS, 1) {
   FK_UNROLL
   for (int item = 0; item < ITEMS; ++item) {
     const Index row = top + along, column = left + line(item);
-    if (row < p.rows && column < p.columns) moved[item].vector = load<VECTOR>(p.from.at(place).data + column * p.from.step + row);
+    if (row < p.rows && column < p.columns)
+      moved[item].vector = load<VECTOR>(p.from.at(place).data + column * p.from.step + row);
   }
   FK_UNROLL
-  for (int n = 0; n < ITEMS * VECTOR; ++n) shared.square[line(n / VECTOR)][along + n % VECTOR] = moved[n / VECTOR].at[n % VECTOR];
+  for (int n = 0; n < ITEMS * VECTOR; ++n)
+    shared.square[line(n / VECTOR)][along + n % VECTOR] = moved[n / VECTOR].at[n % VECTOR];
   barrier();
   FK_UNROLL
   for (int item = 0; item < ITEMS; ++item) {
     const Index row = top + line(item), column = left + along;
     FK_UNROLL
     for (int i = 0; i < VECTOR; ++i) moved[item].at[i] = shared.square[along + i][line(item)];
-    if (row < p.rows && column < p.columns) store(p.to.at(place).data + row * p.to.step + column, moved[item].vector);
+    if (row < p.rows && column < p.columns)
+      store(p.to.at(place).data + row * p.to.step + column, moved[item].vector);
   }
 }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 
@@ -36,7 +37,7 @@ def plan_copy(
         # The slots lie along the last axis, so each element is a row of its own.
         source, target, positions, vector = *(x[..., None] for x in (source, target, positions)), 1
     rank, params = as_rows(**{"from": source, "to": target, "positions": positions})
-    constants = {
+    constants: dict[str, Constant] = {
         "T": source.dtype,
         "Position": torch.int64 if positions is None else positions.dtype,
         "INDEXED": positions is not None,
@@ -60,7 +61,7 @@ def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
     source, target = (x.movedim((down, across), (-2, -1)) for x in (source, target))
     rows, columns = source.shape[-2:]
     rank, params = as_rows(**{"from": source[..., 0, :], "to": target[..., 0]})
-    constants = {
+    constants: dict[str, Constant] = {
         "T": source.dtype,
         "RANK": rank,
         "VECTOR": widest_vector([source.mT, target]),

@@ -101,12 +101,12 @@ class Contraction:
         batches, fold = [[], [], *batches][-2:], folds[0] if folds else []
         if rows and (not columns or y.stride(rows[-1]) < y.stride(columns[-1])):
             a, b, rows, columns = b, a, columns, rows  # Results are stored along their columns.
-        results = [x and x.view([*batches, [], rows, columns], self.sizes) for x in (y, addend)]
+        result = [*batches, [], rows, columns]
         return Product(
             a.view([*batches, fold, rows, depth], self.sizes),
             [b.view([*batches, fold, columns, depth], self.sizes)],
-            results[:1],  # type: ignore[arg-type]
-            addend=results[1],
+            [y.view(result, self.sizes)],
+            addend=addend.view(result, self.sizes) if addend else None,
         )
 
     def _multiply(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> None:

@@ -175,7 +175,7 @@ def _summary(
     query_tiles, key_tiles = ceil_div(queries, tiling.queries), ceil_div(keys, tiling.keys)
 
     def words(*shape: int) -> Tensor:
-        room = step["query"].new_empty(*distinct, *shape, dtype=torch.int32)
+        room: Tensor = step["query"].new_empty(*distinct, *shape, dtype=torch.int32)
         return room.expand(batch, heads, -1, -1)
 
     bits = None

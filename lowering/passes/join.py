@@ -109,7 +109,7 @@ def _instruction(node: fx.Node, values: dict[fx.Node, Value]) -> Instruction:
 def _allocation(node: fx.Node, sizes: Sizes) -> fx.Node:
     value: torch.Tensor = value_of(node)
     layout = tuple([sizes.node_for(n) for n in part] for part in (value.shape, value.stride()))
-    options = {"dtype": value.dtype, "device": value.device}
+    options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
     empty = node.graph.call_function(aten.empty_strided.default, layout, options)
     empty.meta[VALUE] = value
     return empty

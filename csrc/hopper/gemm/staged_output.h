@@ -23,12 +23,14 @@ struct StagedOutput {
 
   FK_FUNCTION void begin_tile(const Problem& p, const Tile& tile, int row) {
     FK_UNROLL
-    for (int n = 0; EARLY_ADDEND && n < STRIPS * BOXES; ++n) load_addend(p, tile, row, n / BOXES, n % BOXES);
+    for (int n = 0; EARLY_ADDEND && n < STRIPS * BOXES; ++n)
+      load_addend(p, tile, row, n / BOXES, n % BOXES);
     // Otherwise it comes as far as L2, a row for each lane.
     FK_UNROLL
     for (int column = 0; ADDS && !EARLY_ADDEND && column < OUTPUT_COLUMNS; column += 64) {
       const int from = smaller<int>(row + lane / 16 * 64 + lane % 16, p.rows - 1);
-      prefetch_line(p.addend.at(tile, 0, from).data + smaller<int>(tile.column + column, p.parts[0].columns - 8));
+      prefetch_line(p.addend.at(tile, 0, from).data +
+                    smaller<int>(tile.column + column, p.parts[0].columns - 8));
     }
   }
 
@@ -53,7 +55,8 @@ struct StagedOutput {
       if constexpr (ADDS) add(addends[strip][box]);
       publish_to_copy_engine();
       warp_barrier();
-      const Corner corner = {tile.column + box * OUTPUT_BOX, row + 64 * strip, 0, tile.inner, tile.outer};
+      const Corner corner = {tile.column + box * OUTPUT_BOX, row + 64 * strip, 0, tile.inner,
+                             tile.outer};
       if (is_leader()) store_box(shared.boxes[buffer], y, corner);
       buffer = (buffer + 1) % OUTPUT_BUFFERS;
     }

@@ -11,7 +11,9 @@ struct Partial {
   float total;     // The sum of exp(score - peak).
   float weighted;  // The sum of exp(score - peak) * value.
 
-  FK_FUNCTION float quotient() const { return total == 0.0f && !NAN_IF_EMPTY ? 0.0f : weighted / total; }
+  FK_FUNCTION float quotient() const {
+    return total == 0.0f && !NAN_IF_EMPTY ? 0.0f : weighted / total;
+  }
 };
 
 // `part(i)` is the i-th of `count` parts.

@@ -27,7 +27,9 @@ struct Problem {
 struct Job {
   int batch, head, query_tile;
 
-  FK_FUNCTION const u32* list(const Problem& p) const { return p.summary.lists.at(batch, head, query_tile).data; }
+  FK_FUNCTION const u32* list(const Problem& p) const {
+    return p.summary.lists.at(batch, head, query_tile).data;
+  }
 };
 
 struct Softmax {
@@ -43,14 +45,18 @@ struct Softmax {
   Pack<u32, WORDS> bits[2];
 
   FK_FUNCTION Softmax(const Problem& p, Job job, int warp, int lane)
-      : p(p), job(job), first_query(job.query_tile * QUERY_TILE + 16 * warp + lane / 4), t(lane % 4) {}
+      : p(p),
+        job(job),
+        first_query(job.query_tile * QUERY_TILE + 16 * warp + lane / 4),
+        t(lane % 4) {}
 
   // Call this early: the bits then arrive while the scores are computed.
   FK_FUNCTION void load_mask(Visit visit) {
     if (!MASKED || !visit.mixed()) return;
     FK_UNROLL
     for (int row = 0; row < 2; ++row) {
-      bits[row] = load<WORDS>(p.summary.bits.at(job.batch, job.head, query(row)).data + visit.first_key() / 32);
+      bits[row] = load<WORDS>(p.summary.bits.at(job.batch, job.head, query(row)).data +
+                              visit.first_key() / 32);
     }
   }
 
@@ -76,7 +82,9 @@ struct Softmax {
     FK_UNROLL
     for (int row = 0; row < 2; ++row) {
       const bool filled = FOLDED && FILLED && peak[row] == FOLDED_FILL * exponent_scale();
-      const float highest = filled ? p.scores.masked_score : FOLDED ? peak[row] * (1 / LOG2_E) : peak[row];
+      const float highest = filled   ? p.scores.masked_score
+                            : FOLDED ? peak[row] * (1 / LOG2_E)
+                                     : peak[row];
       const Partial all = p.output.with_sink(job.head, {highest, lane_sum<4>(total[row]), 1.0f});
       const bool stores = first_query + 8 * row < p.queries;
       if (p.log_sum_exp.data && stores && t == 0) {
@@ -88,13 +96,17 @@ struct Softmax {
 
  private:
   // Spare rows repeat the last one; their results are never stored.
-  FK_FUNCTION int query(int row) const { return smaller<int>(first_query + 8 * row, p.queries - 1); }
+  FK_FUNCTION int query(int row) const {
+    return smaller<int>(first_query + 8 * row, p.queries - 1);
+  }
 
   // The place in a lane's fragments of its i-th value of a row, and that value's column less 2t.
   static FK_FUNCTION int place(int row, int i) { return i / 2 * 4 + 2 * row + i % 2; }
   static FK_FUNCTION int column(int i) { return i / 2 * 8 + i % 2; }
 
-  FK_FUNCTION float exponent_scale() const { return (CAPPED ? p.scores.cap : p.scores.scale) * LOG2_E; }
+  FK_FUNCTION float exponent_scale() const {
+    return (CAPPED ? p.scores.cap : p.scores.scale) * LOG2_E;
+  }
 
   FK_FUNCTION float scaled(float product) const {
     if constexpr (!CAPPED) return FOLDED ? product : product * p.scores.scale;
@@ -156,17 +168,20 @@ struct Softmax {
       // Neighbours swap a pair, so that four lanes fill a whole sector of memory.
       FK_UNROLL
       for (int i = 0; i < VALUE_COLUMNS / 4; i += 4) {
-        const u32 left = round_pair<T>(value(i), value(i + 1)), right = round_pair<T>(value(i + 2), value(i + 3));
+        const u32 left = round_pair<T>(value(i), value(i + 1)),
+                  right = round_pair<T>(value(i + 2), value(i + 3));
         const u32 swapped = float_as_bits(shuffle_xor(bits_as_float(t % 2 ? left : right), 1));
         const int channel = column(i) + t % 2 * 8 + t / 2 * 4;
         Pack<T, 4> four;
         four.words[0] = t % 2 ? swapped : left, four.words[1] = t % 2 ? right : swapped;
-        if (stores && (VALUE_WIDTH == VALUE_COLUMNS || channel < VALUE_WIDTH)) ::store(y + channel, four);
+        if (stores && (VALUE_WIDTH == VALUE_COLUMNS || channel < VALUE_WIDTH))
+          ::store(y + channel, four);
       }
     } else {
       FK_UNROLL
       for (int i = 0; i < VALUE_COLUMNS / 4; ++i) {
-        if (stores && column(i) + 2 * t < VALUE_WIDTH) y[column(i) + 2 * t] = from_float<T>(value(i));
+        if (stores && column(i) + 2 * t < VALUE_WIDTH)
+          y[column(i) + 2 * t] = from_float<T>(value(i));
       }
     }
   }

@@ -18,4 +18,6 @@ struct Summary {
   u32* counter;      // Deals work to persistent blocks. It is 0 between launches.
 };
 
-FK_FUNCTION u32 lowest_bits(int count) { return count >= 32 ? ~0u : count <= 0 ? 0u : (1u << count) - 1; }
+FK_FUNCTION u32 lowest_bits(int count) {
+  return count >= 32 ? ~0u : count <= 0 ? 0u : (1u << count) - 1;
+}

@@ -118,7 +118,9 @@ struct Epilogue {
   }
 
   FK_FUNCTION int head(int of_pair) const { return (first_pair + of_pair) / PAIRS_PER_HEAD; }
-  FK_FUNCTION int real_head(int of_pair) const { return smaller<int>(head(of_pair), segment.heads - 1); }
+  FK_FUNCTION int real_head(int of_pair) const {
+    return smaller<int>(head(of_pair), segment.heads - 1);
+  }
   FK_FUNCTION int pair_in_head(int of_pair) const {
     return (first_pair + of_pair) % PAIRS_PER_HEAD;
   }
@@ -136,7 +138,8 @@ struct Epilogue {
 
   template <class Element>
   FK_FUNCTION Index offset(const PerHead<Element>& x, int at_channel) const {
-    return outer * x.outer_stride + inner * x.inner_stride + real_head(pair) * x.head_stride + at_channel * x.step;
+    return outer * x.outer_stride + inner * x.inner_stride + real_head(pair) * x.head_stride +
+           at_channel * x.step;
   }
 
   // The sum over this token's whole head.

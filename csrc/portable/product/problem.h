@@ -1,5 +1,6 @@
 // A matrix product as its kernels see it: how it is cut into tiles, and its epilogue
-//   y = activation(a b^T + bias) + addend, or if GATED  activation(a b0^T + bias0) * (a b1^T + bias1).
+//   y = activation(a b^T + bias) + addend, or if GATED  activation(a b0^T + bias0) * (a b1^T +
+//   bias1).
 //
 // There are two batch axes, and the sum also runs over an outer axis of "folds". PARTS products
 // with the same `a` may share a launch. If SPLIT, the sum is cut into runs whose results are stored
@@ -24,7 +25,8 @@ struct Matrices {
   Index outer_stride, inner_stride, fold_stride, row_stride, step;
 
   FK_FUNCTION Row<Element> at(const Batch& batch, int fold, int row) const {
-    const Index matrix = batch.outer * outer_stride + batch.inner * inner_stride + fold * fold_stride;
+    const Index matrix =
+        batch.outer * outer_stride + batch.inner * inner_stride + fold * fold_stride;
     return {data + matrix + row * row_stride, step};
   }
 };
@@ -55,7 +57,8 @@ struct Tile : Batch {
       if (SPLIT) steps = smaller<int>(p.steps_per_split, steps - first_step);
     }
     const u32 top = work / u32(p.band * p.column_tiles) * u32(p.band);
-    const u32 height = smaller<u32>(p.band, p.row_tiles - top), within = work - top * p.column_tiles;
+    const u32 height = smaller<u32>(p.band, p.row_tiles - top),
+              within = work - top * p.column_tiles;
     const int column_tile = within / height;
     FK_UNROLL
     for (int later = 1; later < PARTS; ++later) part += column_tile >= p.parts[later].first_tile;
@@ -98,7 +101,9 @@ FK_FUNCTION Pair load_pair(const Row<const Element>& row, int column, int column
     const auto pack = row.template load<2>(smaller(column, columns - 2));
     return {pack[0], pack[1]};
   } else {
-    const auto one = [&](int i) { return row.template load<1>(smaller(column + i, columns - 1))[0]; };
+    const auto one = [&](int i) {
+      return row.template load<1>(smaller(column + i, columns - 1))[0];
+    };
     return {one(0), one(1)};
   }
 }
@@ -142,14 +147,16 @@ FK_FUNCTION Fragment activated(const Sums& sums, const Biases& biases, int index
 }
 
 // The whole epilogue of a warp's 16 rows, stored from registers.
-FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane, const Sums& sums, const Biases& biases) {
+FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane,
+                                const Sums& sums, const Biases& biases) {
   const int columns = p.parts[tile.part].columns;
   FK_UNROLL
   for (int index = 0; index < OUTPUT_COLUMNS / 8; ++index) {
     Fragment values = activated(sums, biases, index, lane);
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + lane / 4 + 8 * half, column = tile.column + 8 * index + lane % 4 * 2;
+      const int row = first_row + lane / 4 + 8 * half,
+                column = tile.column + 8 * index + lane % 4 * 2;
       if (row >= p.rows || column >= columns) continue;
       float* pair = values.at + 2 * half;
       if constexpr (ADDS) {
@@ -157,7 +164,7 @@ FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_ro
         pair[0] += addend.at[0], pair[1] += addend.at[1];
       }
       const Row<Out> y = p.parts[tile.part].y.at(tile, tile.split, row);
-      y.store(column, Pack<Out, PAIRED ? 2 : 1>::of(pair));
+      y.store(column, Pack < Out, PAIRED ? 2 : 1 > ::of(pair));
       if (!PAIRED && column + 1 < columns) y.store(column + 1, Pack<Out, 1>::of(pair + 1));
     }
   }

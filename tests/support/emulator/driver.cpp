@@ -155,7 +155,9 @@ void wait_while_equal(const unsigned char* flag, unsigned char value) {
   wait_until([=] { return *flag != value; });
 }
 
-void defer(void (*run)(void*), void* work) { current->deferred.push_back([=] { run(work); }); }
+void defer(void (*run)(void*), void* work) {
+  current->deferred.push_back([=] { run(work); });
+}
 void commit() { current->committed.push_back(std::exchange(current->deferred, {})); }
 
 void run_committed(unsigned groups_left) {
@@ -193,12 +195,14 @@ int cuLaunchKernelEx(const cuda::LaunchConfig* config, void (*kernel)(const void
   return failure != nullptr;
 }
 
-int cuTensorMapEncodeTiled(emulator::TensorMap* map, int, unsigned, char* address, const long long* sizes,
-                           const long long* byte_strides, const unsigned* box) {
+int cuTensorMapEncodeTiled(emulator::TensorMap* map, int, unsigned, char* address,
+                           const long long* sizes, const long long* byte_strides,
+                           const unsigned* box) {
   *map = {address, {}, {2}, {int(box[0]), int(box[1])}};
   bool valid = size_t(address) % 16 == 0 && box[1] <= 256;
   for (int axis = 0; axis < 5; ++axis) valid &= (map->sizes[axis] = sizes[axis]) > 0;
-  for (int axis = 1; axis < 5; ++axis) valid &= (map->byte_strides[axis] = byte_strides[axis - 1]) % 16 == 0;
+  for (int axis = 1; axis < 5; ++axis)
+    valid &= (map->byte_strides[axis] = byte_strides[axis - 1]) % 16 == 0;
   emulator::failure = "invalid tensor map";
   return !valid;
 }

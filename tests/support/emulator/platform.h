@@ -11,12 +11,16 @@
 #define FK_FUNCTION inline
 #define FK_UNROLL
 #define FK_NO_UNROLL
-#define FK_SHARED(Type, name)                            \
+#define FK_SHARED(Type, name)               \
   static_assert(sizeof(Type) <= 48 * 1024); \
   Type& name = *static_cast<Type*>(emulator::shared_memory())
-#define FK_KERNEL(name, threads, resident_blocks)                                         \
-  static void body(const Params& p);                                                      \
-  extern "C" void name(const void* params) { Params aligned; memcpy(&aligned, params, sizeof(Params)); body(aligned); } \
+#define FK_KERNEL(name, threads, resident_blocks) \
+  static void body(const Params& p);              \
+  extern "C" void name(const void* params) {      \
+    Params aligned;                               \
+    memcpy(&aligned, params, sizeof(Params));     \
+    body(aligned);                                \
+  }                                               \
   static void body(const Params& p)
 #define FK_ASSERT_OFFSET(field, bytes) static_assert(offsetof(Params, field) == bytes)
 #define FK_INFINITY INFINITY

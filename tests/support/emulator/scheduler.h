@@ -40,7 +40,8 @@ void run_committed(unsigned groups_left);
 
 template <class Work>
 void defer(Work work) {
-  defer([](void* mine) { (*static_cast<Work*>(mine))(), delete static_cast<Work*>(mine); }, new Work(work));
+  defer([](void* mine) { (*static_cast<Work*>(mine))(), delete static_cast<Work*>(mine); },
+        new Work(work));
 }
 
 void fail(const char* message);

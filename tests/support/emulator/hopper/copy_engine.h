@@ -20,24 +20,31 @@ void each_in_box(const void* shared, const TensorMap& map, Corner corner, Move m
   for (int i = 0; i < map.box[0] * map.box[1]; ++i) {
     char* element = map.address;
     for (int axis = 0; axis < 5 && element; ++axis) {
-      const Index at = corner.at[axis] + (axis == 0 ? i % map.box[0] : axis == 1 ? i / map.box[0] : 0);
+      const Index at = corner.at[axis] + (axis == 0   ? i % map.box[0]
+                                          : axis == 1 ? i / map.box[0]
+                                                      : 0);
       element = at < map.sizes[axis] ? element + at * map.byte_strides[axis] : nullptr;
     }
-    move(*swizzled(static_cast<const u16*>(shared) + i, 2 * map.box[0]), reinterpret_cast<u16*>(element));
+    move(*swizzled(static_cast<const u16*>(shared) + i, 2 * map.box[0]),
+         reinterpret_cast<u16*>(element));
   }
 }
 
 template <int BLOCKS = 1>
 void load_box(void* shared, const TensorMap& map, Corner corner, Barrier& barrier) {
   for (int rank = 0; rank < BLOCKS; ++rank) {
-    const auto there = [&](void* here) { return BLOCKS > 1 ? emulator::in_peer(here, rank) : here; };
+    const auto there = [&](void* here) {
+      return BLOCKS > 1 ? emulator::in_peer(here, rank) : here;
+    };
     each_in_box(there(shared), map, corner, [](u16& to, u16* from) { to = from ? *from : 0; });
     static_cast<Barrier*>(there(&barrier))->count(0, -2 * map.box[0] * map.box[1]);
   }
 }
 
 inline void store_box(const void* shared, const TensorMap& map, Corner corner) {
-  each_in_box(shared, map, corner, [](u16& from, u16* to) { if (to) *to = from; });
+  each_in_box(shared, map, corner, [](u16& from, u16* to) {
+    if (to) *to = from;
+  });
 }
 
 inline void prefetch_map(const TensorMap&) {}

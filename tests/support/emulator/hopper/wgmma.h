@@ -8,11 +8,13 @@ struct SharedMatrix {
   const char* start;
   u32 box_bytes;
 
-  SharedMatrix(const void* start, u32 box_bytes = 0) : start(static_cast<const char*>(start)), box_bytes(box_bytes) {}
+  SharedMatrix(const void* start, u32 box_bytes = 0)
+      : start(static_cast<const char*>(start)), box_bytes(box_bytes) {}
   SharedMatrix operator+(u32 bytes) const { return {start + bytes, box_bytes}; }
 
   float at(int row, int k) const {
-    const int offset = TRANSPOSED ? row / 64 * box_bytes + 128 * k + row % 64 * 2 : 128 * row + 2 * k;
+    const int offset =
+        TRANSPOSED ? row / 64 * box_bytes + 128 * k + row % 64 * 2 : 128 * row + 2 * k;
     return to_float(T{*swizzled(start + offset, 128)});
   }
 };
@@ -53,10 +55,12 @@ void multiply(float (&sums)[N], SharedMatrix<A> a, SharedMatrix<B> b, bool adds)
 
 template <int N, bool B>
 void multiply(float (&sums)[N], const u32* a, SharedMatrix<B> b, bool adds) {
-  const emulator::Message* quad = emulator::exchange({a[0], a[1], a[2], a[3]}) + thread_index() % 32 / 4 * 4;
+  const emulator::Message* quad =
+      emulator::exchange({a[0], a[1], a[2], a[3]}) + thread_index() % 32 / 4 * 4;
   LeftRows rows;
   for (int half = 0; half < 2; ++half) {
-    for (int k = 0; k < 16; ++k) rows.at[half][k] = to_float(T{u16(quad[k % 8 / 2].words[half + k / 8 * 2] >> k % 2 * 16)});
+    for (int k = 0; k < 16; ++k)
+      rows.at[half][k] = to_float(T{u16(quad[k % 8 / 2].words[half + k / 8 * 2] >> k % 2 * 16)});
   }
   emulator::defer([=, &sums] { accumulate(sums, rows, b, adds); });
 }
