@@ -148,7 +148,7 @@ def rows() -> Iterator[Case]:
     """The peer copies the same tensor."""
     cases: dict[str, tuple[Tensor, Callable[[Tensor], Tensor]]] = {}
     for width in (768, 2048, 4096):
-        x, weight = random(2**27 // width, width), random(width)
+        x, weight = random(2**17 // width * 1024, width), random(width)
         cases[f"rms_norm, {width}"] = x, partial(ops.rms_norm, weight=weight)
         cases[f"layer_norm, {width}"] = x, partial(ops.layer_norm, weight=weight, bias=weight)
     for width in (64, 128):

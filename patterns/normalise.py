@@ -71,6 +71,8 @@ def normalise(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target in (aten.add.Tensor, aten.sub.Tensor):
             _spell_alpha(node)
+        elif node.target is aten.addmm.default:
+            _clean_ignored_addend(node)
     _drop_dead_ops(graph)
     _drop_identities(graph, regions_of(graph))
 
@@ -121,6 +123,17 @@ def _spell_alpha(node: fx.Node) -> None:
             right = node.graph.call_function(target, (right, argument))
         right.meta = origin_of(node) | {VALUE: replay(right, result.fake_mode)}
     node.args, node.kwargs = (left, right), {}
+
+
+def _clean_ignored_addend(node: fx.Node) -> None:
+    """On a GPU Inductor multiplies the addend by a `beta` of 0, which would let its NaN through."""
+    arguments, result = named_arguments(node), value_of(node)
+    if arguments["beta"] != 0 or not is_tensor(node) or not result.is_floating_point():
+        return
+    with node.graph.inserting_before(node):
+        finite = node.graph.call_function(aten.nan_to_num.default, (arguments["self"], 0, 0, 0))
+    finite.meta = origin_of(node) | {VALUE: replay(finite, result.fake_mode)}
+    node.update_arg(0, finite)
 
 
 def _drop_dead_ops(graph: fx.Graph) -> None:

@@ -106,9 +106,10 @@ struct Consumer {
     if (TURNS && warp / 4 == GROUPS - 1) pass_turn(0);
     for (;; q.advance()) {
       shared.query_ring.await_full(q);
-      const int count = shared.counts[q.stage];
+      const int count = received(shared.counts[q.stage]);
       if (count == 0) break;
-      attend(shared.jobs[q.stage], count);
+      const Job& job = shared.jobs[q.stage];
+      attend({received(job.batch), received(job.head), received(job.query_tile)}, count);
     }
     if (TURNS && warp / 4 == 0) await_turn(0);
   }
@@ -149,9 +150,13 @@ struct Consumer {
 
   FK_FUNCTION Visit await_keys() {
     shared.key_ring.await_full(k);
-    const Visit visit = shared.visits[k.stage];
-    warp_barrier();  // One lane releases the stage, so all must have read it.
-    return visit;
+    return {received(shared.visits[k.stage].word)};
+  }
+
+  // Only the lane that releases a stage reads what travels with it.
+  template <class Word>
+  FK_FUNCTION Word received(const Word& word) const {
+    return float_as_bits(shuffle(bits_as_float(lane == 0 ? word : 0), 0));
   }
 
   FK_FUNCTION void start_scores() {

@@ -1,5 +1,5 @@
 // y = epilogue(a b^T) for 16-bit a [rows, depth] and b [columns, depth], either of them stored
-// transposed. portable/product/problem.h describes batches, parts and the epilogue.
+// transposed. portable/product/ describes batches, parts and the epilogue.
 //
 // Blocks are persistent. One thread keeps the copy engine filling a ring of stages, and two
 // warpgroups multiply. They either share each tile's rows, or, if ALTERNATING, take whole tiles in
@@ -10,7 +10,7 @@
 #include "hopper/copy_engine.h"
 #include "hopper/ring.h"
 #include "hopper/wgmma.h"
-#include "portable/product/problem.h"
+#include "portable/product/epilogue.h"
 
 constexpr int CONSUMER_WARPS = 8;
 constexpr int GROUP_ROWS = ALTERNATING ? TILE_ROWS : TILE_ROWS / 2;
@@ -124,6 +124,8 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     FK_UNROLL
     for (int strip = 0; strip < STRIPS; ++strip) {
       pin(sums[strip]);
+      if constexpr (HEAD_WIDTH > 0)
+        rotate(p.problem, tile, row + 64 * strip, lane, sums[strip], biases);
       if constexpr (STAGED_OUTPUT) {
         output.store(p.problem, p.y[tile.part], tile, row, strip, sums[strip], biases);
       } else {

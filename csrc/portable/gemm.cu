@@ -1,10 +1,10 @@
 // y = epilogue(a b^T) for a [rows, depth] and b [columns, depth] of any dtype and strides.
-// product/problem.h describes batches, parts and the epilogue.
+// product/ describes batches, parts and the epilogue.
 //
 // A block takes one tile, and each warp 16 of its rows. The next step's operands travel to
 // registers while this step's are multiplied.
 // Constants: A_VECTOR, B_VECTOR, A_TRANSPOSED, B_TRANSPOSED, and those of the headers.
-#include "portable/product/problem.h"
+#include "portable/product/epilogue.h"
 #include "portable/tiles.h"
 
 static_assert(THREADS == 2 * TILE_ROWS && TILE_DEPTH == STAGED_DEPTH);

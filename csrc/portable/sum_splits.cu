@@ -1,7 +1,7 @@
 // Adds up, in order, the float32 results of a product whose sum was split, and applies its
 // epilogue. A warp finishes 16 rows of 8 columns.
 // Constants: THREADS, and those of the header.
-#include "portable/product/problem.h"
+#include "portable/product/epilogue.h"
 
 static_assert(THREADS == 2 * TILE_ROWS && OUTPUT_COLUMNS == 8);
 

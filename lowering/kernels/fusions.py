@@ -60,8 +60,19 @@ def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
         for before in dict.fromkeys((_sole_norm(linears, flow), None)):
             yield partial(_few_rows, linears, before, by_head, flow, device)
     parts = siblings[: gemm.MOST_PARTS]
+    if _is_plain(step):
+        yield partial(_rotated_products, parts, flow, device)
     if len(parts) > 1:
         yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
+
+
+def _rotated_products(linears: list[Step], flow: Dataflow, device: Device) -> Fusion:
+    segments = [s for step in linears for s in heads.segments_of(step, flow, [(ops.rotary, "x")])]
+    supported(segments, "no layer is rotated")
+    launches = linear.plan_rotated(linears, segments, device)
+    return _fused(
+        [*linears, *(s.stages[ops.rotary] for s in segments)], [linears[0]["x"]], launches
+    )
 
 
 def _few_rows(

@@ -29,6 +29,15 @@ _PORTABLE_DEPTH = 32
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """Rotary embedding of whole heads, by halves. Tables are [outer token, inner token, entry]."""
+
+    head_width: int
+    tables: Sequence[Tensor]
+    parts: Sequence[bool]  # Which results are turned.
+
+
+@dataclass(frozen=True)
 class Product:
     """`ys[i] = activation(a @ bs[i].mT + biases[i]) + addend`; two `bs` for one `y` are gated.
 
@@ -41,6 +50,7 @@ class Product:
     biases: Sequence[Tensor | None] = field(default=())
     activation: str | None = None
     addend: Tensor | None = None
+    rotation: Rotation | None = None
 
     @property
     def gated(self) -> bool:
@@ -89,6 +99,9 @@ def plan_gemm(product: Product, device: Device) -> list[Launch]:
     )
     tiling = (gemm_tiles.choose if hopper else gemm_tiles.choose_portable)(shape, device)
     multiply = _plan_hopper if hopper else _plan_portable
+    if product.rotation:
+        whole_heads = tiling.splits == 1 and tiling.columns % product.rotation.head_width == 0
+        supported(hopper and whole_heads, "the best tiles do not hold whole heads")
     if tiling.splits == 1:
         return [multiply(product, tiling, device)]
     splits = [_room_for_splits(product, b, tiling.splits) for b in product.bs]
@@ -132,6 +145,12 @@ def _problem(
         "TILE_DEPTH": tile_depth,
         "CLUSTER": tiling.cluster,
     }
+    rotation = product.rotation or Rotation(0, [a.new_empty(1, 1, 0)] * 2, [False] * len(ys))
+    constants |= {
+        "Table": rotation.tables[0].dtype,
+        "HEAD_WIDTH": rotation.head_width,
+        "FULL_TABLES": rotation.tables[0].shape[2] == rotation.head_width,
+    }
     steps = product.steps(tile_depth)
     return constants, {
         "works": works,
@@ -145,11 +164,13 @@ def _problem(
         "splits": tiling.splits,
         "steps_per_split": ceil_div(steps, tiling.splits),
         "parts": [
-            {"y": strided(y, _AXES), "columns": y.shape[4], "first_tile": first}
-            for y, first in zip(ys, first_tiles, strict=True)
+            {"y": strided(y, _AXES), "columns": y.shape[4], "first_tile": first, "rotated": rotated}
+            for y, first, rotated in zip(ys, first_tiles, rotation.parts, strict=True)
         ],
         "biases": [strided(bias, ["step"]) for bias in biases],
         "addend": strided(addend, _AXES),
+        "tables": [strided(x if product.rotation else None, _AXES[:2]) for x in rotation.tables],
+        "inner_tokens": rotation.tables[0].shape[1],
     }
 
 

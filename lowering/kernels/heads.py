@@ -22,7 +22,8 @@ from fusedk.lowering.runtime.platform import Device
 MOST_SEGMENTS = 4
 _LARGEST_CLUSTER = 8
 # What a head may go through, in this order, and the argument by which it enters.
-_STAGES = ((ops.rms_norm, "x"), (ops.rotary, "x"), (ops.cache_write, "values"))
+Stages = Sequence[tuple[Any, str]]
+_STAGES: Stages = ((ops.rms_norm, "x"), (ops.rotary, "x"), (ops.cache_write, "values"))
 
 # The axes of a tensor that count outer tokens, inner tokens and heads. None where there is one.
 Roles = tuple[int | None, int | None, int | None]
@@ -78,9 +79,9 @@ class Segment:
     tables: Sequence[Tensor | None] = (None, None)
     positions: Tensor | None = None
 
-    def follow(self, reader: Step | None, view: Tensor, flow: Dataflow) -> None:
+    def follow(self, reader: Step | None, view: Tensor, flow: Dataflow, stages: Stages) -> None:
         """Take in `reader`, and the steps after it, for as long as they work head by head."""
-        for op, argument in _STAGES:
+        for op, argument in stages:
             if reader is None or reader.op is not op or reader[argument] is not view:
                 continue
             roles = _roles(view, self.y)
@@ -98,7 +99,7 @@ class Segment:
             reader, view = uses[0] if uses is not None and len(uses) == 1 else (None, view)
 
 
-def segments_of(linear: Step, flow: Dataflow) -> list[Segment]:
+def segments_of(linear: Step, flow: Dataflow, stages: Stages = _STAGES) -> list[Segment]:
     """A segment for each part of the layer's result that is read, if it has such parts."""
     segments = []
     uses = flow.uses(linear.result) or []
@@ -106,7 +107,7 @@ def segments_of(linear: Step, flow: Dataflow) -> list[Segment]:
         if (heads := _as_heads(view, linear.result)) is None:
             return []
         segments.append(Segment(linear, heads, heads))
-        segments[-1].follow(reader, view, flow)
+        segments[-1].follow(reader, view, flow, stages)
     read_once = sum(view.numel() for _, view in uses) <= linear.result.numel()
     return segments if read_once and any(segment.stages for segment in segments) else []
 

@@ -37,6 +37,8 @@ struct Softmax {
   // Stands for a finite masked score when FOLDED. A power of two is scaled without rounding.
   static constexpr float FOLDED_FILL = -0x1p60f;
 
+  static constexpr float SLACK = 5.0f;
+
   const Problem& p;
   const Job job;
   const int first_query, t;
@@ -74,6 +76,7 @@ struct Softmax {
 
   // Brings the earlier tiles' result to the scale of the latest weights.
   FK_FUNCTION void update(Weighted& weighted) const {
+    if (!ballot(rescale[0] != 1.0f || rescale[1] != 1.0f)) return;
     FK_UNROLL
     for (int n = 0; n < VALUE_COLUMNS / 2; ++n) weighted[n] *= rescale[n / 2 % 2];
   }
@@ -148,7 +151,9 @@ struct Softmax {
     for (int i = 1; i < KEY_TILE / 4; ++i) highest = fmaxf(highest, scores[place(row, i)]);
     highest = fmaxf(highest, shuffle_xor(highest, 1));
     highest = fmaxf(highest, shuffle_xor(highest, 2));
-    highest = fmaxf(peak[row], FOLDED ? highest * exponent_scale() : highest);
+    if (FOLDED) highest *= exponent_scale();
+    // Weights may exceed 1 a little. The peak then seldom moves, and results need no rescaling.
+    highest = highest > peak[row] + SLACK ? highest : peak[row];
     const float shift = shift_for(highest);
     rescale[row] = FOLDED ? fast_exp2(peak[row] - shift) : fast_exp(peak[row] - shift);
     peak[row] = highest;

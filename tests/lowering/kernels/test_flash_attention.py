@@ -55,6 +55,12 @@ def test_other_tilings(launches, monkeypatch, tiling):
     check(ops.attention, launches, KERNELS, *operands(390, 400), window(390, 400, 300))
 
 
+def test_scores_that_keep_rising(launches, policy):
+    query, key, value = operands(20, 400, dtype=torch.float16)
+    key *= torch.linspace(0.1, 8, 400)[:, None]
+    check(ops.attention, launches, KERNELS, query, key, value)
+
+
 def test_cap_and_sinks(launches, policy):
     extras = {"sinks": torch.randn(2), "soft_cap": 2.0, "scale": 0.3, "mask": window(140, 140, 50)}
     check(ops.attention, launches, KERNELS, *operands(140, 140, heads=(2, 1)), **extras)

@@ -98,3 +98,27 @@ def test_an_input_that_is_no_longer_aligned(launches):
     for x in (memory[:32].view(2, 16), memory[1:].view(2, 16)):
         torch.testing.assert_close(compiled(x, weight), model(x, weight))
     assert entries(launches) == ["few_rows"]
+
+
+@pytest.mark.parametrize(
+    ("table_shape", "pairing", "kernels"),
+    [
+        ((2, 1, 70, 16), "halves", ["gemm"]),
+        ((70, 32), "halves", ["gemm"]),
+        ((3, 70, 32), "halves", ["gemm", "rotary"]),
+        ((70, 16), "adjacent", ["gemm", "rotary"]),
+    ],
+)
+def test_a_rotation_joins_the_product_where_the_heads_share_it(
+    launches, table_shape, pairing, kernels
+):
+    def model(x, weight, bias, cos, sin):
+        heads = F.linear(x, weight, bias).view(2, 70, 3, 32).transpose(1, 2)
+        return ops.rotary(heads, cos, sin, pairing)
+
+    inputs = [torch.randn(shape).half() for shape in [(2, 70, 16), (96, 16), 96]]
+    inputs += torch.randn(2, *table_shape)
+    got = torch.compile(model, backend="fusedk", options={"remainder": "aten"})(*inputs)
+    assert entries(launches) == kernels
+    assert launches[-1].steps[-1].op is ops.rotary
+    torch.testing.assert_close(got, model(*inputs), atol=3e-2, rtol=3e-3)

@@ -8,7 +8,7 @@ from support.accuracy import assert_accurate
 
 SIZES = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 GROUPED = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
-BLOCK = ["rotary", "flash_attention", "gemm", "norm_rows", "gemm", "gemm", "norm_rows"]
+BLOCK = ["gemm", "flash_attention", "gemm", "norm_rows", "gemm", "gemm", "norm_rows"]
 
 
 def prefill(config, launches, attention="sdpa", cached=False):
@@ -34,9 +34,14 @@ def prefill(config, launches, attention="sdpa", cached=False):
     return [kernel for kernel in kernels if kernel not in ("summarise_mask", "claim_slots")]
 
 
-@pytest.mark.parametrize("config", [hf.LlamaConfig, hf.Qwen3Config])
-def test_a_decoder_layer_is_eight_launches(launches, config):
-    assert prefill(config(**GROUPED), launches) == ["norm_rows", *["gemm", *BLOCK] * 2]
+@pytest.mark.parametrize("config", [hf.LlamaConfig, hf.Qwen2Config])
+def test_a_decoder_layer_is_seven_launches(launches, config):
+    assert prefill(config(**GROUPED), launches) == ["norm_rows", *BLOCK * 2]
+
+
+def test_heads_are_normalised_and_rotated_in_one_more_launch(launches):
+    kernels = prefill(hf.Qwen3Config(**GROUPED), launches)
+    assert kernels == ["norm_rows", *["gemm", "rotary", *BLOCK[1:]] * 2]
 
 
 def test_the_rotation_stores_keys_in_the_cache(launches):
@@ -47,9 +52,9 @@ def test_the_rotation_stores_keys_in_the_cache(launches):
 
 def test_two_norms_and_the_add_between_them_are_one_pass(launches):
     config = hf.Gemma2Config(**GROUPED, layer_types=["full_attention"] * 2)
-    assert prefill(config, launches, "eager") == ["norm_rows", *["gemm", *BLOCK] * 2]
+    assert prefill(config, launches, "eager") == ["norm_rows", *BLOCK * 2]
 
 
 def test_an_encoder_layer_is_seven_launches(launches):
     kernels = prefill(hf.BertConfig(**SIZES, num_attention_heads=2), launches)
-    assert kernels[:15] == ["norm_rows", *["gemm", *BLOCK[1:]] * 2]
+    assert kernels[:15] == ["norm_rows", *BLOCK * 2]

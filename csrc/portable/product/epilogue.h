@@ -1,0 +1,130 @@
+// What becomes of a product's sums. It is one of
+//   y = activation(sums + bias) + addend
+//   y = activation(first sums + their bias) * (second sums + their bias)      if GATED
+//   y = sums + bias, with each head turned by rotary embedding                if HEAD_WIDTH > 0
+//
+// Constants: ACTIVATION, BIASED, ADDS, HEAD_WIDTH, FULL_TABLES, PAIRED (y, biases and addend move
+// two columns at a time), and those of problem.h.
+#pragma once
+#include "portable/activation.h"
+#include "portable/product/problem.h"
+
+// A lane's share of 16 rows of a tile: a fragment of mma() for each 8 columns.
+using Sums = float[TILE_COLUMNS / 2];
+
+struct Fragment {
+  float at[4];
+};
+
+struct Pair {
+  float at[2];
+};
+
+template <class Element>
+FK_FUNCTION Pair load_pair(const Row<const Element>& row, int column, int columns) {
+  if constexpr (PAIRED) {
+    const auto pack = row.template load<2>(smaller(column, columns - 2));
+    return {pack[0], pack[1]};
+  } else {
+    const auto one = [&](int i) {
+      return row.template load<1>(smaller(column + i, columns - 1))[0];
+    };
+    return {one(0), one(1)};
+  }
+}
+
+// The biases of a tile's sums, spread over the lanes of a warp so that they can be loaded early.
+struct Biases {
+  static constexpr int PAIRS = (TILE_COLUMNS + 63) / 64;
+  Pair pairs[PAIRS] = {};
+
+  FK_FUNCTION Biases(const Problem& p, const Tile& tile, int lane) {
+    FK_UNROLL
+    for (int i = 0; BIASED && i < PAIRS; ++i) {
+      const int column = (64 * i + 2 * lane) % TILE_COLUMNS;
+      const Row<const T>& row = p.biases[tile.weight(column)];
+      if (WEIGHTS > 1 && !row.data) continue;
+      pairs[i] = load_pair(row, tile.column + column % OUTPUT_COLUMNS, p.parts[tile.part].columns);
+    }
+  }
+
+  // For this lane's two columns of a fragment.
+  FK_FUNCTION Pair of(int fragment, int lane) const {
+    const Pair& held = pairs[fragment / 8];
+    const int holder = fragment % 8 * 4 + lane % 4;
+    return {shuffle(held.at[0], holder), shuffle(held.at[1], holder)};
+  }
+};
+
+// Adds the bias to a warp's 16 rows and turns them, in place. A tile holds whole heads, and a lane
+// both halves of its pairs, so one entry of a table serves every head.
+FK_FUNCTION void rotate(const Problem& p, const Tile& tile, int first_row, int lane, Sums& sums,
+                        const Biases& biases) {
+  FK_UNROLL
+  for (int n = 0; BIASED && n < TILE_COLUMNS / 2; ++n) sums[n] += biases.of(n / 4, lane).at[n % 2];
+  if (!p.parts[tile.part].rotated) return;
+  FK_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const u32 token = smaller<int>(first_row + lane / 4 + 8 * half, p.rows - 1);
+    const u32 outer = token / u32(p.inner_tokens), inner = token % u32(p.inner_tokens);
+    const auto entries = [&](int table, int channel, int member) {
+      const auto& x = p.tables[table];
+      const int entry = channel + lane % 4 * 2 + (FULL_TABLES ? member * HEAD_WIDTH / 2 : 0);
+      return load<2>(x.data + outer * x.outer_stride + inner * x.inner_stride + entry);
+    };
+    FK_UNROLL
+    for (int channel = 0; channel < HEAD_WIDTH / 2; channel += 8) {
+      const Pack<Table, 2> cos[] = {entries(0, channel, 0), entries(0, channel, 1)};
+      const Pack<Table, 2> sin[] = {entries(1, channel, 0), entries(1, channel, 1)};
+      FK_UNROLL
+      for (int column = channel; column < TILE_COLUMNS; column += HEAD_WIDTH) {
+        FK_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          float &a = sums[column / 2 + 2 * half + i], &b = (&a)[HEAD_WIDTH / 4];
+          const float turned = a * cos[0][i] - b * sin[0][i];
+          b = b * cos[1][i] + a * sin[1][i], a = turned;
+        }
+      }
+    }
+  }
+}
+
+// The epilogue, up to the addend, of one fragment of the output.
+FK_FUNCTION Fragment activated(const Sums& sums, const Biases& biases, int index, int lane) {
+  Fragment y;
+  FK_UNROLL
+  for (int fragment = index; fragment < TILE_COLUMNS / 8; fragment += OUTPUT_COLUMNS / 8) {
+    constexpr bool LACKS_BIAS = BIASED && HEAD_WIDTH == 0;
+    const Pair bias = LACKS_BIAS ? biases.of(fragment, lane) : Pair{};
+    FK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float sum = sums[4 * fragment + i], x = LACKS_BIAS ? sum + bias.at[i % 2] : sum;
+      y.at[i] = fragment == index ? activate<ACTIVATION>(x) : y.at[i] * x;
+    }
+  }
+  return y;
+}
+
+// The whole epilogue of a warp's 16 rows, stored from registers.
+FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane,
+                                const Sums& sums, const Biases& biases) {
+  const int columns = p.parts[tile.part].columns;
+  FK_UNROLL
+  for (int index = 0; index < OUTPUT_COLUMNS / 8; ++index) {
+    Fragment values = activated(sums, biases, index, lane);
+    FK_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane / 4 + 8 * half;
+      const int column = tile.column + 8 * index + lane % 4 * 2;
+      if (row >= p.rows || column >= columns) continue;
+      float* pair = values.at + 2 * half;
+      if constexpr (ADDS) {
+        const Pair addend = load_pair(p.addend.at(tile, 0, row), column, columns);
+        pair[0] += addend.at[0], pair[1] += addend.at[1];
+      }
+      const Row<Out> y = p.parts[tile.part].y.at(tile, tile.split, row);
+      y.store(column, Pack<Out, 1 + PAIRED>::of(pair));
+      if (!PAIRED && column + 1 < columns) y.store(column + 1, Pack<Out, 1>::of(pair + 1));
+    }
+  }
+}
