@@ -23,7 +23,7 @@ from fusedk.patterns.recorder import Recorded, adopt, emit, record
 
 _STOCK_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "_operator"),
-    *("torch._C._nn", "torch._C._linalg", "torch._C._special"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._tensor"),
 )
 _SEVERAL_OPS = (
     operator.getitem,
