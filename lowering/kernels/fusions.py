@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels import cache, few_rows, gemm, heads, linear, norm, rotary
 from fusedk.lowering.kernels.dataflow import Dataflow
+from fusedk.lowering.kernels.products import few_rows, gemm, heads, linear
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary import Rotation
+from fusedk.lowering.kernels.rows import cache, norm, rotary
+from fusedk.lowering.kernels.rows.rotary import Rotation
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 _NORMS = (ops.rms_norm, ops.layer_norm)

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels import attention, cache, einsum, linear, norm, rotary
+from fusedk.lowering.kernels import attention
+from fusedk.lowering.kernels.attention.flash import Summaries
 from fusedk.lowering.kernels.dataflow import Dataflow
-from fusedk.lowering.kernels.flash_attention import Summaries
 from fusedk.lowering.kernels.fusions import Fusion, fusions_of
+from fusedk.lowering.kernels.products import einsum, linear
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rows import cache, norm, rotary
 from fusedk.lowering.ops.definition import Op
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.platform import Device

@@ -8,7 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of, left_to_right
+from fusedk.lowering.kernels.products.einsum_order import (
+    contraction_order,
+    labels_of,
+    left_to_right,
+)
 from fusedk.lowering.ops.shapes import example_size, same
 from fusedk.lowering.ops.softmax_attention import visible_keys
 

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fusedk import ops
-from fusedk.lowering.kernels.einsum_order import contraction_order
+from fusedk.lowering.kernels.products.einsum_order import contraction_order
 from support.accuracy import assert_accurate, check
 
 pytestmark = pytest.mark.usefixtures("own")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import flash_attention
+from fusedk.lowering.kernels.attention import flash
 from fusedk.lowering.runtime.platform import runtime_for
 from support.accuracy import FLOATS, assert_accurate, check, exactly, misaligned
 
@@ -47,11 +47,9 @@ def test_widths(launches, widths):
     check(ops.attention, launches, KERNELS, *operands(20, 140, widths))
 
 
-@pytest.mark.parametrize(
-    "tiling", [flash_attention.Tiling(192, 128), flash_attention.Tiling(128, 64, False)], ids=str
-)
+@pytest.mark.parametrize("tiling", [flash.Tiling(192, 128), flash.Tiling(128, 64, False)], ids=str)
 def test_other_tilings(launches, monkeypatch, tiling):
-    monkeypatch.setattr(flash_attention, "choose_tiling", lambda *_: tiling)
+    monkeypatch.setattr(flash, "choose_tiling", lambda *_: tiling)
     check(ops.attention, launches, KERNELS, *operands(390, 400), window(390, 400, 300))
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fusedk import ops
-from fusedk.lowering.kernels import gemm_tiles
-from fusedk.lowering.kernels.gemm_tiles import Tiling
+from fusedk.lowering.kernels.products import gemm_tiles
+from fusedk.lowering.kernels.products.gemm_tiles import Tiling
 from fusedk.lowering.runtime.platform import runtime_for
 from support.accuracy import FLOATS, assert_accurate, check, misaligned
 

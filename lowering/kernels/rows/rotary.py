@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import slot_params, slot_targets
 from fusedk.lowering.kernels.layouts import (
     as_rows,
     ceil_div,
@@ -15,8 +14,9 @@ from fusedk.lowering.kernels.layouts import (
     viewed_alike,
     widest_vector,
 )
-from fusedk.lowering.kernels.norm import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rows.copies import slot_params, slot_targets
+from fusedk.lowering.kernels.rows.norm import affine_params, affine_tensors, affine_type
 from fusedk.lowering.ops.rotation import PAIRINGS
 from fusedk.lowering.runtime.platform import Device
 

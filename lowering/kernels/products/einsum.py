@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusedk.lowering.kernels.copies import dense, plan_rearrangement
-from fusedk.lowering.kernels.einsum_order import contraction_order, labels_of
-from fusedk.lowering.kernels.gemm import Product, plan_gemm, suits_warpgroups
+from fusedk.lowering.kernels.products.einsum_order import contraction_order, labels_of
+from fusedk.lowering.kernels.products.gemm import Product, plan_gemm, suits_warpgroups
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rows.copies import dense, plan_rearrangement
 from fusedk.lowering.runtime.platform import Device
 
 Run = list[str]  # Labels, outermost first, that step through memory as one axis.

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from fusedk.lowering.kernels.copies import plan_copy, slot_targets
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rows.copies import plan_copy, slot_targets
 from fusedk.lowering.runtime.platform import Device
 
 _ROLL_THREADS = 512

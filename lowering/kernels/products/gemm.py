@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Enumerator
-from fusedk.lowering.kernels import gemm_tiles
-from fusedk.lowering.kernels.gemm_tiles import Tiling
 from fusedk.lowering.kernels.layouts import (
     HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
@@ -20,6 +18,8 @@ from fusedk.lowering.kernels.layouts import (
     is_vectorised,
     strided,
 )
+from fusedk.lowering.kernels.products import gemm_tiles
+from fusedk.lowering.kernels.products.gemm_tiles import Tiling
 from fusedk.lowering.kernels.records import Launch, TensorMap, supported
 from fusedk.lowering.runtime.platform import Device
 

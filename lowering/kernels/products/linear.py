@@ -8,13 +8,19 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels import few_rows
-from fusedk.lowering.kernels.copies import as_matrix
-from fusedk.lowering.kernels.gemm import Product, Rotation, as_matrices, plan_gemm, suits_warpgroups
-from fusedk.lowering.kernels.heads import Segment
 from fusedk.lowering.kernels.layouts import is_vectorised
+from fusedk.lowering.kernels.products import few_rows
+from fusedk.lowering.kernels.products.gemm import (
+    Product,
+    Rotation,
+    as_matrices,
+    plan_gemm,
+    suits_warpgroups,
+)
+from fusedk.lowering.kernels.products.heads import Segment
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary import rotated_width
+from fusedk.lowering.kernels.rows.copies import as_matrix
+from fusedk.lowering.kernels.rows.rotary import rotated_width
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 

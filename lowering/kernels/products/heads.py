@@ -10,13 +10,18 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels.copies import slot_params, slot_targets
 from fusedk.lowering.kernels.dataflow import Dataflow
-from fusedk.lowering.kernels.few_rows import Epilogue, layer_params, plan_few_rows, token_count
 from fusedk.lowering.kernels.layouts import ceil_div, strided
-from fusedk.lowering.kernels.norm import affine_params, affine_type
+from fusedk.lowering.kernels.products.few_rows import (
+    Epilogue,
+    layer_params,
+    plan_few_rows,
+    token_count,
+)
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary import broadcast_tables, rotation_constants
+from fusedk.lowering.kernels.rows.copies import slot_params, slot_targets
+from fusedk.lowering.kernels.rows.norm import affine_params, affine_type
+from fusedk.lowering.kernels.rows.rotary import broadcast_tables, rotation_constants
 from fusedk.lowering.runtime.platform import Device
 
 MOST_SEGMENTS = 4

@@ -1,8 +1,8 @@
 """Which attention kernel: one that splits the keys for few queries, or flash attention."""
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import decode_attention, flash_attention, scores
-from fusedk.lowering.kernels.flash_attention import Summaries
+from fusedk.lowering.kernels.attention import decode, flash, scores
+from fusedk.lowering.kernels.attention.flash import Summaries
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
 
@@ -22,8 +22,8 @@ def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Lau
     supported(keys > 0 and max(keys, heads * queries) < 2**30, "there are no keys, or too many")
     supported(step.result.numel(), "its tensors are empty")
     if _has_few_queries(step):
-        return decode_attention.plan_attention(step, device)
-    return flash_attention.plan_attention(step, device, summaries)
+        return decode.plan_attention(step, device)
+    return flash.plan_attention(step, device, summaries)
 
 
 def check_is_faster(step: Step, device: Device) -> None:
@@ -34,7 +34,7 @@ def check_is_faster(step: Step, device: Device) -> None:
     exotic = any(step[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
     supported(
         _has_few_queries(step)
-        or flash_attention.suits_warpgroups(step, device)
+        or flash.suits_warpgroups(step, device)
         or (exotic and step["query"].element_size() == 2),
         "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",
     )

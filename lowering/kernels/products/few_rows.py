@@ -16,8 +16,8 @@ from fusedk.lowering.kernels.layouts import (
     power_of_two_above,
     row_stride,
 )
-from fusedk.lowering.kernels.norm import affine_params, affine_tensors, affine_type, norm_kind
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rows.norm import affine_params, affine_tensors, affine_type, norm_kind
 from fusedk.lowering.runtime.platform import Device
 
 MOST_TOKENS = 16

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels import scores
+from fusedk.lowering.kernels.attention import scores
+from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.layouts import (
     HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
@@ -19,7 +20,6 @@ from fusedk.lowering.kernels.layouts import (
     widest_vector,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
-from fusedk.lowering.kernels.scores import heads_of
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_KEY_TILES = 4096

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from fusedk.lowering.kernels import scores
+from fusedk.lowering.kernels.attention import scores
+from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.scores import heads_of
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_ROWS = 8

@@ -1,0 +1,1 @@
+"""Plans for linear layers, einsums and other matrix products."""

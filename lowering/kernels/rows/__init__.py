@@ -1,0 +1,1 @@
+"""Plans for the kernels that pass once over rows: norms, rotations and copies."""
