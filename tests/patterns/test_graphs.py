@@ -52,15 +52,19 @@ def test_a_hook_keeps_its_tensor(t):
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x, w):
-        return rmsnorm(x, w)
+        return F.rms_norm(x, w.shape, w)
 
     @staticmethod
     def backward(context, gradient):
         return -gradient, None
 
 
+def test_a_function_keeps_its_own_gradient(t):
+    t.run(lambda x, w: Reversed.apply(x, w), t.randn(4, 8, grad=True), t.randn(8))
+    assert t.fused == {"rmsnorm": 1}
+
+
 @each(
-    own_gradient=lambda x, w: Reversed.apply(x, w),
     checkpoint=lambda x, w: checkpoint(rmsnorm, x, w, use_reentrant=False),
     condition=lambda x, w: torch.cond(x.sum() < 1e9, rmsnorm, torch.mul, (x, w)),
 )
