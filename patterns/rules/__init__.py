@@ -9,9 +9,11 @@ from fusedk.patterns.rules import (
     linear,
     norm,
     rotary,
+    stock_layers,
 )
 
 PHASES = (
+    stock_layers.WRITE_OUT,
     (*activation.RECOGNISE, *einsum.RECOGNISE, *norm.RECOGNISE, *rotary.RECOGNISE),
     # Before linear layers, since attention on matrices is also two products.
     attention.RECOGNISE,

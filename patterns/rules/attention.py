@@ -221,11 +221,6 @@ def refuse_unshifted_softmax() -> NoReturn:
     raise Miss("its exp can overflow where softmax would not; subtract each row's maximum first")
 
 
-@rule(call(aten._transformer_encoder_layer_fwd.default, keep="layer"), site="attention")
-def refuse_whole_layer() -> NoReturn:
-    raise Miss("the layer is one op; call torch.backends.mha.set_fastpath_enabled(False)")
-
-
 _stock = call(aten.scaled_dot_product_attention.default, keep="stock")
 
 
@@ -267,5 +262,4 @@ RECOGNISE = (
     recognise_stock,
     refuse_other_weights,
     refuse_unshifted_softmax,
-    refuse_whole_layer,
 )

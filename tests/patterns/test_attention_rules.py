@@ -263,10 +263,3 @@ def test_multi_head_attention_module(t, kind, dynamic, need_weights):
     layer = nn.MultiheadAttention(16, 2, batch_first=True, device=t.device, dtype=kind["dtype"])
     t.run(f, layer, t.randn(3, 5, 16, **kind), ~t.keep_mask(5, 5), dynamic=dynamic)
     assert t.fused == {"linear": 2, "attention": 1}
-
-
-@torch.no_grad()
-def test_encoder_layer_on_its_fast_path(t):
-    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, device=t.device).eval()
-    t.run(lambda layer, x: layer(x), layer, t.randn(2, 5, 16))
-    assert ["set_fastpath_enabled(False)" in reason for reason in t.missed] == [True]
