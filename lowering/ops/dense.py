@@ -10,7 +10,9 @@ from fusedk.lowering.ops.definition import op
 _LAYOUTS = {"nt": "mk,nk->mn", "nn": "mk,kn->mn", "tn": "km,kn->mn", "tt": "km,nk->mn"}
 
 
-def _check(equation: str, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> None:
+def _check(
+    equation: str, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None, vendor: bool
+) -> None:
     expect_tensor("a", a, a.shape)
     expect_tensor("b", b, b.shape, [a.dtype])
     product = contraction.result_of(equation, [a, b])
@@ -23,9 +25,17 @@ def _check(equation: str, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | No
 
 @op(_check, writes=["out"])
 def einsum_into(
-    equation: str, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None = None
+    equation: str,
+    a: Tensor,
+    b: Tensor,
+    out: Tensor,
+    addend: Tensor | None = None,
+    vendor: bool = False,
 ) -> None:
-    """`out = einsum(equation, a, b) + addend`, rounded once. `addend` may be `out` itself."""
+    """`out = einsum(equation, a, b) + addend`. `addend` may be `out` itself.
+
+    With `vendor` it runs on the library that torch uses.
+    """
     product = torch.einsum(equation, a.to(out.dtype), b.to(out.dtype))
     out.copy_(product if addend is None else product + addend)
 

@@ -6,14 +6,14 @@ from fusedk.patterns.rules import (
     attention_operands,
     cache,
     einsum,
+    encoder_layer,
     linear,
     norm,
     rotary,
-    stock_layers,
 )
 
 PHASES = (
-    stock_layers.WRITE_OUT,
+    encoder_layer.WRITE_OUT,
     (*activation.RECOGNISE, *einsum.RECOGNISE, *norm.RECOGNISE, *rotary.RECOGNISE),
     # Before linear layers, since attention on matrices is also two products.
     attention.RECOGNISE,

@@ -143,6 +143,7 @@ class Contraction:
 
 
 def plan_einsum(step: Step, device: Device) -> list[Launch]:
+    supported(not step.arguments.get("vendor"), "the caller asked for the vendor's library")
     empty = not step.arguments.get("out", step.result).numel()
     return [] if empty else Contraction(step, device).launches
 

@@ -22,6 +22,16 @@ def test_products_for_each_head_need_no_copy(launches, equation):
     )
 
 
+@pytest.mark.parametrize("vendor", [False, True])
+def test_a_product_for_each_head_is_stored_with_the_callers_strides(launches, vendor):
+    a, b = operands("bhr,hdr", b=20, h=3, d=16, r=24)
+    room = a.new_zeros(20, 3, 24)
+    ops.einsum_into("bhr,hdr->bhd", a, b, room[..., :16], vendor=vendor)
+    assert len(launches) == (0 if vendor else 1)
+    assert_accurate(room[..., :16], torch.einsum("bhr,hdr->bhd", a.double(), b.double()))
+    assert not room[..., 16:].any()
+
+
 def test_a_sum_over_two_axes_accumulates_in_place(launches):
     a, b = operands("bmk,bnk", b=40, m=16, n=24, k=72)
     out = torch.randn(16, 24)

@@ -1,4 +1,4 @@
-"""In evaluation, torch's own attention layers take a fast path that is a single op."""
+"""In evaluation, `nn.TransformerEncoderLayer` takes a fast path that is a single op."""
 
 import pytest
 import torch
@@ -40,17 +40,7 @@ def test_encoder_layer(t, kind, norm_first, activation):
     assert t.fused == {"linear": 4, "layernorm": 2, "attention": 1}
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_self_attention(t, dynamic):
-    def f(layer, x, padding):
-        return layer(x, x, x, key_padding_mask=padding, need_weights=False)[0]
-
-    layer = nn.MultiheadAttention(16, 2, batch_first=True, device=t.device).eval()
-    t.run(f, layer, t.randn(2, 5, 16), masks(t, "padding")[1], dynamic=dynamic)
-    assert t.fused == {"linear": 2, "attention": 1}
-
-
-def test_attention_whose_weights_are_wanted_stays_whole(t):
-    layer = nn.MultiheadAttention(16, 2, batch_first=True, device=t.device).eval()
-    t.run(lambda layer, x: layer(x, x, x), layer, t.randn(2, 5, 16))
-    assert "attention" not in t.fused
+def test_a_layer_in_float64_stays_whole(t):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, device=t.device).double().eval()
+    t.run(lambda layer, x: layer(x), layer, t.randn(2, 5, 16, dtype=torch.float64))
+    assert (t.fused, t.others) == ({}, ["_transformer_encoder_layer_fwd"])
