@@ -18,15 +18,15 @@ from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_
 from fusedk.lowering.passes.stretches import Stretch, find_stretches
 from fusedk.lowering.runtime.platform import Unsupported
 
+_ALONE = "away from fusedk's products and attention, Inductor fuses it better"
+
 
 def join(graph: fx.Graph, policy: Policy) -> None:
     sizes = Sizes(graph)
     for stretch in find_stretches(graph):
         if policy == "auto" and not any(OPS[node.target] in CONTESTED for node in stretch.ops):
             for node in stretch.ops:
-                dissolve(
-                    node, "away from fusedk's products and attention, Inductor fuses it better"
-                )
+                dissolve(node, _ALONE)
             continue
         try:
             _replace(stretch, policy, sizes)

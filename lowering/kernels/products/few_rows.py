@@ -21,6 +21,7 @@ from fusedk.lowering.kernels.rows.norm import affine_params, affine_tensors, aff
 from fusedk.lowering.runtime.platform import Device
 
 MOST_TOKENS = 16
+_SUMS_BYTES = 32 * 1024  # Of shared memory.
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,10 @@ def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
     waves = problem.pairs / 8 / device.multiprocessors  # Of blocks with one tile.
     if not problem.tensor_cores:
         return Tiling(8, 1, 4)
-    if problem.tokens > 8:
-        return (
-            Tiling(16, 1, 4)
-            if waves <= 1
-            else Tiling(16, 2, 2)
-            if waves < 4
-            else Tiling(4, 1, 4, 4)
-        )
     if waves <= 1:
         return Tiling(16, 1, 8 if problem.tokens <= 4 else 4)
+    if problem.tokens > 8:
+        return Tiling(16, 2, 2) if waves < 4 else Tiling(4, 1, 4, 4)
     if stages <= 32:
         return Tiling(16, 2, 2, 2 if waves > 2 and problem.tokens <= 4 else 1)
     if waves <= 2 and not problem.normed:
@@ -126,7 +121,9 @@ def plan_few_rows(
     if tensor_cores:
         block_tokens = max(block_tokens, 8 // fold)
     threads = 32 * tiling.warps
-    supported(block_tokens * 8 * tiling.tiles <= threads, "a block has too many results to finish")
+    finished = block_tokens * 8 * tiling.tiles  # Pairs of results, each with a sum from each warp.
+    fits = finished <= threads and 8 * finished * tiling.warps <= _SUMS_BYTES
+    supported(fits, "a block has too many results to finish")
     epilogue = epilogue_for(8 * tiling.tiles)
     constants: dict[str, Constant] = {
         "T": x.dtype,

@@ -76,3 +76,9 @@ def test_layer_norm_and_one_packed_projection(launches):
 def test_a_growing_cache(launches):
     kernels = decode(hf.LlamaConfig(**GROUPED), torch.float32, launches, static=False)
     assert kernels.count("decode_attention") == 2
+
+
+def test_a_head_norm_too_large_for_one_block_gets_its_own_launch(launches):
+    config = hf.Qwen3Config(**GROUPED | {"head_dim": 64, "num_hidden_layers": 1})
+    kernels = decode(config, torch.float32, launches, batch=9, kernels="portable")
+    assert kernels[:2] == ["few_rows", "rotary"]
