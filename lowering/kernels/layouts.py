@@ -22,12 +22,21 @@ def power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def _leading_strides(x: Tensor) -> list[int]:
+    """Those that are ever taken."""
+    return [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+
+
+def _has_aligned_rows(x: Tensor, elements: int) -> bool:
+    """Whether each row is contiguous, and starts at a multiple of so many elements."""
+    starts = math.gcd(int(x.storage_offset()), *_leading_strides(x))
+    return x.stride(-1) == 1 and starts % elements == 0
+
+
 def is_vectorised(x: Tensor, vector: int) -> bool:
     """Whether each row of `x` can be moved `vector` elements at a time."""
     aligned = min(vector, VECTOR_BYTES // x.element_size())
-    outer = (stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1)
-    whole = x.stride(-1) == 1 and x.shape[-1] % vector == 0
-    return vector == 1 or (whole and math.gcd(int(x.storage_offset()), *outer) % aligned == 0)
+    return vector == 1 or (x.shape[-1] % vector == 0 and _has_aligned_rows(x, aligned))
 
 
 def widest_vector(tensors: Sequence[Tensor | None], divides: int = 0) -> int:
@@ -41,9 +50,7 @@ def widest_vector(tensors: Sequence[Tensor | None], divides: int = 0) -> int:
 
 def fits_copy_engine(x: Tensor) -> bool:
     """Whether a `TensorMap` can describe `x`."""
-    outer = (stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1)
-    aligned = math.gcd(int(x.storage_offset()), *outer) % 8 == 0
-    return x.element_size() == 2 and x.numel() > 0 and x.stride(-1) == 1 and aligned
+    return x.element_size() == 2 and x.numel() > 0 and _has_aligned_rows(x, 8)
 
 
 def strided(x: Tensor | None, names: Sequence[str]) -> dict[str, Any]:
@@ -90,7 +97,7 @@ def as_rows(least_rank: int = 1, /, **tensors: Tensor | None) -> tuple[int, dict
 def row_stride(x: Tensor, name: str) -> int:
     """The distance between the rows of `x`, read as a matrix."""
     rank, params = as_rows(x=x)
-    strides = [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    strides = _leading_strides(x)
     supported(strides == sorted(strides, reverse=True), f"the rows of {name} are out of order")
     contiguous = x.stride(-1) == 1 or x.shape[-1] == 1
     supported(rank == 1 and contiguous, f"the rows of {name} are not contiguous and evenly spaced")

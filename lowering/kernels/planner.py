@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels import attention
-from fusedk.lowering.kernels.attention.flash import Summaries
+from fusedk.lowering.kernels.attention.flash import Summaries, drop_stale
 from fusedk.lowering.kernels.dataflow import Dataflow
 from fusedk.lowering.kernels.fusions import Fusion, fusions_of
 from fusedk.lowering.kernels.products import einsum, linear
@@ -69,8 +69,7 @@ def plan(
         fusion = fused.get(step) or Fusion([step], _plan_alone(step, device, summaries))
         if step is fusion.steps[0]:
             launches += [replace(launch, steps=fusion.steps) for launch in fusion.launches]
-        for identity in [key for key in summaries if step.writes & {view[0] for view in key[0]}]:
-            del summaries[identity]
+        drop_stale(summaries, step.writes)
     if device.dependent_launch:
         _chain(launches)
     return launches

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_dtype, expect_tensor
+from fusedk.lowering.ops.checks import expect, expect_dtype, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 
 INDICES = (torch.int64, torch.int32)
@@ -20,15 +20,10 @@ def _with_slots(cache: Tensor, axis: int, slots: Any) -> list[Any]:
     return shape
 
 
-def _check_writable(cache: Tensor) -> None:
-    repeats = any(s == 0 and n > 1 for n, s in zip(cache.shape, cache.stride(), strict=True))
-    expect(not repeats, "cache is expanded, so several of its elements share an address")
-
-
 def _check_write(cache: Tensor, axis: int, positions: Tensor, values: Tensor, wrap: bool) -> None:
     expect_tensor("positions", positions, ["count"], INDICES)
     expect_tensor("values", values, _with_slots(cache, axis, positions.shape[0]), [cache.dtype])
-    _check_writable(cache)
+    expect_writable("cache", cache)
 
 
 @op(_check_write, writes=["cache"])
@@ -48,7 +43,7 @@ def cache_write(
 def _check_roll(cache: Tensor, axis: int, values: Tensor) -> None:
     expect_tensor("values", values, _with_slots(cache, axis, 1), [cache.dtype])
     expect(cache.shape[axis] > 0, "cache has no slots")
-    _check_writable(cache)
+    expect_writable("cache", cache)
 
 
 @op(_check_roll, writes=["cache"])

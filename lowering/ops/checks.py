@@ -57,5 +57,10 @@ def expect_rows(name: str, tensor: Tensor) -> None:
     expect(tensor.ndim > 0, f"{name} has no axes, expected at least one")
 
 
+def expect_writable(name: str, tensor: Tensor) -> None:
+    repeats = any(s == 0 and n > 1 for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    expect(not repeats, f"{name} is expanded, so several of its elements share an address")
+
+
 def _text(shape: Sequence[Any]) -> str:
     return f"[{', '.join(map(str, shape))}]"

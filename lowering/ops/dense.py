@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.ops import contraction
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_tensor
+from fusedk.lowering.ops.checks import expect, expect_choice, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 
 _LAYOUTS = {"nt": "mk,nk->mn", "nn": "mk,kn->mn", "tn": "km,kn->mn", "tt": "km,nk->mn"}
@@ -19,8 +19,7 @@ def _check(
     expect_tensor("out", out, product.shape, dict.fromkeys([a.dtype, torch.float32]))
     expect_tensor("addend", addend, product.shape, [torch.float32])
     expect(addend is None or out.dtype == torch.float32, "out must be float32 beside an addend")
-    repeats = any(s == 0 and n > 1 for n, s in zip(out.shape, out.stride(), strict=True))
-    expect(not repeats, "out is expanded, so several of its elements share an address")
+    expect_writable("out", out)
 
 
 @op(_check, writes=["out"])

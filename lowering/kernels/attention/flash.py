@@ -193,3 +193,11 @@ def _summary(
     blocks = math.prod(distinct) * query_tiles
     launches.append(Launch("portable/summarise_mask", constants, params, blocks, 1024))
     return summary
+
+
+def drop_stale(summaries: Summaries, written: set[int]) -> None:
+    """Forget those whose mask or bias lies in a storage that has been written."""
+    for identity in list(summaries):
+        views, *_ = identity
+        if any(storage in written for storage, _offset, _strides in views):
+            del summaries[identity]

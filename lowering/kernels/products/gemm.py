@@ -121,7 +121,7 @@ def _problem(
     """The constants and the `Problem` of portable/product/problem.h."""
     a, ys, addend = product.a, product.ys, product.addend
     biases = product.biases or [None] * len(product.bs)
-    output_columns = tiling.columns // (2 if product.gated else 1)
+    output_columns = tiling.output_columns(product.gated)
     *first_tiles, column_tiles = accumulate(
         (ceil_div(y.shape[4], output_columns) for y in ys), initial=0
     )
@@ -186,7 +186,7 @@ def _plan_hopper(product: Product, tiling: Tiling, device: Device) -> Launch:
     a, addend = product.a, product.addend
     staged = bool(constants["PAIRED"]) and all(map(fits_copy_engine, product.ys))
     staged &= addend is None or (addend.dtype == a.dtype and is_vectorised(addend, 8))
-    box = math.gcd(64, tiling.columns // (2 if product.gated else 1))
+    box = math.gcd(64, tiling.output_columns(product.gated))
     stages, buffers = gemm_tiles.share_memory(tiling, box, problem["steps"])
     constants |= _orientations(product) | {
         "ALTERNATING": tiling.alternating,

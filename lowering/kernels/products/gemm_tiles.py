@@ -30,6 +30,9 @@ class Tiling:
     splits: int = 1
     band: int = 8  # In clusters. With 16 tiles, those in flight cover about a square.
 
+    def output_columns(self, gated: bool) -> int:
+        return self.columns // (2 if gated else 1)
+
 
 # Each with the share of the tensor cores' rate that its main loop reaches.
 _TILES = {
@@ -51,7 +54,7 @@ _L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
 
 
 def _tiles(shape: Shape, tiling: Tiling) -> int:
-    width = tiling.columns // (2 if shape.gated else 1)
+    width = tiling.output_columns(shape.gated)
     row_tiles = ceil_div(shape.rows, tiling.rows * tiling.cluster) * tiling.cluster
     return shape.batches * row_tiles * sum(ceil_div(n, width) for n in shape.columns)
 
