@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from fusedk.lowering.kernels.records import Launch
+from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.kernels.templates.configs import Config
 from fusedk.lowering.runtime.platform import Device
 
@@ -60,6 +60,11 @@ class Template(ABC, Generic[C]):
     @abstractmethod
     def launches(self, config: C, device: Device) -> list[Launch]:
         """For a valid configuration."""
+
+    def plan(self, device: Device) -> list[Launch]:
+        description = self.describe(self.default(device), device)
+        supported(description.valid, str(description.reason))
+        return self.launches(description.config, device)  # type: ignore[arg-type]
 
     def describe(self, config: C, device: Device) -> Description:
         needs = self.needs(config)
