@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,7 @@ from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.ops.checks import ArgumentError
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.shapes import axis_order, same_layout, same_shape, same_strides
+from fusedk.lowering.runtime.platform import FallbackWarning
 from fusedk.patterns.language import Match, Pattern, values_in
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import Recorded, adopt, emit, record, redirect
@@ -104,6 +106,25 @@ def _is_write(node: fx.Node) -> bool:
 
 
 def _apply(rule: Rule, root: fx.Node, sizes: Sizes, last_writes: Writes) -> list[fx.Node] | None:
+    """A rule's own code all runs before the graph changes, so its faults cost only the site."""
+    length = len(root.graph.nodes)
+    try:
+        return _rewrite_first_match(rule, root, sizes, last_writes)
+    except Exception as error:
+        if root._erased or len(root.graph.nodes) != length:
+            raise
+        name = getattr(rule.build, "__name__", repr(rule.build))
+        reason = f"the rule {name} raised {type(error).__name__}: {error}"
+        site = site_at(root, rule.site or name, reason)
+        missed_sites(root)[site.pattern] = site
+        message = f"fusedk leaves a site unfused ({site.source}): {reason}"
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+        return None
+
+
+def _rewrite_first_match(
+    rule: Rule, root: fx.Node, sizes: Sizes, last_writes: Writes
+) -> list[fx.Node] | None:
     reason = None
     for match in rule.pattern.match(root, Match()):
         try:
