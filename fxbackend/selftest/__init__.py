@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from fusedk.lowering.kernels.executable import Executable
-from fusedk.lowering.kernels.first_use import stock_ops
+from fusedk.lowering.kernels.reference import stock_ops
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
 from fusedk.report.costs import tensors_in

@@ -9,9 +9,9 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import vendor
 from fusedk.lowering.kernels.cpu import onednn
-from fusedk.lowering.kernels.first_use import STATE
 from fusedk.lowering.kernels.program import Instruction, Program, Value
 from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.kernels.reference import STATE
 from fusedk.lowering.ops.definition import LIBRARY, OPS, Arguments, Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.platform import RUNTIMES

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import InBuffer, Kind
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels.first_use import FirstUse, Places, byte_offset
+from fusedk.lowering.kernels.first_use import FirstUse, Places
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Field, Launch, TensorMap
+from fusedk.lowering.kernels.reference import byte_offset
 from fusedk.lowering.runtime.platform import Call, Runtime
 
 _WORKSPACE_ALIGNMENT = 256

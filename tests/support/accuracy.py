@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from fusedk.lowering.kernels.first_use import stock_ops
+from fusedk.lowering.kernels.reference import stock_ops
 from fusedk.lowering.ops.definition import results_in
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.codegen.expression import generate
 from fusedk.lowering.kernels.executable import Executable
-from fusedk.lowering.kernels.first_use import STATE
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.program import Signature, stand_in
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.reference import STATE
 from fusedk.lowering.kernels.templates.configs import Config
 from fusedk.lowering.kernels.templates.operands import Problem
 from fusedk.lowering.kernels.templates.template import Description, Template

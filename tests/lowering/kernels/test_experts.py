@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.first_use import stock_ops
 from fusedk.lowering.kernels.products.gemm_tiles import Tiling
+from fusedk.lowering.kernels.reference import stock_ops
 from fusedk.lowering.ops import mxfp4
 from support.accuracy import check
 from support.tensors import BF16, F16, F32, column_major
