@@ -4,7 +4,7 @@ import json
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from fusedk.lowering.runtime.platform import (
     runtime_for,
     warn_once,
 )
+from fusedk.lowering.tuning.sessions import SESSIONS, Session, current_session
 
 _PLANS_KEPT = 256
 
@@ -103,6 +104,12 @@ class Program:
         device: Device,
     ) -> tuple[list[Step], list[Launch]]:
         """The steps, and the launches that do them, for stand-ins of the tensors and outputs."""
+        steps = self._steps(tensors, sizes, outputs)
+        return steps, plan(steps, outputs, device, self.policy)
+
+    def _steps(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    ) -> list[Step]:
         steps: list[Step] = []
         given = dict(zip(map(tuple, self.outputs), outputs, strict=True))
 
@@ -113,7 +120,7 @@ class Program:
             return steps[-1].result
 
         self._evaluate([*tensors, *sizes], note)
-        return steps, plan(steps, outputs, device, self.policy)
+        return steps
 
     def launch(
         self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
@@ -125,6 +132,8 @@ class Program:
             (x.shape, x.stride(), x.dtype, address % VECTOR_BYTES)
             for x, address in zip(buffers, addresses, strict=True)
         )
+        if SESSIONS and (session := current_session()):
+            self._tune(buffers, signatures, sizes, session)
         executable = self._prepare(signatures, tuple(sizes), buffers[0].device, CONTROLS.planning)
         return executable is not None and executable.run(buffers, addresses)
 
@@ -160,6 +169,22 @@ class Program:
             except Unsupported:
                 pass
             return None
+
+    def _tune(
+        self,
+        buffers: Sequence[Tensor],
+        signatures: Sequence[Signature],
+        sizes: Sequence[int],
+        session: Session,
+    ) -> None:
+        from fusedk.lowering.tuning.tuner import tune  # Few processes need it.
+
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            stand_ins = list(map(stand_in, signatures))
+            inputs = len(buffers) - len(self.outputs)
+            steps = self._steps(stand_ins[:inputs], sizes, stand_ins[inputs:])
+            planner = partial(plan, policy=self.policy)
+            tune(session, planner, steps, stand_ins[inputs:], stand_ins, buffers)
 
     def _evaluate(
         self, values: list[Any], apply: Callable[[Op[..., Any], dict[str, Any], int], Any]

@@ -15,6 +15,7 @@ from fusedk.lowering.codegen.source import Constant, kernel_source
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.tuning.choice import Choice
 
 
 def supported(condition: Any, reason: str) -> None:
@@ -97,6 +98,7 @@ class Launch:
     # What the kernel reads before it waits for earlier kernels.
     early: Sequence[Tensor | None] = ()
     waits_first: bool = False  # The next kernel starts only once this one's wait is over.
+    choice: Choice[Any] | None = None  # What chose its parameters, if they can be tuned.
     steps: Sequence[Step] = field(default=())
     chained: bool = False
 

@@ -7,7 +7,7 @@ import torch
 
 from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.runtime.disk_cache import package_folder
-from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
+from fusedk.lowering.runtime.platform import Device, Forced, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import default_device
 
 
@@ -16,16 +16,23 @@ class Planning(NamedTuple):
 
     num_sms: int = 0
     compiled_dims: str = ""
+    forced: Forced = ()
+    revision: int = 0  # Of the tuning results.
 
     def applied_to(self, device: Device) -> Device:
         usable = min(self.num_sms or device.multiprocessors, device.multiprocessors)
-        return replace(device, multiprocessors=usable, compiled_dims=self.compiled_dims)
+        return replace(
+            device, multiprocessors=usable, compiled_dims=self.compiled_dims, forced=self.forced
+        )
 
 
 @dataclass
 class _Controls:
     planning: Planning
     tc_util: int = 0
+
+    def forget_plans(self) -> None:
+        self.planning = self.planning._replace(revision=self.planning.revision + 1)
 
 
 CONTROLS = _Controls(Planning())

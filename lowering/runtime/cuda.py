@@ -11,13 +11,14 @@ from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Device, Unsupported
 
 
-def describe(capability: tuple[int, int], multiprocessors: int) -> Device:
+def describe(capability: tuple[int, int], multiprocessors: int, name: str = "") -> Device:
     return Device(
         multiprocessors,
         tensor_cores=True,
         clusters=capability >= (9, 0),
         dependent_launch=capability >= (9, 0),
         warpgroups=capability == (9, 0),
+        name=name,
     )
 
 
@@ -59,7 +60,7 @@ class CudaRuntime(DrivenRuntime):
         handle = _checked(driver.cuDeviceGet(index))[0]
         (self._context,) = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         super().__init__(
-            describe(capability, properties.multi_processor_count),
+            describe(capability, properties.multi_processor_count, properties.name),
             _C.CudaDriver("libcuda.so.1", int(self._context)),
             proven=capability == (9, 0),
         )

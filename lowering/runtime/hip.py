@@ -19,8 +19,8 @@ from fusedk.lowering.runtime.platform import Call, Device, Unsupported
 _KNOWN = re.compile(r"gfx(90a|942|950|103\d|11[05]\d|120\d)")
 
 
-def describe(multiprocessors: int) -> Device:
-    return Device(multiprocessors, platform="hip", most_threads=2**32 - 1)
+def describe(multiprocessors: int, name: str = "") -> Device:
+    return Device(multiprocessors, platform="hip", most_threads=2**32 - 1, name=name)
 
 
 def hip_source(program: str) -> str:
@@ -86,7 +86,7 @@ class HipRuntime(DrivenRuntime):
     def __init__(self, index: int, architecture: str, multiprocessors: int, library: str) -> None:
         self._index, self._architecture = index, architecture
         self._loader = _C.HipDriver(library, index)
-        super().__init__(describe(multiprocessors), self._loader, proven=False)
+        super().__init__(describe(multiprocessors, architecture), self._loader, proven=False)
 
     def compile(self, source: str) -> bytes:
         return compile_kernel(source, self._architecture)

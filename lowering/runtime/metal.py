@@ -15,19 +15,20 @@ _SHARED_BYTES = 32 * 1024
 _WARP = 32
 
 
-def describe(cores: int) -> Device:
+def describe(cores: int, name: str = "") -> Device:
     return Device(
         cores,
         platform="mps",
         shared_bytes=_SHARED_BYTES,
         most_buffers=MOST_BUFFERS,
         most_threads=2**32 - 1,
+        name=name,
     )
 
 
 class MetalRuntime:
-    def __init__(self, cores: int, compile_shader: Callable[[str], Any]) -> None:
-        self.device, self.proven = describe(cores), False
+    def __init__(self, cores: int, compile_shader: Callable[[str], Any], name: str = "") -> None:
+        self.device, self.proven = describe(cores, name), False
         self._compile_shader = compile_shader
         self._pipelines: dict[str, Any] = {}  # Or why there is none.
 
@@ -81,4 +82,4 @@ def open_runtime(_: torch.device) -> MetalRuntime:
         raise Unsupported("fusedk's Metal kernels need macOS 15 or later")
     if os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":
         raise Unsupported("fusedk's kernels need infinities, which PYTORCH_MPS_FAST_MATH forbids")
-    return MetalRuntime(torch.backends.mps.get_core_count(), torch.mps.compile_shader)
+    return MetalRuntime(torch.backends.mps.get_core_count(), torch.mps.compile_shader, name)

@@ -1,14 +1,17 @@
 """What the rest of fusedk knows of a device, and how it finds the device's runtime."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Kind
+
+# Parameters, for a family of kernels by its name or for one problem by its key.
+Forced = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Device:
     most_buffers: int = 2**31  # In one launch.
     most_threads: int = 2**41  # Along the grid's first axis.
     compiled_dims: str = ""  # Those of a product's m, n and k that its kernel has as constants.
+    name: str = ""  # Under which its tuning results are kept. An absent device has none.
+    forced: Forced = ()
 
     def portable(self) -> "Device":
         """The device as the portable kernels see it."""

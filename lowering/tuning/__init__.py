@@ -1,0 +1,1 @@
+"""Choosing the parameters of kernels, and measuring which are fastest. See docs/tuning.md."""

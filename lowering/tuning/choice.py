@@ -1,0 +1,145 @@
+"""What a kernel family declares of a problem, and how its configuration is then chosen."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+
+from fusedk.lowering.ops.checks import expect
+from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning import predictor
+from fusedk.lowering.tuning.results import Key, Parameters, Result, results_for
+
+Family = Literal[
+    "attention",
+    "attention gradients",
+    "decode attention",
+    "elementwise 1-D",
+    "elementwise 2-D",
+    "few columns",
+    "few rows",
+    "gemm",
+    "indexer",
+    "norm",
+    "pre-norm product",
+    "product",
+    "reduce 1-D",
+    "reduce columns",
+    "reduce rows",
+]
+Origin = Literal["forced", "measured", "predicted", "heuristic"]
+Space = Mapping[str, Sequence[Any]]  # The values worth trying for each parameter, in order.
+Rules = Iterator[tuple[bool, str]]  # Conditions, each with what to say if it does not hold.
+MOST_WORKSPACE_BYTES = 2**28  # That a tuned configuration may ask for.
+# A smaller gain is within the noise of a prediction or of one measurement.
+LEAST_GAIN = 1.03
+C = TypeVar("C", bound=Any)  # A frozen dataclass of integers, flags and words.
+
+
+@dataclass(eq=False)
+class Choice(Generic[C]):
+    """One problem of a family on one device. `default` is what its rules of thumb choose."""
+
+    family: Family
+    kind: Mapping[str, Any]
+    sizes: Mapping[str, int]
+    device: Device
+    default: C
+    space: Space
+    rules: Callable[[C], Rules]
+    # Keeps a search from valid configurations that cannot win.
+    is_sensible: Callable[[C], bool] = lambda _: True
+    # Good places to start a search, the likeliest first.
+    hints: Callable[[], Iterable[C]] = tuple
+    # Positive numbers that tell a predictor about a configuration at any sizes of this kind.
+    traits: Callable[[Mapping[str, int], C], Iterable[float]] = lambda *_: ()
+
+    @cached_property
+    def key(self) -> Key:
+        words = (_in_words(name, value) for name, value in self.kind.items() if value)
+        return Key(self.family, ", ".join(words), tuple(sorted(self.sizes.items())))
+
+    @property
+    def config(self) -> C:
+        return self.decision[0]
+
+    @cached_property
+    def decision(self) -> tuple[C, Origin]:
+        forced = dict(self.device.forced)
+        if forced and self.key in forced:  # A candidate that is being tried.
+            return replace(self.default, **dict(forced[self.key])), "forced"
+        config, origin = self._tuned() if self.device.name else (self.default, "heuristic")
+        if self.family in forced:
+            return self._forced(config, dict(forced[self.family])), "forced"
+        return config, origin
+
+    def reason(self, config: C) -> str | None:
+        """Why it cannot run."""
+        return next((reason for holds, reason in self.rules(config) if not holds), None)
+
+    def is_candidate(self, config: C) -> bool:
+        return config == self.default or (self.reason(config) is None and self.is_sensible(config))
+
+    def values_of(self, name: str) -> Sequence[Any]:
+        values, own = self.space.get(name, ()), getattr(self.default, name)
+        return values if own in values else sorted([*values, own])
+
+    def winners(self) -> list[C]:
+        """Those at other sizes that suit this problem, the likeliest first."""
+        return [config for config, _ in self._predictions] or self._winners
+
+    @cached_property
+    def _known(self) -> Mapping[Key, Result]:
+        return results_for(self.device).of_kind(self.key)
+
+    def _tuned(self) -> tuple[C, Origin]:
+        for parameters, _ in self._known[self.key].timings if self.key in self._known else ():
+            config = self._adapted(parameters)
+            if vars(config) == parameters and self.is_candidate(config):
+                return config, "measured"
+        if speeds := dict(self._predictions):
+            best = next(iter(speeds))
+            return best if speeds[best] > LEAST_GAIN * speeds[
+                self.default
+            ] else self.default, "predicted"
+        return self.default, "heuristic"
+
+    @cached_property
+    def _winners(self) -> list[C]:
+        winners = (self._adapted(result.timings[0][0]) for result in self._known.values())
+        return list(filter(self.is_candidate, dict.fromkeys([self.default, *winners])))
+
+    @cached_property
+    def _predictions(self) -> list[tuple[C, float]]:
+        forest = predictor.fitted(results_for(self.device), self)
+        return forest.ranked(self, self._winners) if forest else []
+
+    def _adapted(self, parameters: Parameters) -> C:
+        """The default, with those of the parameters that this problem's space has."""
+        return replace(self.default, **{k: v for k, v in parameters.items() if self._has(k, v)})
+
+    def _has(self, name: str, value: Any) -> bool:
+        return type(value) is type(vars(self.default).get(name)) and value in self.values_of(name)
+
+    def _forced(self, config: C, parameters: Parameters) -> C:
+        for name, value in parameters.items():
+            names = list(vars(config))
+            expect(name in names, f"{self.family} has no parameter {name!r}; it has {names}")
+            values = list(self.values_of(name))
+            expect(self._has(name, value), f"{name} is {value!r}, and {self.key} takes {values}")
+        config = replace(config, **parameters)
+        reason = self.reason(config)
+        expect(reason is None, f"{self.key} cannot run as {config}: {reason}")
+        return config
+
+
+def _in_words(name: str, value: Any) -> str:
+    if isinstance(value, torch.dtype):  # The two 16-bit formats are equally fast.
+        value = f"{8 * value.itemsize}-bit"
+    return name if value is True else f"{name} {value}"
+
+
+def powers_of_two(least: int, most: int) -> tuple[int, ...]:
+    return tuple(least << shift for shift in range((most // least).bit_length()))

@@ -1,0 +1,53 @@
+"""Timing launches on a GPU, each from a cold cache."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+# Reading it empties any GPU's cache, and lasts while the host queues so many launches.
+_FILLER_BYTES, _LAUNCHES_QUEUED = 2**28, 16
+_MOST_ROUNDS, _MICROSECONDS_EACH = 11, 50_000
+_FEWEST_ROUNDS = 3
+_HOPELESS = 1.5  # A run that is this much slower than the best is not repeated.
+
+
+class Timed(Protocol):
+    launch_count: int
+
+    def rewind(self) -> None: ...
+
+    def __call__(self) -> None: ...
+
+
+def microseconds(runs: Sequence[Timed], device: torch.device) -> list[float]:
+    """Medians. The runs take turns, so that they meet the same clocks."""
+    filler = torch.zeros(_FILLER_BYTES // 4, dtype=torch.float32, device=device)
+    # Another process can hold one run up, so the better of two decides what is hopeless.
+    times = [min(pair) for pair in _samples(runs, 2, filler)]
+    best = min(times)
+    close = [index for index, time in enumerate(times) if time <= _HOPELESS * best]
+    rounds = min(max(int(_MICROSECONDS_EACH / best), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    for index, samples in zip(
+        close, _samples([runs[i] for i in close], rounds, filler), strict=True
+    ):
+        times[index] = statistics.median(samples)
+    return times
+
+
+def _samples(runs: Sequence[Timed], rounds: int, filler: torch.Tensor) -> list[list[float]]:
+    gpu = torch.get_device_module(filler.device)
+    spans: list[list[tuple[torch.Event, torch.Event]]] = [[] for _ in runs]
+    for _ in range(rounds):
+        for run, own in zip(runs, spans, strict=True):
+            start, end = gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)
+            run.rewind()
+            for _ in range(1 + run.launch_count // _LAUNCHES_QUEUED):
+                filler.sum()
+            start.record()
+            run()
+            end.record()
+            own.append((start, end))
+    gpu.synchronize()
+    return [[max(1e3 * start.elapsed_time(end), 0.1) for start, end in own] for own in spans]

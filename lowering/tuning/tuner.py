@@ -1,0 +1,183 @@
+"""The tuner: it searches each problem in a call's plan, and stores the winners."""
+
+import logging
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Event
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from torch import Tensor
+
+from fusedk.lowering.kernels.first_use import is_capturing
+from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.runtime.controls import CONTROLS
+from fusedk.lowering.runtime.platform import KernelError, Unsupported, runtime_for
+from fusedk.lowering.tuning import search
+from fusedk.lowering.tuning.results import Result, results_for
+from fusedk.lowering.tuning.scratch import compile_together, memory_of
+from fusedk.lowering.tuning.sessions import Finding, Session
+from fusedk.lowering.tuning.trials import Job, Planner, Trials
+
+log = logging.getLogger("fusedk")
+_AT_ONCE = min(max(os.cpu_count() or 1, 4), 32)  # Candidates between two looks at the clock.
+_FINALISTS = 3
+_GAIN_ALONE, _GAIN_IN_CALL = 1.01, 1.002  # That a winner must show.
+_TIMINGS_STORED = 40
+
+
+def tune(
+    session: Session,
+    planner: Planner,
+    steps: Sequence[Step],
+    outputs: Sequence[Tensor],
+    stand_ins: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+) -> None:
+    """Tune a call whose `tensors` were planned as `stand_ins`. None of them is written."""
+    device = tensors[0].device
+    try:
+        runtime = runtime_for(device)
+        usable = CONTROLS.planning.applied_to(runtime.device)
+        if not usable.name or is_capturing(device):
+            return
+        job = Job(steps, outputs, planner, usable, memory_of(stand_ins, tensors), runtime)
+        if problems := _problems(job, session):
+            _aside(partial(_tune_all, job, problems, session), device)
+    except (KernelError, Unsupported):
+        pass  # The call itself will meet this, and fall back.
+
+
+def _aside(work: Callable[[Callable[[], bool]], None], device: torch.device) -> None:
+    """Another thread is free of the caller's modes, and of the memory pool of its CUDA graphs.
+
+    The work is told of an interruption, so that it can store what it has found.
+    """
+    interrupted = Event()
+
+    def in_thread() -> None:
+        with torch.accelerator.device_index(device.index), torch.no_grad():
+            synchronize = torch.get_device_module(device).synchronize
+            synchronize()
+            try:
+                work(interrupted.is_set)
+            finally:
+                synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(in_thread).result()
+        finally:
+            interrupted.set()
+
+
+def _problems(job: Job, session: Session) -> list[Trials]:
+    settled = ("forced",) if session.thorough else ("forced", "measured")
+    problems = []
+    for launch in job.launches:
+        choice = launch.choice
+        if choice and choice.key not in session.met and choice.decision[1] not in settled:
+            session.met.add(choice.key)
+            problems.append(Trials(job, launch, choice))
+    return problems
+
+
+def _tune_all(
+    job: Job, problems: list[Trials], session: Session, is_interrupted: Callable[[], bool]
+) -> None:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        count, start = len(problems), time.monotonic()
+        task = bar.add_task("fusedk compiles candidates", total=count)
+        # Compiling is most of the work, and all problems together keep more cores busy.
+        first = (x.plans(search.first_generation(x.choice)[:_AT_ONCE]) for x in problems)
+        compile_together((plan for plans in first for plan in plans.values()), job.runtime)
+        spent = (time.monotonic() - start) / count
+        while problems and not is_interrupted():
+            done, start = count - len(problems), time.monotonic() - spent
+            trials = problems.pop(0)  # Its scratch memory goes with it.
+            bar.update(task, description=f"fusedk tunes {trials.choice.family}", completed=done)
+
+            def has_time(done: int = done, start: float = start) -> bool:
+                share = (time.monotonic() - start) / (session.seconds or 1e-9)
+                bar.update(task, completed=done + min(share, 1))
+                return share < 1 and not is_interrupted()
+
+            try:
+                _tune_one(trials, session, has_time)
+            except torch.OutOfMemoryError:
+                warnings.warn(f"fusedk has no memory to tune {trials.choice.key}", stacklevel=1)
+
+
+def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) -> None:
+    choice, before = trials.choice, trials.choice.config
+    times = _searched(trials, session.thorough, has_time)
+    tried = len(times)
+    times = {config: time for config, time in times.items() if time < math.inf}
+    if before not in times:
+        log.info("%s is not tuned: its results cannot be checked", choice.key)
+        return
+    winner = _winner(trials, times)
+    # What was faster alone, but not in the call, would mislead the predictor.
+    rest = sorted(
+        (x for x in times if x != winner and times[x] >= times[winner]), key=times.__getitem__
+    )
+    stride = math.ceil(len(rest) / _TIMINGS_STORED) or 1
+    timings = [(vars(config), times[config]) for config in (winner, *rest[::stride])]
+    if session.stores:
+        results_for(choice.device).store(Result(choice.key, timings))
+        if winner != before:
+            CONTROLS.forget_plans()
+    origin = choice.decision[1]
+    finding = Finding(choice.key, origin, before, winner, times[before], times[winner], tried)
+    session.findings.append(finding)
+    log.info(
+        "tuned %s: %.1f us, now %.1f us as %s", choice.key, times[before], times[winner], winner
+    )
+
+
+def _searched(trials: Trials, thorough: bool, has_time: Callable[[], bool]) -> dict[Any, float]:
+    times: dict[Any, float] = {}
+    for generation in search.generations(trials.choice, times, thorough):
+        for start in range(0, len(generation), _AT_ONCE):
+            _measure(trials, generation[start : start + _AT_ONCE], times)
+            if times[trials.choice.config] == math.inf or not has_time():
+                return times
+    return times
+
+
+def _measure(trials: Trials, configs: list[Any], times: dict[Any, float]) -> None:
+    """Clocks drift, so the best so far runs beside each batch and sets its scale."""
+    best = [min(times, key=times.__getitem__)] if times else []
+    measured = trials.times_alone([*configs, *best])
+    scale = times[best[0]] / measured[-1] if best and measured[-1] < math.inf else 1
+    times.update(zip(configs, (time * scale for time in measured), strict=False))
+
+
+def _winner(trials: Trials, times: dict[Any, float]) -> Any:
+    """The fastest few are timed again, since the least of many noisy times is too small."""
+    before = trials.choice.config
+
+    def better() -> list[Any]:
+        ranked = sorted(times, key=times.__getitem__)
+        return [x for x in ranked if times[x] * _GAIN_ALONE < times[before]][:_FINALISTS]
+
+    if not (finalists := better()):
+        return before
+    again = dict(zip([before, *finalists], trials.times_alone([before, *finalists]), strict=True))
+    times.update({x: time * times[before] / again[before] for x, time in again.items()})
+    finalists = [x for x in better() if x in again]
+    if not finalists or trials.is_whole_call:
+        return next(iter(finalists), before)
+    own, *others = trials.times_in_call([before, *finalists])
+    return finalists[others.index(min(others))] if min(others) * _GAIN_IN_CALL < own else before
