@@ -1,7 +1,7 @@
 """fusedk: a `torch.compile` backend that runs a model's patterns on fused kernels."""
 
-from fusedk import extend, ops, templates
+from fusedk import extend, ops, templates, tuning
 from fusedk.explanation import explain, explain_with
 from fusedk.report import Report
 
-__all__ = ["Report", "explain", "explain_with", "extend", "ops", "templates"]
+__all__ = ["Report", "explain", "explain_with", "extend", "ops", "templates", "tuning"]

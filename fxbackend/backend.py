@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fusedk.autotune import tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
 from fusedk.lowering.graph.sites import Site, sites_in, source_of
 from fusedk.lowering.passes import lower
@@ -36,7 +37,8 @@ def backend(
         return module.forward
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
 
-    return compile_in_buckets(module, inputs, partial(hand_over, options=chosen))
+    compiled = compile_in_buckets(module, inputs, partial(hand_over, options=chosen))
+    return tuned_on_first_call(compiled) if chosen.mode.startswith("max-autotune") else compiled
 
 
 def find_sites(module: fx.GraphModule, options: Options) -> list[Site]:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fusedk.cli import cache, doctor, report, selftest
+from fusedk.cli import cache, doctor, report, selftest, tune
 from fusedk.cli.errors import Refusal
 from fusedk.cli.terminal import tell
 
@@ -15,6 +15,7 @@ app = typer.Typer(
     help="fusedk, a torch.compile backend that explains itself.",
 )
 app.command()(report.report)
+app.command()(tune.tune)
 app.command()(doctor.doctor)
 app.command()(selftest.selftest)
 app.add_typer(cache.app, name="cache")

@@ -26,13 +26,12 @@ def bench(workload: Workload, options: Mapping[str, Any]) -> dict[str, Any]:
         "inductor": lambda: torch.compile(model, mode=options["mode"]),
         "fusedk": lambda: torch.compile(model, backend=backend, options=dict(options)),
     }
-    devices = (x.device for x in workload.tensors() if x.device.type != "cpu")
-    device = next(devices, torch.device("cpu"))
+    device = workload.device()
     timings = {}
     for name, compiler in compilers.items():
         torch.compiler.reset()
         with progress(f"Timing {name}"), failing_as(f"the model failed under {name}"):
-            timings[name] = _time(compiler(), workload, device)
+            timings[name] = time_calls(compiler(), workload)
     return {"hardware": hardware(device), "mode": options["mode"], "timings": timings}
 
 
@@ -45,10 +44,10 @@ def hardware(device: torch.device) -> str:
     return f"{device.type} ({platform.machine()}{threads})"
 
 
-def _time(model: Callable[..., Any], workload: Workload, device: torch.device) -> dict[str, float]:
-    synchronize = torch.get_device_module(device).synchronize
-
-    def call() -> float:
+def timed_call(model: Callable[..., Any], workload: Workload) -> float:
+    """In seconds, with the backward pass if the workload trains."""
+    synchronize = torch.get_device_module(workload.device()).synchronize
+    with workload.running():
         workload.rewind()
         for x in workload.tensors() if workload.train else ():
             x.grad = None
@@ -61,10 +60,11 @@ def _time(model: Callable[..., Any], workload: Workload, device: torch.device) -
         synchronize()
         return perf_counter() - start
 
-    with workload.running():
-        first, *_ = (call() for _ in range(_WARM_UP_CALLS))
-        seconds: list[float] = []
-        end = perf_counter() + _SECONDS
-        while len(seconds) < _FEWEST_CALLS or perf_counter() < end:
-            seconds.append(call())
+
+def time_calls(model: Callable[..., Any], workload: Workload) -> dict[str, float]:
+    first, *_ = (timed_call(model, workload) for _ in range(_WARM_UP_CALLS))
+    seconds: list[float] = []
+    end = perf_counter() + _SECONDS
+    while len(seconds) < _FEWEST_CALLS or perf_counter() < end:
+        seconds.append(timed_call(model, workload))
     return {"first_call_seconds": first, "median_seconds": median(seconds)}

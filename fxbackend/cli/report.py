@@ -1,93 +1,56 @@
 """`fusedk report`."""
 
 import json
-import logging
-import sys
-import traceback
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 import typer
-from typer import Argument, Option
 
-from fusedk.cli import targets
+from fusedk.cli import arguments, targets
+from fusedk.cli.arguments import backend_options, of_backend, output
 from fusedk.cli.bench import bench as time_backends
 from fusedk.cli.errors import NeedsValues, Refusal, failing_as, gist, refuse_unless
-from fusedk.cli.functions import import_code
-from fusedk.cli.terminal import progress, show, tell
-from fusedk.cli.workload import Attention, Request, Weights, Workload
+from fusedk.cli.terminal import noise, progress, show, tell
+from fusedk.cli.workload import Request, Workload
 from fusedk.explanation import explain_with
-from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.targets import Platform, default_device, find_device, platform_of
-from fusedk.options import Mode, Precision
+from fusedk.options import Mode
 from fusedk.report import Report, extended
 from fusedk.report.tables import Data, headlines, tables_of, verdict
 from fusedk.report.wording import percent
 
-_TARGET = "A Hugging Face model id or folder, file.py:function, module:function, or a .pt2 file."
-_MOST = 2**20
-
-
-def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel, show_default=False, **settings)
-
-
-def _model(text: str, *names: str, **settings: Any) -> Any:
-    return _option("Model", text, *names, **settings)
-
-
-def _backend(text: str, *names: str, **settings: Any) -> Any:
-    return _option("Backend", text, *names, **settings)
-
-
-def _output(text: str, *names: str, **settings: Any) -> Any:
-    return _option("Output", text, *names, **settings)
-
 
 def report(
-    target: Annotated[str, Argument(help=_TARGET, show_default=False)],
+    target: arguments.Target,
     device: Annotated[
-        Platform | None, _backend("Report this device's kernels, present or not.")
+        Platform | None, of_backend("Report this device's kernels, present or not.")
     ] = None,
-    kernels: Annotated[Policy | None, _backend("When fusedk's kernels are used.")] = None,
-    precision: Annotated[Precision, _backend("With fp8, large layers are quantised.")] = "default",
-    disable: Annotated[list[str] | None, _backend("Switch a pattern off.", metavar="NAME")] = None,
-    imports: Annotated[
-        list[str] | None, _backend("A file or module with your rules.", "--import", metavar="CODE")
-    ] = None,
-    dtype: Annotated[
-        Literal["float32", "float16", "bfloat16"] | None, _model("Of weights and inputs.")
-    ] = None,
-    batch: Annotated[int | None, _model("Inputs in a batch (1).", min=1, max=_MOST)] = None,
-    length: Annotated[int | None, _model("Tokens in an input (128).", min=1, max=_MOST)] = None,
-    decode: Annotated[
-        bool, _model("Only the last token, with a static cache.", "--decode")
-    ] = False,
-    train: Annotated[bool, _model("In training mode, with gradients.", "--train")] = False,
-    attention: Annotated[Attention | None, _model("How transformers spells attention.")] = None,
-    weights: Annotated[Weights | None, _model("Random if the model must run, else none.")] = None,
-    trust_remote_code: Annotated[
-        bool, _model("Run the code that comes with a model.", "--trust-remote-code")
-    ] = False,
-    as_json: Annotated[bool, _output("Print JSON instead of tables.", "--json")] = False,
-    html: Annotated[Path | None, _output("Also write a page.", metavar="FILE")] = None,
+    kernels: arguments.Kernels = None,
+    precision: arguments.ChosenPrecision = "default",
+    disable: arguments.Disable = None,
+    imports: arguments.Imports = None,
+    dtype: arguments.Dtype = None,
+    batch: arguments.Batch = None,
+    length: arguments.Length = None,
+    decode: arguments.Decode = False,
+    train: arguments.Train = False,
+    attention: arguments.ChosenAttention = None,
+    weights: arguments.ChosenWeights = None,
+    trust_remote_code: arguments.TrustRemoteCode = False,
+    as_json: Annotated[bool, output("Print JSON instead of tables.", "--json")] = False,
+    html: Annotated[Path | None, output("Also write a page.", metavar="FILE")] = None,
     min_coverage: Annotated[
-        float | None, _output("Exit with 1 below this share of sites or of FLOPs.", metavar="SHARE")
+        float | None, output("Exit with 1 below this share of sites or of FLOPs.", metavar="SHARE")
     ] = None,
-    verify: Annotated[bool, _output("Compare each site with eager.", "--verify")] = False,
-    bench: Annotated[bool, _output("Time eager, Inductor and fusedk.", "--bench")] = False,
-    mode: Annotated[
-        Mode, _output("torch.compile's mode, for --bench.", metavar="MODE")
-    ] = "default",
-    verbose: Annotated[bool, _output("Show logs, warnings and tracebacks.", "--verbose")] = False,
+    verify: Annotated[bool, output("Compare each site with eager.", "--verify")] = False,
+    bench: Annotated[bool, output("Time eager, Inductor and fusedk.", "--bench")] = False,
+    mode: Annotated[Mode, output("torch.compile's mode, for --bench.", metavar="MODE")] = "default",
+    verbose: arguments.Verbose = False,
 ) -> None:
     """Say what fusedk fuses in a model, what it does not, and why."""
-    refuse_unless(not (decode and train), "--decode and --train exclude each other")
     refuse_unless(bench or mode == "default", "--mode applies only to --bench")
     refuse_unless(
         min_coverage is None or 0 <= min_coverage <= 1,
@@ -107,18 +70,10 @@ def report(
         getattr(torch, dtype) if dtype else None,
         *(batch, length, decode, train, attention, weights, trust_remote_code),
     )
-    options: dict[str, Any] = {
-        "mode": mode,
-        "precision": precision,
-        "disable": ",".join(disable or ()),
-    }
-    options |= {"kernels": kernels} if kernels else {}
+    options = {"mode": mode, **backend_options(kernels, precision, disable)}
 
-    with _noise(shown=verbose):
-        with progress(f"Loading {target}", quiet_seconds=30), failing_as(f"cannot load {target}"):
-            for code in imports or ():
-                import_code(code)
-            workload = targets.load(target, request)
+    with noise(shown=verbose):
+        workload = targets.load_with(imports or (), target, request)
         try:
             result = _explain(workload, options, device_name, verify)
         except NeedsValues:
@@ -152,30 +107,6 @@ def _check_page_path(path: Path) -> None:
     refuse_unless(not is_other_file, f"--html {path}: that file exists, and is not a page")
     refuse_unless(not path.is_dir(), f"--html {path}: that is a folder")
     refuse_unless(path.parent.is_dir(), f"--html {path}: there is no folder {path.parent}")
-
-
-@contextmanager
-def _noise(shown: bool) -> Iterator[None]:
-    """Keep standard output for the report, and standard error for fusedk's own lines."""
-    log, handler = logging.getLogger("fusedk"), logging.StreamHandler()
-    with redirect_stdout(sys.stderr), warnings.catch_warnings():
-        if shown:
-            log.addHandler(handler)
-            log.setLevel(logging.INFO)
-        else:
-            warnings.simplefilter("ignore")
-            logging.disable(logging.CRITICAL)
-        try:
-            yield
-        except Refusal as refusal:
-            if shown and refusal.__cause__:
-                for line in "".join(traceback.format_exception(refusal.__cause__)).splitlines():
-                    tell(line)
-            raise
-        finally:
-            logging.disable(logging.NOTSET)
-            log.setLevel(logging.NOTSET)
-            log.removeHandler(handler)
 
 
 def _explain(workload: Workload, options: dict[str, Any], device: str, verify: bool) -> Report:

@@ -1,11 +1,20 @@
 """Telling what kind of target the command line names."""
 
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 
-from fusedk.cli.errors import refuse_unless
-from fusedk.cli.functions import load_function
+from fusedk.cli.errors import failing_as, refuse_unless
+from fusedk.cli.functions import import_code, load_function
+from fusedk.cli.terminal import progress
 from fusedk.cli.workload import Request, Workload
+
+
+def load_with(imports: Iterable[str], target: str, request: Request) -> Workload:
+    with progress(f"Loading {target}", quiet_seconds=30), failing_as(f"cannot load {target}"):
+        for code in imports:
+            import_code(code)
+        return load(target, request)
 
 
 def load(target: str, request: Request) -> Workload:

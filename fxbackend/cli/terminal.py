@@ -1,8 +1,11 @@
 """Tables on standard output, and progress on standard error."""
 
+import logging
 import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from itertools import compress
 from threading import Timer
@@ -13,6 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from fusedk.cli.errors import Refusal
 from fusedk.report.tables import Table, plain_text
 from fusedk.report.wording import printable
 
@@ -72,3 +76,28 @@ def progress(activity: str, quiet_seconds: float = 0) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+@contextmanager
+def noise(shown: bool) -> Iterator[None]:
+    """Keep standard output for the report, and standard error for fusedk's own lines."""
+    log, handler = logging.getLogger("fusedk"), logging.StreamHandler()
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        if shown:
+            log.addHandler(handler)
+            log.setLevel(logging.INFO)
+        else:
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("default", "fusedk (ignores|cannot write|has no memory)")
+            logging.disable(logging.CRITICAL)
+        try:
+            yield
+        except Refusal as refusal:
+            if shown and refusal.__cause__:
+                for line in "".join(traceback.format_exception(refusal.__cause__)).splitlines():
+                    tell(line)
+            raise
+        finally:
+            logging.disable(logging.NOTSET)
+            log.setLevel(logging.NOTSET)
+            log.removeHandler(handler)

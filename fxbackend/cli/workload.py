@@ -33,6 +33,9 @@ class Request:
     weights: Weights | None = None
     trust_remote_code: bool = False
 
+    def __post_init__(self) -> None:
+        refuse_unless(not (self.decode and self.train), "--decode and --train exclude each other")
+
     def refuse(self, *names: str, because: str) -> None:
         for name in names:
             refuse_unless(not getattr(self, name), f"--{name} does not apply: {because}")
@@ -59,6 +62,10 @@ class Workload:
     def tensors(self) -> list[Tensor]:
         weights = self.model.parameters() if isinstance(self.model, nn.Module) else ()
         return [*weights, *tensors_in((self.args, self.kwargs))]
+
+    def device(self) -> torch.device:
+        devices = (x.device for x in self.tensors() if x.device.type != "cpu")
+        return next(devices, torch.device("cpu"))
 
     def describe(self) -> str:
         inputs = [

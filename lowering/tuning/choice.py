@@ -48,7 +48,7 @@ class Choice(Generic[C]):
     device: Device
     default: C
     space: Space
-    rules: Callable[[C], Rules]
+    rules: Callable[[C], Rules] = lambda _: iter(())
     # Keeps a search from valid configurations that cannot win.
     is_sensible: Callable[[C], bool] = lambda _: True
     # Good places to start a search, the likeliest first.

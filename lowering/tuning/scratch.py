@@ -71,7 +71,7 @@ class Scratch:
         return view_in(real, -byte_offset(span), x)
 
     def reset(self) -> None:
-        """What is updated in place is the caller's again, and what a kernel fails to store is NaN."""
+        """What is updated in place is the caller's again, and what is not stored will be NaN."""
         for storage, (_, copy) in self._copies.items():
             if storage in self._updated:
                 copy.copy_(self._given[storage][1])

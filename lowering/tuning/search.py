@@ -22,13 +22,13 @@ def first_generation(choice: Choice[C]) -> list[C]:
     return _untried(choice, [*likely, *choice.winners()[:_WINNERS]], {})
 
 
-def generations(choice: Choice[C], times: Mapping[C, float], thorough: bool) -> Iterator[list[C]]:
+def generations(choice: Choice[C], times: Mapping[C, float], probes: bool) -> Iterator[list[C]]:
     """The caller enters each generation in `times`, with infinity for those that fail.
 
-    Unless `thorough`, the first is also the last if nothing in it clearly beats the current choice.
+    If it `probes`, the first is also the last if nothing in it clearly beats the current choice.
     """
     yield first_generation(choice)
-    if not thorough and times[choice.config] < LEAST_GAIN * min(times.values()):
+    if probes and times[choice.config] < LEAST_GAIN * min(times.values()):
         return
     if (everything := _all_if_few(choice)) is not None:
         best = min(times, key=times.__getitem__)

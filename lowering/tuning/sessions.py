@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,27 +12,29 @@ import torch
 
 from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.tuning.choice import Origin
-from fusedk.lowering.tuning.results import Key
+from fusedk.lowering.tuning.results import Key, Parameters
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What a search changed. The times are in microseconds."""
+    """What the search of one problem changed."""
 
-    key: Key
-    origin: Origin  # Of the configuration before.
-    before: Any
-    after: Any
-    time_before: float
-    time_after: float
+    family: str
+    kind: str
+    sizes: Mapping[str, int]
+    origin: Origin  # Of the parameters before.
+    before: Parameters
+    after: Parameters
+    microseconds_before: float
+    microseconds_after: float
     tried: int
 
 
 @dataclass
 class Session:
     seconds: float  # For each problem.
-    # Whether to search problems that were measured before, and those where a probe finds no gain.
-    thorough: bool = True
+    keeps_measured: bool = False  # And searches only new problems.
+    probes: bool = False  # A search ends early if its first generation shows no clear gain.
     stores: bool = True
     findings: list[Finding] = field(default_factory=list)
     met: set[Key] = field(default_factory=set)
@@ -52,7 +54,7 @@ def compile_time_session() -> Session:
     with suppress(ValueError):
         seconds = float(seconds)
     expect(isinstance(seconds, float), f"FUSEDK_TUNE_SECONDS is {seconds!r}, expected a number")
-    return Session(seconds, thorough=False)
+    return Session(seconds, keeps_measured=True, probes=True)
 
 
 def current_session() -> Session | None:
@@ -78,4 +80,8 @@ def tune_backward_pass(session: Session) -> None:
     """Tune the rest of the backward pass that is running, on whichever threads it runs."""
     number = _backward_pass()
     SESSIONS[number] = session
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: SESSIONS.pop(number, None))
+
+    def end() -> None:
+        SESSIONS.pop(number, None)
+
+    torch.autograd.Variable._execution_engine.queue_callback(end)

@@ -6,7 +6,8 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import asdict
 from functools import partial
 from threading import Event
 from typing import Any
@@ -73,13 +74,16 @@ def _aside(work: Callable[[Callable[[], bool]], None], device: torch.device) -> 
 
     with ThreadPoolExecutor(1) as pool:
         try:
-            pool.submit(in_thread).result()
+            future = pool.submit(in_thread)
+            while wait([future], timeout=0.05).not_done:
+                pass  # A wait without end can miss an interruption.
+            future.result()
         finally:
             interrupted.set()
 
 
 def _problems(job: Job, session: Session) -> list[Trials]:
-    settled = ("forced",) if session.thorough else ("forced", "measured")
+    settled = ("forced", "measured") if session.keeps_measured else ("forced",)
     problems = []
     for launch in job.launches:
         choice = launch.choice
@@ -121,7 +125,7 @@ def _tune_all(
 
 def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) -> None:
     choice, before = trials.choice, trials.choice.config
-    times = _searched(trials, session.thorough, has_time)
+    times = _searched(trials, session.probes, has_time)
     tried = len(times)
     times = {config: time for config, time in times.items() if time < math.inf}
     if before not in times:
@@ -138,17 +142,15 @@ def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) ->
         results_for(choice.device).store(Result(choice.key, timings))
         if winner != before:
             CONTROLS.forget_plans()
-    origin = choice.decision[1]
-    finding = Finding(choice.key, origin, before, winner, times[before], times[winner], tried)
-    session.findings.append(finding)
-    log.info(
-        "tuned %s: %.1f us, now %.1f us as %s", choice.key, times[before], times[winner], winner
-    )
+    problem = choice.family, choice.key.kind, dict(choice.sizes)
+    change = asdict(before), asdict(winner), times[before], times[winner]
+    session.findings.append(Finding(*problem, choice.decision[1], *change, tried))
+    log.info("tuned %s from %s to %s: %.1f us, now %.1f us", choice.key, *change)
 
 
-def _searched(trials: Trials, thorough: bool, has_time: Callable[[], bool]) -> dict[Any, float]:
+def _searched(trials: Trials, probes: bool, has_time: Callable[[], bool]) -> dict[Any, float]:
     times: dict[Any, float] = {}
-    for generation in search.generations(trials.choice, times, thorough):
+    for generation in search.generations(trials.choice, times, probes):
         for start in range(0, len(generation), _AT_ONCE):
             _measure(trials, generation[start : start + _AT_ONCE], times)
             if times[trials.choice.config] == math.inf or not has_time():

@@ -13,10 +13,17 @@ from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice, Rules, powers_of_two
 
 _MOST_ROWS = 8
 _TILE = 16
 _MERGE_THREADS = 128
+_SPACE = {
+    "warps": powers_of_two(1, 16),
+    "cluster": powers_of_two(1, 8),
+    "clusters": powers_of_two(1, 32),
+    "resident_blocks": (1, 2),
+}
 
 
 @dataclass(frozen=True)
@@ -49,15 +56,16 @@ def dense_source(step: Step) -> Source:
     )
 
 
-def choose_split(units: int, keys: int, rows: int, value_width: int, device: Device) -> Split:
-    """`units` is the number of blocks there would be with the keys undivided."""
-    tiles = ceil_div(keys, _TILE)
+def _fits(warps: int, rows: int, value_width: int, device: Device) -> bool:
     warp_bytes = 4 * rows * (64 * ceil_div(value_width, 64) + 6)
     inbox_bytes = 16 * (rows * value_width * device.clusters + 9)
-    warps = 8
-    while warps > 1 and (
-        warps >= 2 * tiles or warps * warp_bytes + inbox_bytes > device.shared_bytes
-    ):
+    return warps * warp_bytes + inbox_bytes <= device.shared_bytes
+
+
+def choose_split(units: int, keys: int, rows: int, value_width: int, device: Device) -> Split:
+    """`units` is the number of blocks there would be with the keys undivided."""
+    tiles, warps = ceil_div(keys, _TILE), 8
+    while warps > 1 and (warps >= 2 * tiles or not _fits(warps, rows, value_width, device)):
         warps //= 2
     wanted = max(1, min(2 * device.multiprocessors // units, tiles // warps))
     splits = 1 << (wanted.bit_length() - 1)
@@ -69,16 +77,38 @@ def choose_split(units: int, keys: int, rows: int, value_width: int, device: Dev
     return Split(warps, cluster, min(clusters, 32))
 
 
+def _choice(step: Step, source: Source, units: int, rows: int, device: Device) -> Choice[Split]:
+    keys, value_width = step["value"].shape[2:]
+
+    def rules(split: Split) -> Rules:
+        yield split.cluster == 1 or device.clusters, "the device has no clusters"
+        yield _fits(split.warps, rows, value_width, device), "the sums do not fit in shared memory"
+
+    def is_sensible(split: Split) -> bool:
+        splits = split.cluster * split.clusters
+        has_work = splits * split.warps < 2 * ceil_div(keys, _TILE)
+        fills = splits == 1 or units * splits <= 8 * device.multiprocessors
+        return has_work and fills and split.warps * split.resident_blocks <= 16
+
+    kind = scores.kind_of(step) | {"paged": bool(source.early), "unaligned": not source.aligned}
+    kind["tensor cores"] = device.tensor_cores
+    default = choose_split(units, keys, rows, value_width, device)
+    return Choice(
+        "decode attention", kind, scores.sizes_of(step), device, default, _SPACE, rules, is_sensible
+    )
+
+
 def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
-    key_heads, keys, value_width = value.shape[1:]
+    key_heads, keys = value.shape[1:3]
     mask, bias = scores.mask_and_bias(step)
     group = heads // key_heads
     rows = min(group * queries, _MOST_ROWS)
     one_mask = queries == 1 and all(x is None or x.stride(1) == 0 for x in (mask, bias))
     units = batch * key_heads * ceil_div(group * queries, rows)
-    split = choose_split(units, keys, rows, value_width, device)
+    choice = _choice(step, source, units, rows, device)
+    split = choice.config
     vector = VECTOR_BYTES // query.element_size() if source.aligned else 1
 
     constants = scores.score_constants(step) | scores.result_constants(step) | source.constants
@@ -117,6 +147,7 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         threads=32 * split.warps,
         cluster=split.cluster,
         early=[mask, bias, *source.early],
+        choice=choice,
     )
     if partials is None:
         return [launch]

@@ -21,8 +21,10 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice, Rules
 
 _L2_BYTES = 24 * 2**20  # The part that the tiles which jobs share may fill.
+_SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,30 @@ def choose_tiling(key_width: int, value_width: int, queries: int, capped: bool) 
     if max(key_width, value_width) <= 64 and not capped and padding < 1.13:
         return Tiling(192, 128)
     return Tiling(128, 128, turns=not capped)
+
+
+def _choice(step: Step, device: Device) -> Choice[Tiling]:
+    query, value = step["query"], step["value"]
+    key_width, value_width = query.shape[3], value.shape[3]
+
+    def rules(tiling: Tiling) -> Rules:
+        widest = {(128, 64): 256, (128, 128): 128, (192, 64): 128, (192, 128): 64}
+        fits = value_width <= widest[tiling.queries, tiling.keys]
+        yield fits, "the results and the scores do not fit in registers"
+        yield _stages(step, tiling)[0] > 0, "the tiles do not fit in shared memory"
+
+    default = choose_tiling(key_width, value_width, query.shape[2], step["soft_cap"] is not None)
+    kind, sizes = scores.kind_of(step), scores.sizes_of(step)
+    return Choice("attention", kind, sizes, device, default, _SPACE, rules)
+
+
+def _stages(step: Step, tiling: Tiling) -> tuple[int, int]:
+    """Of queries, and of keys with their values, which need two."""
+    key_row, value_row = (row_bytes(step[name]) for name in ("key", "value"))
+    query_stage, stage = tiling.queries * key_row, tiling.keys * (key_row + value_row)
+    room = HOPPER_SHARED_BYTES - 512  # Less the barriers.
+    query_stages = min((room - 2 * stage) // query_stage, 2)
+    return query_stages, min((room - query_stages * query_stage) // stage, 4)
 
 
 def suits_warpgroups(step: Step, device: Device) -> bool:
@@ -77,10 +103,9 @@ def jobs_of(
 def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Launch]:
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
-    key_heads, keys, value_width = value.shape[1:]
-    hopper = suits_warpgroups(step, device)
-    capped = step["soft_cap"] is not None
-    tiling = choose_tiling(key_width, value_width, queries, capped) if hopper else Tiling(64, 32)
+    key_heads, keys = value.shape[1:3]
+    choice = _choice(step, device) if suits_warpgroups(step, device) else None
+    tiling = choice.config if choice else Tiling(64, 32)
     launches: list[Launch] = []
     summary = summary_of(step, tiling.queries, tiling.keys, summaries, launches)
 
@@ -107,8 +132,10 @@ def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Lau
     }
     jobs = batch * heads * ceil_div(queries, tiling.queries)
     supported(jobs < 2**30, "there are too many queries")
-    attend = _plan_hopper if hopper else _plan_portable
-    return [*launches, attend(step, constants, problem, tiling, jobs, device)]
+    attend = _plan_hopper if choice else _plan_portable
+    launch = attend(step, constants, problem, tiling, jobs, device)
+    launch.choice = choice
+    return [*launches, launch]
 
 
 def _plan_hopper(
@@ -120,12 +147,8 @@ def _plan_hopper(
     device: Device,
 ) -> Launch:
     query, key, value = (step[name] for name in ("query", "key", "value"))
-    key_row, value_row = (row_bytes(x) for x in (key, value))
-    query_stage, stage = tiling.queries * key_row, tiling.keys * (key_row + value_row)
-    room = HOPPER_SHARED_BYTES - 512  # Less the barriers.
-    query_stages = min((room - 2 * stage) // query_stage, 2)
-    stages = min((room - query_stages * query_stage) // stage, 4)
-    head_bytes = key.shape[2] * (key_row + value_row)
+    query_stages, stages = _stages(step, tiling)
+    head_bytes = key.shape[2] * (row_bytes(key) + row_bytes(value))
     params = {
         "query": TensorMap(query, tiling.queries),
         "key": TensorMap(key, tiling.keys),

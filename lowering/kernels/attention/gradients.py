@@ -29,10 +29,12 @@ from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.rows.copies import dense
 from fusedk.lowering.kernels.rows.elementwise import plan_elementwise
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice, Rules
 
 _WIDEST_ON_WARPGROUPS = 128  # Beyond it, the gradients of keys and values do not fit in registers.
 _TERM_BYTES = 16  # For each query, in portable/attention/query_terms.h.
 _SIDE = ("scored", "weighted")
+_SPACE = {"own": (128, 192), "other": (64, 128), "own_stages": (1, 2)}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,26 @@ def choose_tiling(of_keys: bool, width: int) -> Tiling:
     if of_keys:
         return Tiling(192, 64, 2) if width <= 64 else Tiling(128, 64)
     return Tiling(128, 128, 2 if width <= 64 else 1)
+
+
+def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
+    def rules(tiling: Tiling) -> Rules:
+        narrow = tiling.own == 128 or (_widest(step) <= 64 and tiling.other == 64)
+        yield narrow and not (of_keys and tiling.other > 64), "the tiles do not fit in registers"
+        row = sum(flash.row_bytes(step[name]) for name in ("key", "value"))
+        yield _stages(tiling, row, of_keys) > 1, "the tiles do not fit in shared memory"
+
+    kind = {"of": "keys" if of_keys else "queries", **scores.kind_of(step)}
+    default = choose_tiling(of_keys, _widest(step))
+    return Choice(
+        "attention gradients", kind, scores.sizes_of(step), device, default, _SPACE, rules
+    )
+
+
+def _stages(tiling: Tiling, row: int, of_keys: bool) -> int:
+    """Of the other side, whose tokens take `row` bytes each."""
+    room = HOPPER_SHARED_BYTES - 512 - tiling.own_stages * tiling.own * row  # Less the barriers.
+    return min(room // (tiling.other * (row + _TERM_BYTES * of_keys)), 6)
 
 
 def _widest(step: Step) -> int:
@@ -66,10 +88,8 @@ def plan_gradients(step: Step, device: Device, summaries: Summaries) -> list[Lau
         incoming = dense(incoming, launches)
     if step["of_bias"]:  # The tiles that are hidden are never visited.
         launches += plan_elementwise(Step(ops.fill, ops.fill.bind(of_bias, 0), of_bias), device)
-    by_keys, by_queries = (
-        choose_tiling(of_keys, _widest(step)) if hopper else Tiling(64, 32)
-        for of_keys in (True, False)
-    )
+    choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
+    by_keys, by_queries = (x.config if x else Tiling(64, 32) for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)
     summary = summary_of(step, by_keys.other, by_keys.own, summaries, launches)
     passes = [
@@ -107,6 +127,7 @@ def plan_gradients(step: Step, device: Device, summaries: Summaries) -> list[Lau
         sides = [(query, incoming), (key, value)][:: -1 if of_keys else 1]
         plan = _plan_hopper if hopper else _plan_portable
         launches.append(plan(sides, constants, problem, tiling, device))
+        launches[-1].choice = choices[of_keys]
     return launches
 
 
@@ -147,8 +168,6 @@ def _plan_hopper(
 ) -> Launch:
     (own, other), of_keys = sides, bool(constants["OF_KEYS"])
     row = sum(map(flash.row_bytes, own))
-    room = HOPPER_SHARED_BYTES - 512 - tiling.own_stages * tiling.own * row  # Less the barriers.
-    stages = min(room // (tiling.other * (row + _TERM_BYTES * of_keys)), 6)
     head_bytes, group = other[0].shape[2] * row, problem["group"]
     job_bytes, sharers = (head_bytes * group, 1) if of_keys else (head_bytes, group)
     jobs = flash.jobs_of(own[0], tiling.own, job_bytes, sharers, device)
@@ -160,7 +179,7 @@ def _plan_hopper(
     }
     return Launch(
         "hopper/attention_gradients",
-        constants | {"OWN_STAGES": tiling.own_stages, "STAGES": stages},
+        constants | {"OWN_STAGES": tiling.own_stages, "STAGES": _stages(tiling, row, of_keys)},
         params,
         blocks=jobs["blocks"],
         threads=2 * tiling.own + 128,

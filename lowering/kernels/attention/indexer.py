@@ -20,6 +20,7 @@ from fusedk.lowering.kernels.rows.copies import dense
 from fusedk.lowering.ops.checks import FP8
 from fusedk.lowering.ops.indexer import PAGE, SEGMENT, keys_and_scales
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice
 
 _THREADS = 128
 _BOX_BYTES = 128
@@ -157,14 +158,23 @@ def _plan_portable(step: Step, given: _Operands, device: Device) -> Launch:
     return Launch("portable/indexer_logits", constants, params, blocks, _THREADS)
 
 
-def _splits(runs: int, keys: int, device: Device) -> int:
-    """Into how many spans the keys are cut, so that the blocks' last round is about full."""
+@dataclass(frozen=True)
+class Spans:
+    splits: int  # Of the keys.
+
+
+def _spans_choice(given: _Operands, runs: int, device: Device) -> Choice[Spans]:
+    """By default, the blocks' last round is about full."""
+    keys = given.key_count
 
     def cost(splits: int) -> float:
         return ceil_div(runs * splits, device.multiprocessors) * (keys / splits + _SPAN_KEYS)
 
     most = min(ceil_div(keys, _STAGE_KEYS), ceil_div(4 * device.multiprocessors, runs))
-    return min(range(1, max(most, 1) + 1), key=cost)
+    splits = range(1, max(most, 1) + 1)
+    kind = {"operands": given.query.dtype, "heads": given.query.shape[2], "bytes": given.row_bytes}
+    sizes, default = {"runs": runs, "keys": keys}, Spans(min(splits, key=cost))
+    return Choice("indexer", kind, sizes, device, default, {"splits": splits})
 
 
 def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
@@ -177,10 +187,11 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
     # Queries that share their keys. A product has 32 columns or more.
     run = max(min(power_of_two_above(queries), _MOST_COLUMNS // head_slots, 8), 32 // head_slots)
 
-    schedule = step.arguments.get("schedule")
+    schedule, choice = step.arguments.get("schedule"), None
     if given.table is None:
         runs = batches * ceil_div(queries, run)
-        splits = _splits(runs, given.key_count, device)
+        choice = _spans_choice(given, runs, device)
+        splits = choice.config.splits
         workers = runs * splits
     else:
         if schedule is None:
@@ -219,6 +230,7 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
     }
     blocks, room = min(workers, device.multiprocessors), HOPPER_SHARED_BYTES
     launch = Launch("hopper/indexer_logits", constants, params, blocks, 384, shared_bytes=room)
+    launch.choice = choice
     return [*launches, launch]
 
 

@@ -39,6 +39,25 @@ def score_constants(step: Step) -> dict[str, Constant]:
     }
 
 
+def kind_of(step: Step) -> dict[str, Any]:
+    """What decides the speed of attention, besides the numbers of heads, queries and keys."""
+    query, key, value = (step[name] for name in ("query", "key", "value"))
+    return {
+        "operands": query.dtype,
+        "widths": f"{key.shape[3]} and {value.shape[3]}",
+        "group": query.shape[1] // key.shape[1],
+        "causal": bool(step["causal"]),
+        "masked": step["mask"] is not None,
+        "biased": step["bias"] is not None,
+        "capped": step["soft_cap"] is not None,
+    }
+
+
+def sizes_of(step: Step) -> dict[str, int]:
+    batch, heads, queries, _ = step["query"].shape
+    return {"heads": batch * heads, "queries": queries, "keys": step["key"].shape[2]}
+
+
 def score_params(step: Step) -> dict[str, Any]:
     mask, bias = mask_and_bias(step)
     scale, fill = step["scale"], step["masked_score"]

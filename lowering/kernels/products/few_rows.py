@@ -1,4 +1,4 @@
-"""Plans for portable/few_rows.cu: how it is tiled, and its input."""
+"""Plans for portable/few_rows.cu: its input and its weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from fusedk.lowering.kernels.layouts import (
     row_stride,
 )
 from fusedk.lowering.kernels.products.choices import DENSE, Chosen
+from fusedk.lowering.kernels.products.few_rows_tiles import Problem, choice_of, folded
 from fusedk.lowering.kernels.products.weights import (
     WHOLE,
     Weight,
@@ -31,67 +32,6 @@ from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.runtime.platform import Device
 
 MOST_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Problem:
-    tokens: int
-    depth: int
-    pairs: int  # Half the number of weight rows that are read.
-    vector: int
-    tensor_cores: bool
-    normed: bool
-    # A block's pairs must divide this, as a power of two no more than 8 times. 0 if they need not.
-    head_pairs: int = 0
-    chosen: bool = False
-    terms: int = 1
-
-
-@dataclass(frozen=True)
-class Tiling:
-    warps: int
-    tiles: int
-    stages: int
-    resident_blocks: int = 1
-
-
-def choose_tiling(problem: Problem, device: Device) -> Tiling:
-    """Fitted to timings of whole chains of layers, where the next kernel needs room to start."""
-    stages = ceil_div(problem.depth, 4 * problem.vector)
-    best = _preferred_tiling(problem, stages, device)
-    tiles = max(best.tiles, problem.head_pairs // (8 * (8 if device.clusters else 1)))
-    tiles = min(tiles, max(problem.head_pairs // 8, 1)) if problem.head_pairs else tiles
-    warps = max(best.warps, ceil_div(problem.tokens * 8 * tiles, 32))
-    batches = ceil_div(stages, warps * best.stages)
-    return Tiling(warps, tiles, ceil_div(stages, warps * batches), best.resident_blocks)
-
-
-def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
-    """Its stages are the most that a warp should hold."""
-    waves = problem.pairs / 8 / device.multiprocessors  # Of blocks with one tile.
-    if not problem.tensor_cores:
-        return Tiling(8, 1, 4)
-    if problem.vector == mxfp4.BLOCK:
-        if problem.terms > 1:  # Splitting a token into terms is slow, so two tiles share it.
-            return Tiling(4, 2, 2, 4)
-        # Small blocks pay where they all fit at once.
-        warps, resident_blocks = (3, 6) if waves <= 6 else (6, 4)
-        return Tiling(min(ceil_div(stages, 4), warps), 1, 4, resident_blocks)
-    if problem.chosen:
-        return Tiling(8, 1, 4, 2)
-    if waves <= 1:
-        return Tiling(16, 1, 8 if problem.tokens <= 4 else 4)
-    if problem.tokens > 8:
-        return Tiling(16, 2, 2) if waves < 4 else Tiling(4, 1, 4, 4)
-    if stages <= 32:
-        return Tiling(16, 2, 2, 2 if waves > 2 and problem.tokens <= 4 else 1)
-    if waves <= 2 and not problem.normed and problem.vector == VECTOR_BYTES:
-        return Tiling(8, 1, 4, 2)
-    if waves <= 2 and not problem.normed:
-        return Tiling(16, 2, 4 if problem.tokens <= 4 else 2)
-    # Two blocks share a multiprocessor. Smaller ones pay where they leave a fuller last wave.
-    smaller = waves > 4 and 2 * math.ceil(waves / 2) < 4 * math.ceil(waves / 4)
-    return Tiling(8, 1, 4, 2) if smaller else Tiling(8, 2, 2, 2)
 
 
 @dataclass(frozen=True)
@@ -186,16 +126,12 @@ def plan_few_rows(
     groups = ceil_div(tokens, block_tokens)
     pairs = ceil_div(sum(weight.outputs for weight in weights), 2) * groups
     options = (norm is not None, head_pairs, chosen.choices is not None, terms)
-    tiling = choose_tiling(
-        Problem(block_tokens, depth, pairs, vector, tensor_cores, *options), device
-    )
-    fold = math.gcd(max(8 // (block_tokens * terms), 1), tiling.stages)
-    if tensor_cores:
-        block_tokens = max(block_tokens, 8 // (fold * terms))
-    threads = 32 * tiling.warps
-    finished = block_tokens * 8 * tiling.tiles  # Pairs of results, each with a sum from each warp.
-    fits = 8 * finished * tiling.warps <= device.shared_bytes * 2 // 3
-    supported(fits, "a block has too many results to finish")
+    problem = Problem(block_tokens, depth, pairs, vector, tensor_cores, *options)
+    choice = choice_of(problem, {"rows": x.dtype, "weights": len(weights)}, device)
+    tiling = choice.config
+    reason = choice.reason(tiling)
+    supported(reason is None, str(reason))
+    fold, block_tokens = folded(problem, tiling)
     epilogue = epilogue_for(8 * tiling.tiles)
     constants: dict[str, Constant] = {
         "T": x.dtype,
@@ -229,11 +165,12 @@ def plan_few_rows(
         constants | stored | chosen.constants | epilogue.constants,
         params,
         epilogue.blocks,
-        threads,
+        32 * tiling.warps,
         block_groups=groups,
         cluster=epilogue.cluster,
         early=chosen.early(*early, *epilogue.early),
         waits_first=chosen.waits_first,
+        choice=choice,
     )
 
 

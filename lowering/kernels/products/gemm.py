@@ -71,6 +71,7 @@ def _shape(product: Product, tile_depth: int) -> gemm_tiles.Shape:
         ),
         scaled=product.scaling is not None,
         output_columns=product.quantising.block[1] if product.quantising else 0,
+        head_width=product.rotation.head_width if product.rotation else 0,
     )
     if (groups := product.groups) is None:
         return shape
@@ -80,17 +81,45 @@ def _shape(product: Product, tile_depth: int) -> gemm_tiles.Shape:
     return replace(shape, batches=batches, rows=groups.expected_rows, row_unit=groups.alignment)
 
 
+def _kind(product: Product, shape: gemm_tiles.Shape) -> dict[str, Any]:
+    scaling, training = product.scaling, product.gate_products
+    return {
+        "operands": product.a.dtype,
+        "results": product.ys[0].dtype,
+        "scaled": scaling and f"{scaling.a_block} by {scaling.b_block}",
+        "mxfp4": product.mxfp4 is not None,
+        "a transposed": _is_transposed(product.a),
+        "b transposed": _is_transposed(product.bs[0]),
+        "ragged": not all(map(fits_copy_engine, product.ys)),
+        "parts": len(product.ys) > 1 and len(product.ys),
+        "gated": shape.gated,
+        "activated": shape.activated,
+        "adds": shape.adds,
+        "rotated heads": shape.head_width,
+        "groups by": product.groups and product.groups.form,
+        "quantises": product.quantising is not None,
+        "gate pass": training and ("backward" if training.gradients else "forward"),
+    }
+
+
 def plan_gemm(product: Product, device: Device) -> list[Launch]:
     largest = max(n for x in (product.a, *product.bs) for n in x.shape)
     supported(largest < 2**30, "the matrices are too large")
     hopper = suits_warpgroups(product, device)
     supported(hopper or not product.quantising, "only warpgroups quantise their results")
     shape = _shape(product, gemm_tiles.DEPTH if hopper else _portable_depth(product))
-    tiling = (gemm_tiles.choose if hopper else gemm_tiles.choose_portable)(shape, device)
-    multiply = _plan_hopper if hopper else _plan_portable
+    choose = gemm_tiles.hopper_choice if hopper else gemm_tiles.portable_choice
+    choice = choose(shape, _kind(product, shape), device)
+    tiling = choice.config
     if product.rotation:
-        whole_heads = tiling.splits == 1 and tiling.columns % product.rotation.head_width == 0
-        supported(hopper and whole_heads, "the best tiles do not hold whole heads")
+        whole_heads = hopper and gemm_tiles.holds_heads(shape, tiling)
+        supported(whole_heads, "the best tiles do not hold whole heads")
+
+    def multiply(product: Product) -> Launch:
+        launch = (_plan_hopper if hopper else _plan_portable)(product, tiling, device)
+        launch.choice = choice
+        return launch
+
     if product.groups:
         tile_rows = tiling.rows * tiling.cluster
         extent = (
@@ -101,13 +130,11 @@ def plan_gemm(product: Product, device: Device) -> list[Launch]:
         first, groups = plan_schedule(
             product.groups, len(product.a), extent, tile_rows, tiling.band
         )
-        return [first, multiply(replace(product, groups=groups), tiling, device)]
+        return [first, multiply(replace(product, groups=groups))]
     if tiling.splits == 1:
-        return [multiply(product, tiling, device)]
+        return [multiply(product)]
     splits = [_room_for_splits(product, b, tiling.splits) for b in product.bs]
-    first = multiply(
-        Product(product.a, product.bs, splits, scaling=product.scaling), tiling, device
-    )
+    first = multiply(Product(product.a, product.bs, splits, scaling=product.scaling))
     return [first, _plan_sum(product, splits)]
 
 

@@ -1,10 +1,13 @@
 """How a matrix product is cut into tiles: a pure function of its shape and the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
 
 from fusedk.lowering.kernels.layouts import HOPPER_SHARED_BYTES, ceil_div
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import MOST_WORKSPACE_BYTES, Choice, Rules, powers_of_two
 
 DEPTH = 64
 
@@ -22,6 +25,7 @@ class Shape:
     may_split: bool = True
     scaled: bool = False
     output_columns: int = 0  # Of a tile, if they are prescribed.
+    head_width: int = 0  # Of a rotation, whose tiles hold whole heads.
     row_unit: int = 0  # If `rows` is only a mean, what each batch's rows are a multiple of.
 
 
@@ -57,6 +61,16 @@ _SCALED_TILES = {
     Tiling(128, 128): 0.68,
     Tiling(128, 64): 0.5,
 }
+_PORTABLE_TILE = Tiling(64, 64)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_SPACE = {
+    "rows": (64, 128, 256),
+    "columns": (64, 128, 192, 256),
+    "alternating": (False, True),
+    "cluster": (1, 2),
+    "splits": _SPLITS,
+    "band": powers_of_two(2, 32),
+}
 # Costs are in clock cycles of an H100.
 _PRODUCTS_PER_CYCLE = 2048
 _MEMORY_BYTES_PER_CYCLE = 1750
@@ -79,18 +93,57 @@ def _with_splits(tiling: Tiling, steps: int, wanted: int) -> Tiling:
     return replace(tiling, splits=ceil_div(steps, ceil_div(steps, wanted)) if wanted > 1 else 1)
 
 
+def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
+    tile = Tiling(tiling.rows, tiling.columns, tiling.alternating)
+    yield tile in (_SCALED_TILES if shape.scaled else _TILES), "the kernel has no such tile"
+    yield (
+        not (shape.two_transposed and tile.columns % 128),
+        "a transposed box is 64 wide, and may not hold parts of both weights",
+    )
+    yield (
+        shape.output_columns in (0, tile.output_columns(shape.gated)),
+        "a tile's columns must be a block of the quantised result",
+    )
+    shares = shape.rows > tile.rows and tile.columns >= 128 and device.multiprocessors > 1
+    yield (
+        tiling.cluster == 1 or (shares and tiling.splits == 1),
+        "a cluster needs two tiles of rows, 128 columns and an undivided sum",
+    )
+    yield from _split_rules(shape, tiling)
+
+
+def _split_rules(shape: Shape, tiling: Tiling) -> Rules:
+    yield tiling.splits == 1 or shape.may_split, "this sum cannot be split"
+    yield (
+        tiling.splits == 1
+        or (tiling.splits - 1) * ceil_div(shape.steps, tiling.splits) < shape.steps,
+        "a split would have none of the sum",
+    )
+
+
+def holds_heads(shape: Shape, tiling: Tiling) -> bool:
+    return not shape.head_width or (tiling.splits == 1 and tiling.columns % shape.head_width == 0)
+
+
+def _is_sensible(shape: Shape, device: Device, tiling: Tiling) -> bool:
+    waves = _tiles(shape, tiling) / device.multiprocessors
+    workspace = 8 * shape.batches * shape.rows * sum(shape.columns) * tiling.splits
+    splits_pay = waves * tiling.splits <= 4 and workspace <= MOST_WORKSPACE_BYTES
+    usual_band = 16 if tiling.cluster == tiling.splits == 1 else 8
+    return (
+        holds_heads(shape, tiling)
+        and (tiling.splits == 1 or (splits_pay and waves < 1))
+        and (tiling.band == usual_band or waves > 2)
+    )
+
+
 def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
     for tile in _SCALED_TILES if shape.scaled else _TILES:
-        if shape.two_transposed and tile.columns % 128:
-            continue  # A transposed box is 64 wide, and may not hold parts of both weights.
-        if shape.output_columns not in (0, tile.output_columns(shape.gated)):
-            continue
-        yield replace(tile, band=16)
-        if shape.rows > tile.rows and tile.columns >= 128 and device.multiprocessors > 1:
-            yield replace(tile, cluster=2)
         spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
-        if spare > 1 and shape.may_split:
-            yield _with_splits(tile, shape.steps, spare)
+        split = [_with_splits(tile, shape.steps, spare)] if spare > 1 else []
+        for tiling in (replace(tile, band=16), replace(tile, cluster=2), *split):
+            if all(holds for holds, _ in _rules(shape, device, tiling)):
+                yield tiling
 
 
 def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
@@ -124,9 +177,45 @@ def choose(shape: Shape, device: Device) -> Tiling:
 
 
 def choose_portable(shape: Shape, device: Device) -> Tiling:
-    tile = Tiling(64, 64)
+    tile = _PORTABLE_TILE
     spare = min(2 * device.multiprocessors // _tiles(shape, tile), shape.steps // 16)
     return _with_splits(tile, shape.steps, spare) if shape.may_split else tile
+
+
+def _sizes(shape: Shape) -> dict[str, int]:
+    counts = shape.batches, shape.rows, sum(shape.columns), shape.steps
+    return dict(zip(("batches", "rows", "columns", "steps"), counts, strict=True))
+
+
+def portable_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
+    return Choice(
+        *("gemm", {"portable": True, **kind}, _sizes(shape), device),
+        default=choose_portable(shape, device),
+        space={"splits": _SPLITS},
+        rules=partial(_split_rules, shape),
+        is_sensible=lambda x: _tiles(shape, x) * (x.splits - 1) < 8 * device.multiprocessors,
+    )
+
+
+def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
+    @cache
+    def resized(columns: int, **sizes: int) -> tuple[Shape, float]:
+        other = replace(shape, columns=(columns,), **sizes)  # type: ignore[arg-type]
+        return other, cycles(other, choose(other, device), device)
+
+    def traits(sizes: Mapping[str, int], tiling: Tiling) -> Iterable[float]:
+        other, fewest = resized(**sizes)
+        waves = _tiles(other, tiling) * tiling.splits / device.multiprocessors
+        slowness = cycles(other, tiling, device) / fewest
+        return fewest, slowness, waves, other.steps / tiling.splits, other.rows / tiling.rows
+
+    return Choice(
+        *("gemm", kind, _sizes(shape), device, choose(shape, device), _SPACE),
+        rules=partial(_rules, shape, device),
+        is_sensible=partial(_is_sensible, shape, device),
+        hints=lambda: sorted(candidates(shape, device), key=lambda x: cycles(shape, x, device))[:6],
+        traits=traits,
+    )
 
 
 def share_memory(tiling: Tiling, output_box: int, steps: int, scales: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Plans for one layer on few rows, with the epilogue of portable/few_rows/pointwise.h."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
@@ -16,6 +17,10 @@ from fusedk.lowering.kernels.products.few_rows import (
 from fusedk.lowering.kernels.products.weights import Layer, layer_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice, Rules
+
+_STRIP_STAGES = 4
+_STRIPS = {"warps": (4, 6, 8, 12, 16), "lanes": (4, 8, 16), "resident_blocks": (1, 2, 3, 4)}
 
 
 def _epilogue(layer: Layer, y: Tensor, residual: Tensor | None, block_pairs: int) -> Epilogue:
@@ -62,34 +67,50 @@ def plan_chosen(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, device: Devi
     """Each row of `y` with the weights of its own expert."""
     matrix = layer.weights[0].matrix
     if matrix.stride(-1) != 1 and matrix.shape[-1] > 1:
-        return _plan_columns(x, layer, y, chosen)
+        return _plan_columns(x, layer, y, chosen, device)
     epilogue = partial(_epilogue, layer, y, None)
     return plan_few_rows(x, None, layer.parts, epilogue, device, chosen=chosen)
 
 
-def choose_strip(depth: int) -> tuple[int, int, int, int]:
-    """Warps, lanes across the strip, stages and resident blocks. The last batch is nearly full."""
-    lanes, stages = 8, 4
-    warp_depth = 32 // lanes * stages
-    batches = ceil_div(depth, 12 * warp_depth)
-    return ceil_div(depth, batches * warp_depth), lanes, stages, 3
+@dataclass(frozen=True)
+class Strip:
+    warps: int
+    lanes: int  # Across it.
+    resident_blocks: int
 
 
-def _plan_columns(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen) -> Launch:
+def _strip_choice(x: Tensor, layer: Layer, y: Tensor, vector: int, device: Device) -> Choice[Strip]:
+    def rules(strip: Strip) -> Rules:
+        yield strip.lanes * vector <= 64 * strip.warps, "a pair of results needs a thread"
+
+    depth, warp_depth = x.shape[1], 32 // 8 * _STRIP_STAGES
+    batches = ceil_div(depth, 12 * warp_depth)  # The last one is nearly full.
+    kind = {"rows": x.dtype, "gated": len(layer.parts) == 2}
+    return Choice(
+        *("few columns", kind, {"rows": len(y), "depth": depth, "outputs": layer.outputs}, device),
+        default=Strip(ceil_div(depth, batches * warp_depth), 8, 3),
+        space=_STRIPS,
+        rules=rules,
+        is_sensible=lambda strip: 12 <= strip.warps * strip.resident_blocks <= 48,
+    )
+
+
+def _plan_columns(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, device: Device) -> Launch:
     """For weights that are stored transposed."""
     matrices = [weight.matrix for weight in layer.weights]
     depth, vector = x.shape[1], VECTOR_BYTES // matrices[0].element_size()
-    warps, lanes, stages, resident_blocks = choose_strip(depth)
-    aligned = is_vectorised(x, stages) and all(is_vectorised(w.mT, vector) for w in matrices)
+    choice = _strip_choice(x, layer, y, vector, device)
+    strip = choice.config
+    aligned = is_vectorised(x, _STRIP_STAGES) and all(is_vectorised(w.mT, vector) for w in matrices)
     supported(aligned and depth < 2**30, "the rows are not aligned, or too long")
-    epilogue = _epilogue(layer, y, None, lanes * vector // 2)
+    epilogue = _epilogue(layer, y, None, strip.lanes * vector // 2)
     constants: dict[str, Constant] = {
         "T": x.dtype,
         "DEPTH": depth,
-        "WARPS": warps,
-        "LANES": lanes,
-        "STAGES": stages,
-        "RESIDENT_BLOCKS": resident_blocks,
+        "WARPS": strip.warps,
+        "LANES": strip.lanes,
+        "STAGES": _STRIP_STAGES,
+        "RESIDENT_BLOCKS": strip.resident_blocks,
     }
     params = {
         "x": x,
@@ -104,8 +125,9 @@ def _plan_columns(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen) -> Launch:
         constants | weight_constants(layer.weights) | chosen.constants | epilogue.constants,
         params,
         epilogue.blocks,
-        32 * warps,
+        32 * strip.warps,
         block_groups=len(y),
         early=chosen.early(*matrices, *epilogue.early),
         waits_first=chosen.waits_first,
+        choice=choice,
     )

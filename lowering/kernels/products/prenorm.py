@@ -9,6 +9,9 @@ from fusedk.lowering.kernels.rows.copies import as_matrix, dense
 from fusedk.lowering.kernels.rows.pieces import plan_sum_of_pieces
 from fusedk.lowering.ops.prenorm import MOST_COLUMNS, SPLIT_UNIT
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice
+
+_SPACE = {"warps": (2, 4, 8), "tiles": (1, 2), "step": (64, 128), "resident_blocks": (1, 2, 3, 4)}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,15 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
     supported(depth % 8 == 0, "the rows are not whole vectors")
     a, b = (x if is_vectorised(x, 8) else dense(x, launches) for x in (a, b))
 
-    tiling = choose_tiling(rows, device)
+    choice = Choice(
+        "pre-norm product",
+        {"columns": columns + -columns % 8, "tensor cores": device.tensor_cores},
+        {"rows": rows, "depth": depth, "splits": splits},
+        *(device, choose_tiling(rows, device)),
+        space=_SPACE if device.tensor_cores else {"resident_blocks": _SPACE["resident_blocks"]},
+        is_sensible=lambda tiling: 8 <= tiling.warps * tiling.resident_blocks <= 16,
+    )
+    tiling = choice.config
     works = splits * ceil_div(rows, tiling.rows)
     room = device.multiprocessors * tiling.resident_blocks
     pieces = max(min(room // works, depth // splits // tiling.step), 1)
@@ -66,8 +77,8 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
         "products": stored[0],
         "squares": stored[1],
     }
-    threads = 32 * tiling.warps
-    launches.append(Launch("portable/prenorm_product", constants, params, works * pieces, threads))
+    grid = works * pieces, 32 * tiling.warps
+    launches.append(Launch("portable/prenorm_product", constants, params, *grid, choice=choice))
     return (
         launches
         if pieces == 1

@@ -1,5 +1,6 @@
 """Plans for portable/norm_rows.cu and norm_gradients.cu."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,9 +13,15 @@ from fusedk.lowering.kernels.rows.pieces import plan_sum_of_pieces
 from fusedk.lowering.kernels.rows.quantise import Quantising
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Choice, Rules, powers_of_two
 
 _MOST_THREADS = 1024
 _MOST_VALUES = 32  # That one thread holds.
+
+
+@dataclass(frozen=True)
+class Team:
+    threads: int  # That share a row.
 
 
 def norm_kind(norm: Step | None) -> Enumerator:
@@ -86,7 +93,11 @@ def plan_rows(
     stored = {"sum": total, "y": y if stores_norm else None, "values": values, "scales": scales}
     rank, rows = as_rows(x=x, addend=addend, **stored)
     count = rows["shape"]["rows"]
-    team = choose_team(width // vector, count, device)
+    kind = {"reads": x.dtype, "vector": vector, "adds": add is not None}
+    kind |= {"norms": bool(first) + bool(norm), "quantises": quantising and quantising.block}
+    default = choose_team(width // vector, count, device)
+    choice = _team_choice(kind, count, width, default, _MOST_THREADS, device)
+    team = choice.config.threads
     items = ceil_div(width, vector * team)
     supported(items * vector <= _MOST_VALUES, f"rows are over {_MOST_VALUES * _MOST_THREADS} wide")
     threads = team if team > 32 else 128
@@ -111,7 +122,7 @@ def plan_rows(
     params["affine"] = affine_params(norm)
     params["scaling"] = quantising.scaling if quantising else {"least_peak": 0.0, "given": None}
     blocks = ceil_div(count, threads // team)
-    return Launch("portable/norm_rows", constants, params, blocks, threads)
+    return Launch("portable/norm_rows", constants, params, blocks, threads, choice=choice)
 
 
 def _quantised_block(to: Quantising, vector: int, team: int, items: int) -> int:
@@ -130,15 +141,33 @@ def choose_team(vectors: int, rows: int, device: Device) -> int:
     return min(power_of_two_above(ceil_div(vectors, items)), _MOST_THREADS)
 
 
+def _team_choice(
+    kind: dict[str, Any], rows: int, width: int, default: int, most: int, device: Device
+) -> Choice[Team]:
+    def rules(team: Team) -> Rules:
+        values = ceil_div(width, kind["vector"] * team.threads) * kind["vector"]
+        yield values <= _MOST_VALUES, f"a thread would hold over {_MOST_VALUES} values"
+
+    return Choice(
+        *("norm", kind, {"rows": rows, "width": width}, device, Team(default)),
+        space={"threads": powers_of_two(min(default, 32), most)},
+        rules=rules,
+        is_sensible=lambda team: team.threads * kind["vector"] < 2 * width,
+    )
+
+
 def plan_norm_gradients(step: Step, device: Device) -> list[Launch]:
     x, incoming, (of_x, *sums) = step["x"], step["incoming"], step.results
     supported(x.numel(), "its tensors are empty")
     width, vector = x.shape[-1], widest_vector([x, incoming, of_x, *affine_tensors(step)])
-    team = min(power_of_two_above(ceil_div(width, 2 * vector)), _MOST_THREADS // 2)
+    most, kind = _MOST_THREADS // 2, {"gradients": True, "reads": x.dtype, "vector": vector}
+    default = min(power_of_two_above(ceil_div(width, 2 * vector)), most)
+    choice = _team_choice(kind, x.numel() // width, width, default, most, device)
+    team = choice.config.threads
     items, threads = ceil_div(width, vector * team), team if team > 32 else 128
     supported(items * vector <= _MOST_VALUES, "the rows are too wide for their gradient")
     rank, params = as_rows(x=x, incoming=incoming, of_x=of_x)
-    resident = device.multiprocessors * (_MOST_THREADS // 2 // threads)
+    resident = device.multiprocessors * (most // threads)
     blocks = min(ceil_div(params["shape"]["rows"], threads // team), resident)
     pieces = [total.new_empty(blocks * threads // team, width) for total in sums]
     constants = {
@@ -154,5 +183,5 @@ def plan_norm_gradients(step: Step, device: Device) -> list[Launch]:
     }
     params |= {"of_weight": pieces[0], "of_bias": pieces[1], "width": width}
     params["affine"] = affine_params(step)
-    first = Launch("portable/norm_gradients", constants, params, blocks, threads)
+    first = Launch("portable/norm_gradients", constants, params, blocks, threads, choice=choice)
     return [first, plan_sum_of_pieces(pieces, sums, 1, len(pieces[0]))]

@@ -6,9 +6,10 @@ from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_operands
-from fusedk.lowering.kernels.templates.template import Rules, Template
+from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Rules
 
 _MOST_GROUPS = MOST_THREADS // THREADS
 _GROUPS_TO_FILL = 4  # A multiprocessor.
@@ -26,11 +27,8 @@ def elementwise_templates(problem: Problem) -> list[Template[Any]]:
 
 
 class _Map(Walker):
-    name = "elementwise 2-D"
-
-    def __init__(self, problem: Problem, xs: Axes, ys: Axes) -> None:
-        super().__init__(problem, xs, ys)
-        self.sizes = {"m": ys.count, "n": xs.count}
+    name = family = "elementwise 2-D"
+    axes = ("n", "m")
 
     def default(self, device: Device) -> Config2D:
         vector = self.widest()

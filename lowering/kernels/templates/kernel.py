@@ -22,6 +22,7 @@ from fusedk.lowering.kernels.templates.operands import Problem
 from fusedk.lowering.kernels.templates.template import Description, Template
 from fusedk.lowering.ops.checks import ArgumentError, expect, expect_choice, expect_dtype
 from fusedk.lowering.ops.definition import Arguments, Op
+from fusedk.lowering.runtime.controls import CONTROLS, Planning
 from fusedk.lowering.runtime.platform import (
     Device,
     KernelError,
@@ -30,6 +31,7 @@ from fusedk.lowering.runtime.platform import (
     warn_once,
 )
 from fusedk.lowering.runtime.targets import description_of
+from fusedk.lowering.tuning.sessions import SESSIONS, Session, current_session
 
 Argument = Tensor | float
 # For each argument. A number's is its text, since 0.0 equals -0.0 and NaN not even itself.
@@ -83,8 +85,10 @@ class Kernel(ABC):
             if x.device != device:
                 raise ArgumentError(f"the tensors are on {device} and on {x.device}")
         expect(config is None or isinstance(config, Config), "config is not a configuration")
-        like, executable = self._prepare(signatures, config, device)
-        result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        if SESSIONS and config is None and (session := current_session()):
+            self._tune(signatures, tensors, session)
+        like, executable = self._prepare(signatures, config, device, CONTROLS.planning)
+        result = _room_for(like, device)
         if executable and not STATE.stock_only and all(map(_is_plain, tensors)):
             buffers = [*tensors, result]
             if executable.run(buffers, [x.data_ptr() for x in buffers]):
@@ -99,9 +103,14 @@ class Kernel(ABC):
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             traced = self._traced(_signatures(arguments))
             try:
-                return self._choose(traced, config, description_of(platform))[1]
+                template = self._template(traced, config)
             except Unsupported as reason:
                 raise ArgumentError(str(reason)) from None
+            device = CONTROLS.planning.applied_to(description_of(platform))
+            if config:
+                return template.describe(config, device)
+            chosen, origin = template.choice(device).decision
+            return replace(template.describe(chosen, device), origin=origin)
 
     def plan(
         self, arguments: Sequence[Argument], config: Config | None, device: Device
@@ -109,43 +118,59 @@ class Kernel(ABC):
         traced = self._traced(_signatures(arguments))
         return traced, self._launches(traced, config, device)
 
-    def _choose(
-        self, traced: Traced, config: Config | None, device: Device
-    ) -> tuple[Template[Any], Description]:
+    def _template(self, traced: Traced, config: Config | None) -> Template[Any]:
         supported(all(x.numel() for x in traced.tensors), "a tensor is empty")
         templates = self._templates(traced)
-        config = config or templates[0].default(device)
         for template in templates:
-            if isinstance(config, template.config_type):
-                return template, template.describe(config, device)
+            if config is None or isinstance(config, template.config_type):
+                return template
         wanted = " or ".join(template.config_type.__name__ for template in templates)
         raise ArgumentError(f"config is a {type(config).__name__}, expected a {wanted}")
 
     def _launches(self, traced: Traced, config: Config | None, device: Device) -> list[Launch]:
-        template, description = self._choose(traced, config, device)
-        if config and not description.valid:
-            raise ArgumentError(f"{template.name} cannot run as {config}: {description.reason}")
-        supported(description.valid, str(description.reason))
+        template = self._template(traced, config)
+        if config and (reason := template.describe(config, device).reason):
+            raise ArgumentError(f"{template.name} cannot run as {config}: {reason}")
         supported(device.platform != "cpu", "templates have no CPU kernels")
-        return template.launches(description.config, device)
+        launches = template.launches(config, device) if config else template.plan(device)
+        check = Step(_Check(self._in_float32), {"given": traced.arguments}, traced.problem.result)
+        steps = [check]
+        return [replace(launch, steps=steps) for launch in launches]
 
     def _prepare_anew(
-        self, signatures: Signatures, config: Config | None, device: torch.device
+        self,
+        signatures: Signatures,
+        config: Config | None,
+        device: torch.device,
+        planning: Planning,
     ) -> tuple[Tensor, Executable | None]:
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             traced = self._traced(signatures)
             result = traced.problem.result
             try:
                 runtime = runtime_for(device)
-                steps = [Step(_Check(self._in_float32), {"given": traced.arguments}, result)]
-                launches = self._launches(traced, config, runtime.device)
-                launches = [replace(launch, steps=steps) for launch in launches]
+                launches = self._launches(traced, config, planning.applied_to(runtime.device))
                 return result, Executable(launches, [*traced.tensors, result], runtime)
             except KernelError as error:
                 warn_once(runtime.device.platform, error)
             except Unsupported:
                 pass
             return result, None
+
+    def _tune(self, signatures: Signatures, tensors: list[Tensor], session: Session) -> None:
+        from fusedk.lowering.tuning.tuner import tune  # Few processes need it.
+
+        if STATE.stock_only or not all(map(_is_plain, tensors)):
+            return
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            traced = self._traced(signatures)
+            result = traced.problem.result
+            tune(
+                session,
+                lambda _, __, device: self._launches(traced, None, device),
+                *((), [result], [*traced.tensors, result]),
+                [*tensors, _room_for(result, tensors[0].device)],
+            )
 
     def _traced(self, signatures: Signatures) -> Traced:
         """A number's value is no part of the trace or of the kernel's source."""
@@ -200,6 +225,10 @@ class _Check(Op[..., Tensor]):
 
     def fallback(self, arguments: Arguments) -> Tensor:
         return self.reference(arguments["given"])
+
+
+def _room_for(like: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
 def _tensors_in(arguments: Sequence[Argument]) -> list[Tensor]:

@@ -1,5 +1,7 @@
 """The product template, on portable/staged_product.cu and finish_product.cu."""
 
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,17 +16,17 @@ from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_o
 from fusedk.lowering.kernels.templates.template import (
     FLOAT_BYTES,
     Description,
-    Rules,
     Template,
-    powers_of_two,
     vector_rule,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Rules, powers_of_two
 
 _UNCHANGED = Expression("  return product;")
 _MOST_TILE, _MOST_SIZE, _MOST_DEPTH = 256, 2**30, 2**16 - 1
 _REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Of a multiprocessor.
 _OTHER_REGISTERS = 48  # A thread's terms and addresses.
+_MOST_REGISTERS, _MOST_UNROLLED, _MOST_SPLIT_GROUPS = 255, 1024, 8192  # That a search tries.
 _FINISHING_THREADS = 128
 _LEAST_PIECE = 128  # Of a sum that is split.
 # Largest first. The first one's loaders suit only NT, and the others' every layout.
@@ -61,11 +63,13 @@ class _Factor:
 
 
 class Product(Template[ProductConfig]):
+    family = "product"
     config_type = ProductConfig
 
     def __init__(self, problem: Problem, a: Tensor, b: Tensor) -> None:
         self._problem, self._a, self._b = problem, _Factor(a), _Factor(b.T)
-        self.name = f"product {'N' if self._a.k_inner else 'T'}{'T' if self._b.k_inner else 'N'}"
+        layout = "TN"[self._a.k_inner] + "NT"[self._b.k_inner]
+        self.name, self.kind = f"product {layout}", {"layout": layout, "factors": a.dtype}
         self.sizes = {"m": a.shape[0], "n": b.shape[1], "k": a.shape[1]}
         self.space = {
             "vector": (1, 2, 4),
@@ -80,17 +84,50 @@ class Product(Template[ProductConfig]):
 
     def default(self, device: Device) -> ProductConfig:
         """The largest tile that is mostly used, and whose groups can fill the device."""
-        m, n, k = self.sizes.values()
-        for tiling in (x for x in _TILINGS if all(holds for holds, _ in self._loading_rules(x))):
-            tiles = max(ceil_div(m, tiling.tile_m) * ceil_div(n, tiling.tile_n), 1)
-            room = (
-                device.multiprocessors * _RESIDENT_THREADS // (tiling.threads_m * tiling.threads_n)
-            )
-            config = replace(tiling, depth=max(min(room // tiles, k // _LEAST_PIECE), 1))
-            used = m * n / (tiles * tiling.tile_m * tiling.tile_n)
-            if used > 0.75 and 2 * tiles * min(config.depth, 8) >= room:
+        m, n, _ = self.sizes.values()
+        for config in self.hints(device):
+            tiles = self._tiles(config)
+            used = m * n / (tiles * config.tile_m * config.tile_n)
+            if used > 0.75 and 2 * tiles * min(config.depth, 8) >= _room(config, device):
                 break
         return config
+
+    def hints(self, device: Device) -> Iterator[ProductConfig]:
+        for tiling in (x for x in _TILINGS if all(holds for holds, _ in self._loading_rules(x))):
+            depth = min(
+                _room(tiling, device) // self._tiles(tiling), self.sizes["k"] // _LEAST_PIECE
+            )
+            yield replace(tiling, depth=max(depth, 1))
+
+    def _tiles(self, config: ProductConfig) -> int:
+        m, n, _ = self.sizes.values()
+        return max(ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n), 1)
+
+    def is_sensible(self, config: ProductConfig) -> bool:
+        m, n, k = self.sizes.values()
+        return (
+            config.threads_m * config.threads_n <= _RESIDENT_THREADS
+            and _registers(config) <= _MOST_REGISTERS
+            and 16 <= config.outputs_m * config.outputs_n * config.unroll_k <= _MOST_UNROLLED
+            and config.tile_m <= max(2 * m, 16)
+            and config.tile_n <= max(2 * n, 16)
+            and (config.depth - 1) * _piece_length(k, config) < k
+            and self._tiles(config) * (config.depth - 1) < _MOST_SPLIT_GROUPS
+        )
+
+    def traits(
+        self, sizes: Mapping[str, int], config: ProductConfig, device: Device
+    ) -> Iterable[float]:
+        m, n, k = sizes["m"], sizes["n"], sizes["k"]
+        area, threads = config.tile_m * config.tile_n, config.threads_m * config.threads_n
+        blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.depth
+        share, piece = blocks / device.multiprocessors, _piece_length(k, config)
+        waste = math.ceil(share) * area * piece * device.multiprocessors / (m * n * k)
+        return (
+            *(m * n * k, m * n, math.gcd(n, 4), math.gcd(k, 4), area, threads, area / threads),
+            *(share, share * threads, share / _resident_blocks(config), waste),
+            *(piece, piece / config.tile_k, piece * area / threads, m * n * (config.depth - 1) + 1),
+        )
 
     def needs(self, config: ProductConfig) -> Description:
         m, n, _ = self.sizes.values()
@@ -161,7 +198,7 @@ class Product(Template[ProductConfig]):
         shape = ("threads_m", "threads_n", "outputs_m", "outputs_n", "loaders_x", "loaders_y")
         constants |= {key.upper(): getattr(config, key) for key in (*shape, "tile_k", "unroll_k")}
         constants |= {"WIDTH": config.vector, "RESIDENT_BLOCKS": _resident_blocks(config)}
-        piece_length = ceil_div(self.sizes["k"], config.depth * config.tile_k) * config.tile_k
+        piece_length = _piece_length(self.sizes["k"], config)
         factors = {"a": self._a.params(), "b": self._b.params()}
         params = {"operands": operands, **factors, **self.sizes, "piece_length": piece_length}
         down, across, depth = self.needs(config).groups
@@ -175,10 +212,23 @@ def _epilogue(problem: Problem, config: ProductConfig) -> tuple[dict[str, Consta
     return describe_operands(problem, xs, ys, xs.usable(config.vector), piece_stride=result.numel())
 
 
+def _piece_length(k: int, config: ProductConfig) -> int:
+    return ceil_div(k, config.depth * config.tile_k) * config.tile_k
+
+
+def _room(config: ProductConfig, device: Device) -> int:
+    """How many groups fill the device."""
+    return device.multiprocessors * _RESIDENT_THREADS // (config.threads_m * config.threads_n)
+
+
+def _registers(config: ProductConfig) -> int:
+    """The values that a thread must have in registers."""
+    staged = config.tile_k * (config.tile_m + config.tile_n)
+    prefetched = staged // (config.threads_m * config.threads_n)
+    return config.outputs_m * config.outputs_n + prefetched + _OTHER_REGISTERS
+
+
 def _resident_blocks(config: ProductConfig) -> int:
-    """As many as the values that must be in registers allow. Others run while one is staging."""
-    threads = config.threads_m * config.threads_n
-    prefetched = config.tile_k * (config.tile_m + config.tile_n) // threads
-    registers = config.outputs_m * config.outputs_n + prefetched + _OTHER_REGISTERS
-    room = _REGISTER_FILE // registers // 128 * 128  # Four schedulers share the file equally.
-    return max(min(room, _RESIDENT_THREADS) // threads, 1)
+    """As many as the registers allow. Others run while one is staging."""
+    room = _REGISTER_FILE // _registers(config) // 128 * 128  # Four schedulers share them equally.
+    return max(min(room, _RESIDENT_THREADS) // (config.threads_m * config.threads_n), 1)

@@ -52,6 +52,8 @@ def _distinct_elements(x: Tensor) -> int:
 
 
 class _Reduce(Walker):
+    axes = ("reduced", "kept")
+
     def __init__(
         self,
         problem: Problem,
@@ -62,8 +64,8 @@ class _Reduce(Walker):
         padding: int,
     ) -> None:
         super().__init__(problem, xs, ys, along_y=columns)
-        self.name = "reduce columns" if columns else "reduce rows"
-        self.sizes = {"kept": ys.count, "reduced": xs.count}
+        self.family = "reduce columns" if columns else "reduce rows"
+        self.name = self.family
         self._reduction, self._padding = reduction, padding
 
     def default(self, device: Device) -> Config2D:

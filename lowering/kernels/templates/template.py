@@ -2,18 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.kernels.templates.configs import Config
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import MOST_WORKSPACE_BYTES, Choice, Family, Origin, Rules, Space
 
 FLOAT_BYTES = 4
 MOST_GROUP_THREADS = 1024
-Space = Mapping[str, Sequence[Any]]  # The values worth trying for each field of a config.
-Rules = Iterator[tuple[bool, str]]  # Conditions, each with what to say if it does not hold.
 C = TypeVar("C", bound=Config)
 
 
@@ -31,6 +30,7 @@ class Description:
     shared_bytes: int = 0
     workspace_bytes: int = 0
     reason: str | None = None  # Why it cannot run.
+    origin: Origin = "forced"  # Of the configuration.
 
     @property
     def valid(self) -> bool:
@@ -41,6 +41,8 @@ class Template(ABC, Generic[C]):
     """A template for one problem, whose tensors are on the `meta` device."""
 
     name: str
+    family: Family
+    kind: Mapping[str, Any]  # What decides the speed, besides the sizes.
     config_type: type[C]
     space: Space
     sizes: Mapping[str, int]
@@ -61,15 +63,45 @@ class Template(ABC, Generic[C]):
     def launches(self, config: C, device: Device) -> list[Launch]:
         """For a valid configuration."""
 
+    @abstractmethod
+    def is_sensible(self, config: C) -> bool:
+        """Whether a search should try it."""
+
+    @abstractmethod
+    def traits(self, sizes: Mapping[str, int], config: C, device: Device) -> Iterable[float]:
+        """For the predictor."""
+
+    def hints(self, device: Device) -> Iterable[C]:
+        return ()
+
+    def choice(self, device: Device) -> Choice[C]:
+        def is_sensible(config: C) -> bool:
+            fits = self.needs(config).workspace_bytes <= MOST_WORKSPACE_BYTES
+            return fits and self.is_sensible(config)
+
+        return Choice(
+            *(self.family, self.kind, self.sizes, device, self.default(device), self.space),
+            rules=lambda config: self._all_rules(config, device),
+            is_sensible=is_sensible,
+            hints=lambda: self.hints(device),
+            traits=lambda sizes, config: self.traits(sizes, config, device),
+        )
+
     def plan(self, device: Device) -> list[Launch]:
-        description = self.describe(self.default(device), device)
-        supported(description.valid, str(description.reason))
-        return self.launches(description.config, device)  # type: ignore[arg-type]
+        choice = self.choice(device)
+        reason = choice.reason(choice.config)
+        supported(reason is None, str(reason))
+        launches = self.launches(choice.config, device)
+        launches[0].choice = choice
+        return launches
 
     def describe(self, config: C, device: Device) -> Description:
-        needs = self.needs(config)
-        rules = [*self.rules(config), *_device_rules(needs, device)]
-        return replace(needs, reason=next((reason for holds, reason in rules if not holds), None))
+        broken = (reason for holds, reason in self._all_rules(config, device) if not holds)
+        return replace(self.needs(config), reason=next(broken, None))
+
+    def _all_rules(self, config: C, device: Device) -> Rules:
+        yield from self.rules(config)
+        yield from _device_rules(self.needs(config), device)
 
 
 def _device_rules(needs: Description, device: Device) -> Rules:
@@ -87,7 +119,3 @@ def _device_rules(needs: Description, device: Device) -> Rules:
 
 def vector_rule(vector: int) -> tuple[bool, str]:
     return vector <= 4, f"vector is {vector}, expected 1 to 4"
-
-
-def powers_of_two(least: int, most: int) -> tuple[int, ...]:
-    return tuple(least << shift for shift in range((most // least).bit_length()))

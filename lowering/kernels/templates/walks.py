@@ -1,6 +1,8 @@
 """What the elementwise and reduction templates share: threads that walk along x and y."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,13 +14,11 @@ from fusedk.lowering.kernels.templates.operands import Axes, Problem
 from fusedk.lowering.kernels.templates.template import (
     MOST_GROUP_THREADS,
     Description,
-    Rules,
-    Space,
     Template,
-    powers_of_two,
     vector_rule,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning.choice import Family, Rules, Space, powers_of_two
 
 THREADS = 256
 # A walk counts in 32 bits, and looks several steps of all its threads ahead.
@@ -30,10 +30,14 @@ _LOADS_AT_ONCE, _VALUES_AT_ONCE = 8, 32
 class Walker(Template[Config2D]):
     config_type = Config2D
     vectors = (1, 2, 4)
+    axes: tuple[str, str]  # What `sizes` calls x and y.
 
     def __init__(self, problem: Problem, xs: Axes, ys: Axes, along_y: bool = False) -> None:
         """Vectors lie along x, or `along_y`."""
         self.problem, self.xs, self.ys, self.along_y = problem, xs, ys, along_y
+        self.sizes = {self.axes[1]: ys.count, self.axes[0]: xs.count}
+        inputs = " and ".join(map(self._how_read, range(len(problem.inputs))))
+        self.kind = {"reads": inputs, "writes": problem.result.dtype}
         threads = powers_of_two(1, MOST_GROUP_THREADS)
         self.space = {
             "vector": self.vectors,
@@ -43,6 +47,13 @@ class Walker(Template[Config2D]):
             "groups_y": _group_counts(ys),
             "fetch": ("strided", "contiguous"),
         }
+
+    def _how_read(self, index: int) -> str:
+        along, across = (self.ys, self.xs) if self.along_y else (self.xs, self.ys)
+        step = along.strides[index][-1]
+        repeats = across.count > 1 and not any(across.taken_strides(index))
+        way = "strided" if step > 1 else "dense" if step else "constant"
+        return f"{'repeated ' * repeats}{way} {8 * self.problem.inputs[index].itemsize}-bit"
 
     @abstractmethod
     def loads_at_once(self, config: Config2D) -> int:
@@ -89,6 +100,25 @@ class Walker(Template[Config2D]):
         threads = config.threads_x * config.groups_x * config.threads_y * config.groups_y
         yield threads <= MOST_THREADS, f"the groups have {threads} threads, over {MOST_THREADS}"
 
+    def is_sensible(self, config: Config2D) -> bool:
+        (x, y), trips = self.items(config.vector), self.trips(config)
+        return (
+            config.vector == self.usable(config.vector)
+            and (config.groups_x - 1) * config.threads_x < x
+            and (config.groups_y - 1) * config.threads_y < y
+            and (config.fetch == "strided" or max(trips) > 1)
+        )
+
+    def traits(self, sizes: Mapping[str, int], config: Config2D, device: Device) -> Iterable[float]:
+        x, y = (sizes[axis] for axis in self.axes)
+        alignment = math.gcd(y if self.along_y else x, 4)
+        threads, groups = config.threads_x * config.threads_y, config.groups_x * config.groups_y
+        trips_x = x / (config.threads_x * config.groups_x * (1 if self.along_y else config.vector))
+        trips_y = y / (config.threads_y * config.groups_y * (config.vector if self.along_y else 1))
+        trips = math.ceil(trips_x) * math.ceil(trips_y)
+        filling = threads * groups / device.multiprocessors
+        return x * y, alignment / config.vector, threads, groups, filling, trips_x, trips_y, trips
+
     def launch(
         self, kernel: str, config: Config2D, constants: dict[str, Constant], operands: Any
     ) -> Launch:
@@ -107,8 +137,9 @@ class Flat(Template[Config1D]):
 
     config_type = Config1D
 
-    def __init__(self, name: str, walker: Walker) -> None:
-        self.name, self.sizes, self._walker = name, {"n": walker.xs.count}, walker
+    def __init__(self, family: Family, walker: Walker) -> None:
+        self.name = self.family = family
+        self.kind, self.sizes, self._walker = walker.kind, {"n": walker.xs.count}, walker
         self.space: Space = {
             "vector": walker.vectors,
             "threads": powers_of_two(32, MOST_GROUP_THREADS),
@@ -133,6 +164,13 @@ class Flat(Template[Config1D]):
 
     def rules(self, config: Config1D) -> Rules:
         return self._walker.rules(config.in_2d())
+
+    def is_sensible(self, config: Config1D) -> bool:
+        return self._walker.is_sensible(config.in_2d())
+
+    def traits(self, sizes: Mapping[str, int], config: Config1D, device: Device) -> Iterable[float]:
+        x, y = self._walker.axes
+        return self._walker.traits({x: sizes["n"], y: 1}, config.in_2d(), device)
 
     def launches(self, config: Config1D, device: Device) -> list[Launch]:
         return self._walker.launches(config.in_2d(), device)

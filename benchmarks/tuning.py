@@ -1,0 +1,135 @@
+"""Measure the tuning results that ship with fusedk, and judge the predictor that they feed.
+
+    python benchmarks/tuning.py ship        # Measure all, and write this GPU's file in the package.
+    python benchmarks/tuning.py measure gemm decode-qwen3      # Only some, into the cache.
+    python benchmarks/tuning.py judge gemm product-NN
+
+`measure` skips what the cache already holds, so an interrupted `ship` goes on where it stopped.
+"""
+
+import argparse
+import os
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import yardstick
+
+from fusedk import ops, templates
+from fusedk.lowering.runtime.platform import runtime_for
+from fusedk.lowering.runtime.targets import default_device
+from fusedk.lowering.tuning import results
+from fusedk.lowering.tuning.sessions import Finding, Session, tuning
+
+_LEAST, _MOST = 16, 16384
+_FITTING_SEED, _JUDGING_SEED, _JUDGED = 1, 2, 30
+_CUBES = (4096, 1024, 256)  # Searched thoroughly, and first: their winners start other searches.
+_PRODUCT = templates.product()
+_REDUCTIONS = [templates.reduce(torch.mul, dim=dim) for dim in (0, 1)]
+
+
+def product(layout: str, m: int, n: int, k: int) -> None:
+    a = torch.randn(m, k) if layout[0] == "N" else torch.randn(k, m).T
+    b = torch.randn(k, n) if layout[1] == "N" else torch.randn(n, k).T
+    _PRODUCT(a, b)
+
+
+def gemm(m: int, n: int, k: int) -> None:
+    """The copy engine needs whole vectors, and 16 rows would be another family's work."""
+    n, k = n + -n % 8, k + -k % 8
+    ops.linear(*(torch.randn(rows, k, dtype=torch.bfloat16) for rows in (max(m, 17), n)))
+
+
+def reduction(dim: int, m: int, n: int, _: int) -> None:
+    matrix = torch.randn(m, n)
+    _REDUCTIONS[dim](matrix, torch.randn(matrix.shape[dim]).unsqueeze(1 - dim))
+
+
+# Each with the number of sizes that are measured.
+SWEEPS: dict[str, tuple[Callable[[int, int, int], None], int]] = {
+    "gemm": (gemm, 240),
+    "product-NN": (partial(product, "NN"), 160),
+    "product-NT": (partial(product, "NT"), 80),
+    "product-TN": (partial(product, "TN"), 40),
+    "product-TT": (partial(product, "TT"), 0),
+    "reduce-columns": (partial(reduction, 0), 100),
+    "reduce-rows": (partial(reduction, 1), 100),
+}
+MODELS = [name for name in yardstick.WORKLOADS if "smollm2" not in name]
+
+
+def sizes(seed: int, count: int) -> Iterator[list[int]]:
+    dice = random.Random(seed)
+    for _ in range(count):
+        yield [round(_LEAST * (_MOST / _LEAST) ** dice.random()) for _ in range(3)]
+
+
+def searched(session: Session, run: Callable[[], object]) -> list[Finding]:
+    with tuning(session), torch.autograd.set_multithreading_enabled(False):
+        run()
+    for x in session.findings:
+        times = f"{x.microseconds_before:9.1f} us {x.origin}, {x.microseconds_after:9.1f} us best"
+        print(x.family, x.sizes, times, f"of {x.tried}:", *x.after.values(), flush=True)
+    return session.findings
+
+
+def measure(name: str, seconds: float) -> None:
+    if name in MODELS:
+        job = yardstick.WORKLOADS[name](partial(torch.compile, backend="fusedk"))
+        searched(Session(4 * seconds, keeps_measured=True), job.run)
+        torch.compiler.reset()
+        return
+    run, count = SWEEPS[name]
+    for side in _CUBES:
+        searched(Session(15 * seconds, keeps_measured=True), partial(run, side, side, side))
+    for size in sizes(_FITTING_SEED, count):
+        searched(Session(seconds, keeps_measured=True, probes=True), partial(run, *size))
+
+
+def judge(name: str, seconds: float) -> None:
+    """Nothing is stored, so each size is new to the predictor."""
+    findings = [
+        finding
+        for size in sizes(_JUDGING_SEED, _JUDGED)
+        for finding in searched(Session(4 * seconds, stores=False), partial(SWEEPS[name][0], *size))
+    ]
+    ratios = [x.microseconds_before / x.microseconds_after for x in findings]
+    predicted = sum(x.origin == "predicted" for x in findings)
+    mean, worst = statistics.geometric_mean(ratios), max(ratios)
+    print(f"{name} on {torch.cuda.get_device_name()}: {predicted} of {len(ratios)} sizes predicted")
+    print(f"{name}: {mean:.3f} times the best found, and at worst {worst:.2f}")
+
+
+def write_shipped() -> None:
+    measured = results.results_for(runtime_for(default_device()).device)
+    path = results.shipped_folder(measured.device) / "results.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(results.as_text(measured.device, sorted(measured.all(), key=lambda x: x.key)))
+    print(f"wrote {len(measured.all())} results to {path}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("action", choices=("ship", "measure", "judge"))
+    parser.add_argument("names", nargs="*", help=", ".join([*SWEEPS, *MODELS]))
+    parser.add_argument("--seconds", type=float, default=1, help="scales the time of each search")
+    args = parser.parse_args()
+    known = [*SWEEPS] if args.action == "judge" else [*SWEEPS, *MODELS]
+    if unknown := set(args.names).difference(known):
+        parser.error(f"unknown: {', '.join(unknown)}")
+    if args.action != "judge":
+        os.environ["FUSEDK_SHIPPED_TUNING"] = "0"
+    os.environ.setdefault("YARDSTICK_DTYPE", "bfloat16")
+    with torch.device("cuda"):
+        for name in args.names or known:
+            (judge if args.action == "judge" else measure)(name, args.seconds)
+    if args.action == "ship":
+        write_shipped()
+
+
+if __name__ == "__main__":
+    main()

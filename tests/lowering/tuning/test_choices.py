@@ -1,0 +1,156 @@
+"""Searching, predicting and storing, for a made-up family whose times follow a formula."""
+
+import json
+import math
+import random
+import statistics
+import sys
+from dataclasses import dataclass, replace
+
+import pytest
+
+from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.tuning import results, search
+from fusedk.lowering.tuning.choice import Choice, powers_of_two
+from fusedk.lowering.tuning.results import Result
+
+DEVICE = Device(100, name="A test's GPU")
+pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("error")]
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int = 1
+    depth: int = 1
+    fetch: str = "strided"
+
+
+def rules(tile):
+    yield tile.rows * tile.columns <= 2**12, "it is too large"
+
+
+def choice(size, device=DEVICE, **space):
+    space = space or {"rows": powers_of_two(1, 1024), "fetch": ("strided", "contiguous")}
+    return Choice("gemm", {}, {"size": size}, device, Tile(4), space, rules)
+
+
+def cost(size, tile):
+    return 1 + abs(math.log2(16 * tile.rows / size)) + (tile.fetch != "strided")
+
+
+def store(size):
+    tiles = sorted(map(Tile, powers_of_two(1, 1024)), key=lambda tile: cost(size, tile))
+    result = Result(choice(size).key, [(vars(tile), cost(size, tile)) for tile in tiles])
+    results.results_for(DEVICE).store(result)
+    results._loaded.cache_clear()
+
+
+def explored(problem, time_of, probes=False):
+    times = {}
+    for generation in search.generations(problem, times, probes):
+        assert times.keys().isdisjoint(generation) and not any(map(problem.reason, generation))
+        times |= {tile: time_of(tile) for tile in generation}
+    return times
+
+
+def test_a_small_space_is_searched_exhaustively():
+    sides = powers_of_two(1, 256)
+    times = explored(choice(64, rows=sides, columns=sides), lambda _: 1)
+    assert times.keys() == {Tile(a, b) for a in sides for b in sides if a * b <= 2**12}
+
+
+def test_a_large_space_evolves_along_the_edge_of_validity():
+    def time_of(tile):
+        return 2**12 / (tile.rows * tile.columns) + abs(
+            math.log2(tile.columns * tile.depth / 2**25)
+        )
+
+    sides = powers_of_two(1, 2**18)
+    times = explored(choice(64, rows=sides, columns=sides, depth=sides), time_of)
+    assert min(times.values()) == 1 and len(times) < 400
+
+
+@pytest.mark.parametrize(("gain", "tried"), [(0.02, 4), (0.04, 22)])
+def test_a_probe_ends_a_search_unless_a_neighbour_gains_three_percent(gain, tried):
+    assert len(explored(choice(64), lambda x: 1 - gain * (x.rows == 8), probes=True)) == tried
+
+
+def test_the_order_of_choices(monkeypatch):
+    store(1024)
+    assert choice(1024).decision == (Tile(64), "measured")
+    assert choice(1000).decision == (Tile(4), "heuristic")
+    dice = random.Random(0)
+    for size in (round(16 * 1024 ** dice.random()) for _ in range(60)):
+        store(size)
+    assert choice(1000).decision == (Tile(64), "predicted")
+    assert choice(1024).decision == (Tile(64), "measured")
+    assert choice(10**6).decision == (Tile(4), "heuristic")
+    forced = replace(DEVICE, forced=(("gemm", (("fetch", "contiguous"),)),))
+    assert choice(1024, forced).decision == (Tile(64, fetch="contiguous"), "forced")
+    assert choice(1024, replace(DEVICE, multiprocessors=99)).decision == (Tile(4), "heuristic")
+
+    unseen = [2**n + 1 for n in range(5, 14)]
+    assert statistics.geometric_mean(cost(n, choice(n).config) for n in unseen) < 1.1
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    assert choice(1000).decision == (Tile(4), "heuristic")
+
+
+def test_a_stored_winner_that_is_no_longer_valid_gives_way():
+    timings = [{"rows": 7}, {"rows": "8"}, {"warps": 2}, {"rows": 8}]
+    result = Result(choice(64).key, [(vars(Tile(1)) | changed, 1) for changed in timings])
+    results.results_for(DEVICE).store(result)
+    assert choice(64).decision == (Tile(8), "measured")
+
+
+VERSION_1 = """{"format": "fusedk tuning results", "version": 1,
+"device": "A test's GPU, 100 multiprocessors", "results": [
+{"family":"gemm","kind":"","sizes":{"size":64},"parameters":["rows","columns","depth","fetch"],
+"timings":[[32,1,1,"contiguous",1.5],[4,1,1,"strided",2]]}]}
+"""
+
+
+def write(root, contents, name="mine.json"):
+    (root / "a-test-s-gpu-100-multiprocessors").mkdir(exist_ok=True)
+    (root / "a-test-s-gpu-100-multiprocessors" / name).write_bytes(contents)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_opens(folder, encoding):
+    write(folder, VERSION_1.replace("\n", "\r\n").encode(encoding))
+    assert choice(64).decision == (Tile(32, fetch="contiguous"), "measured")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("", "Expecting value"),
+        (VERSION_1[:-30], "char"),
+        ("[" * 100_000, "recursion"),
+        (json.dumps({"results": []}), "fusedk did not write it"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "its version is 2"),
+        (VERSION_1.replace("A test's", "Another"), "its device is 'Another"),
+        (VERSION_1.replace("1.5", "NaN"), "damaged"),
+        (VERSION_1.replace("32,", ""), "damaged"),
+        (VERSION_1.replace("64", "[64]"), "damaged"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_is_ignored_with_one_warning(folder, text, reason):
+    store(1024)
+    write(folder, text.encode())
+    with pytest.warns(match=f"ignores the tuning results in .*mine.json.*{reason}") as warned:
+        assert [choice(size).decision[1] for size in (64, 1024)] == ["heuristic", "measured"]
+    assert len(warned) == 1
+
+
+def test_shipped_results_yield_to_the_users_and_can_be_switched_off(folder, monkeypatch):
+    (shipped := folder / "shipped").mkdir()
+    (shipped / "results.json").write_text(VERSION_1)
+    monkeypatch.setattr(results, "shipped_folder", lambda _: shipped)
+    assert choice(64).config.rows == 32
+    monkeypatch.setenv("FUSEDK_SHIPPED_TUNING", "0")
+    assert choice(64).decision[1] == "heuristic"
+    monkeypatch.delenv("FUSEDK_SHIPPED_TUNING")
+    store(64)
+    assert choice(64).decision == (Tile(4), "measured")
