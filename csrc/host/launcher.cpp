@@ -6,6 +6,7 @@
 
 #include "cuda_driver.h"
 #include "hip_driver.h"
+#include "survey.h"
 
 namespace py = pybind11;
 
@@ -50,4 +51,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<LaunchList>(module, "LaunchList")
       .def(py::init<std::shared_ptr<Driver>, std::vector<Launch>>())
       .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>());
+  py::class_<Survey>(module, "Survey")
+      .def(py::init<py::type, std::uintptr_t>())
+      .def("__call__", &Survey::operator());
 }
