@@ -28,12 +28,12 @@ class Match:
 
     def capture(self, name: str, item: Any) -> Iterator["Match"]:
         if name not in self.captures:
-            yield replace(self, captures={**self.captures, name: item})
+            yield Match({**self.captures, name: item}, self.nodes, self.shareable)
         elif _same_capture(self.captures[name], item):
             yield self
 
     def including(self, *nodes: fx.Node) -> "Match":
-        return replace(self, nodes=self.nodes.union(nodes))
+        return Match(self.captures, self.nodes.union(nodes), self.shareable)
 
 
 def _same_capture(a: Any, b: Any) -> bool:

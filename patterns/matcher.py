@@ -9,11 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor, fx
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
-from fusedk.lowering.graph.effects import erase_unused, is_barrier, writes
+from fusedk.lowering.graph.effects import erase_unused, is_barrier, is_write, writes
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
@@ -85,8 +84,10 @@ def rule(pattern: Pattern, site: str | None = None) -> Callable[[Callable[..., A
 
 def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
     """Rewrite each node, from first to last, with the first rule that takes it."""
+    if not rules:
+        return
     sizes = Sizes(graph)
-    last_writes = {memory: n for n in graph.nodes if _is_write(n) for memory in writes(n)}
+    last_writes = {memory: n for n in graph.nodes if is_write(n) for memory in writes(n)}
     by_root: dict[Any, list[Rule]] = {}
     for each in rules:
         assert each.pattern.roots, f"{each.build.__name__} does not start from a known op"
@@ -99,10 +100,6 @@ def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
             if (added := _apply(each, root, sizes, last_writes)) is not None:
                 pending += reversed(added)
                 break
-
-
-def _is_write(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def _apply(rule: Rule, root: fx.Node, sizes: Sizes, last_writes: Writes) -> list[fx.Node] | None:
@@ -149,7 +146,7 @@ def _rewrite(
     several = match.captures.get(SEVERAL)
     siblings = [user for user in several.users if user.args[1] != 0] if several else []
     second = match.captures.get(SECOND)
-    is_write = _is_write(root)
+    in_place = is_write(root)
     require(is_tensor(root), "the result is a tensor subclass")
 
     def build() -> Any:
@@ -159,7 +156,7 @@ def _rewrite(
             require(all(map(same_layout, new, olds)), "its results are laid out otherwise")
         if second:
             return _conform(new[0], old), _conform(new[1], value_of(second))
-        return new if is_write or several else _conform(new, old)
+        return new if in_place or several else _conform(new, old)
 
     new, calls = record(build, old.fake_mode)
     _check_order(matched, root)
@@ -175,7 +172,7 @@ def _rewrite(
         _take_pair(added, new, root, second)
     elif all(map(is_view, added)):
         redirect(root, added[-1])
-    elif not is_write:
+    elif not in_place:
         adopt(added, added[-1], old)
         root.replace_all_uses_with(added[-1])
 

@@ -4,14 +4,15 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
+from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import (
@@ -21,10 +22,12 @@ from fusedk.lowering.graph.nodes import (
     is_tensor,
     is_view,
     storage_of,
+    tensors_in,
     value_of,
 )
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
+from fusedk.patterns.examples import example_result
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,12 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if self.known is not None and self.calls:
             raise Inexpressible("the call is more than one op")
-        result = func(*args, **kwargs) if self.known is None else self.known
+        result = example_result(func, args, kwargs) if self.known is None else self.known
         self.calls.append(Recorded(func, args, kwargs, result))
         return result
 
 
+@cache
 def _is_query(op: Any) -> bool:
     """Whether the op only answers a question, as `promote_types` and `sym_size` do."""
     results = op._schema.returns
@@ -93,6 +97,8 @@ def emit(
     )
 
     def node_for(value: Any) -> Any:
+        if not isinstance(value, (Tensor, *SYMBOLIC)):
+            return value
         return nodes[key] if (key := _key(value)) in nodes else sizes.node_for(value)
 
     def add(target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
@@ -107,9 +113,7 @@ def emit(
     try:
         with before.graph.inserting_before(before):
             for call in calls:
-                args, kwargs = tree_map_only(
-                    (Tensor, *SYMBOLIC), node_for, (call.args, call.kwargs)
-                )
+                args, kwargs = map_aggregate((call.args, call.kwargs), node_for)
                 node = add(call.target, args, kwargs, call.result)
                 if isinstance(call.result, list | tuple) and call is not calls[-1]:
                     for index, part in enumerate(call.result):
@@ -126,13 +130,12 @@ def _key(value: Any) -> Any:
 
 
 def _requires_grad(nodes: Iterable[fx.Node]) -> bool:
-    values = tree_leaves(value_of(list(nodes)))
-    return any(isinstance(x, Tensor) and x.requires_grad for x in values)
+    return any(x.requires_grad for node in nodes for x in tensors_in(value_of(node)))
 
 
 def set_requires_grad(value: Any, wanted: bool) -> None:
-    for x in tree_leaves(value) if wanted else ():
-        if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) and x.is_leaf:
+    for x in tensors_in(value) if wanted else ():
+        if (x.is_floating_point() or x.is_complex()) and x.is_leaf:
             x.requires_grad_()
 
 

@@ -19,6 +19,7 @@ from fusedk.lowering.graph.nodes import (
     is_view,
     named_arguments,
     storages,
+    tensors_in,
     value_of,
 )
 
@@ -81,6 +82,11 @@ def is_factory(node: fx.Node) -> bool:
     return node.target in _FACTORIES and "out" not in node.kwargs
 
 
+def is_write(node: fx.Node) -> bool:
+    """Whether the node is an op whose schema says that it writes."""
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
 def is_pure(node: fx.Node) -> bool:
     """Whether the node can be dropped when nothing uses its result."""
     return node.op.startswith("call") and not writes(node) and not is_barrier(node)
@@ -90,12 +96,11 @@ def is_barrier(node: fx.Node) -> bool:
     """Whether nothing may move across the node: it may switch grad mode, autocast or the like."""
     if node.op in ("placeholder", "get_attr") or is_arithmetic(node) or node.target in _INERT:
         return False
-    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+    if is_write(node):
         return False
     if node.target is operator.setitem and is_tensor(node.args[0]):
         return False
-    gives_tensors = any(isinstance(x, Tensor) for x in tree_leaves(value_of(node)))
-    return node.op in ("call_module", "output") or not gives_tensors
+    return node.op in ("call_module", "output") or not tensors_in(value_of(node))
 
 
 def regions_of(graph: fx.Graph) -> Regions:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -55,11 +56,17 @@ def value_of(argument: Any) -> Any:
     return argument
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Nearly every value is one tensor, for which a walk of a tree would be slow."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def is_tensor(argument: Any) -> bool:
     """Whether the argument is a node that gives an ordinary strided tensor."""
-    value = value_of(argument)
-    plain = isinstance(argument, fx.Node) and type(value) is FakeTensor
-    return plain and value.layout == torch.strided
+    value = argument.meta.get(VALUE) if isinstance(argument, fx.Node) else None
+    return type(value) is FakeTensor and value.layout == torch.strided
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -69,13 +76,7 @@ def storage_of(tensor: Tensor) -> int:
 
 def storages(nodes: Iterable[fx.Node]) -> set[int]:
     """The memory behind these nodes' results. All tensors with none to inspect count as one."""
-    return {
-        storage
-        for node in nodes
-        for x in tree_leaves(value_of(node))
-        if isinstance(x, Tensor)
-        for storage in _storages_behind(x)
-    }
+    return {s for node in nodes for x in tensors_in(value_of(node)) for s in _storages_behind(x)}
 
 
 def _storages_behind(x: Tensor) -> Iterator[int]:
@@ -107,12 +108,13 @@ def base_of(node: fx.Node) -> fx.Node:
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call of an op, by the names in its schema, defaults included."""
     assert isinstance(node.target, OpOverload)
-    return {
-        parameter.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(parameter.name, parameter.default_value)
-        for index, parameter in enumerate(node.target._schema.arguments)
-    }
+    defaults = _defaults(node.target)
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
+@cache
+def _defaults(op: "OpOverload[..., Any]") -> dict[str, Any]:
+    return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
