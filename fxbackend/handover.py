@@ -2,14 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._inductor import config, list_mode_options
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.virtualized import V
 
+from fusedk.lowering.kernels.dispatch import RUN
 from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.options import Options
+
+_assert_sizes = PythonWrapperCodegen.codegen_input_size_asserts
 
 
 def hand_over(
@@ -18,10 +24,24 @@ def hand_over(
     # Inductor's rewrites before autograd mistake near misses of attention for attention. Those
     # after it, such as online softmax, are sound, and only the inner compiler runs them.
     patches = {**list_mode_options(options.mode), "pattern_matcher": False}
-    inner = config.patch(pattern_matcher=config.pattern_matcher)(compile_fx_inner)
+    inner = config.patch(pattern_matcher=config.pattern_matcher)(_compile_inner)
     with torch.compiler.config.patch(cache_key_tag=cache_tag(options)):  # type: ignore[attr-defined]
         compiled: Any = compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
+
+
+def _compile_inner(*args: Any, **kwargs: Any) -> Any:
+    with patch.object(PythonWrapperCodegen, "codegen_input_size_asserts", _assert_other_sizes):
+        return compile_fx_inner(*args, **kwargs)
+
+
+def _assert_other_sizes(wrapper: PythonWrapperCodegen) -> None:
+    """A launch list reads its tensors' sizes itself, far quicker than Inductor asserts them."""
+    inputs = V.graph.graph.find_nodes(op="placeholder")
+    surveyed = {node.target for node in inputs if {user.target for user in node.users} == {RUN}}
+    others = {name: x for name, x in wrapper.get_graph_inputs().items() if name not in surveyed}
+    with patch.object(wrapper, "get_graph_inputs", lambda: others):
+        _assert_sizes(wrapper)
 
 
 def cache_tag(options: Options) -> str:

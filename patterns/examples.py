@@ -47,4 +47,6 @@ def _key(item: Any, items: list[Any]) -> Any:
     if isinstance(item, list | tuple):
         return tuple(_key(member, items) for member in item)
     items.append(item)
-    return (_layout(item), item.storage_offset()) if type(item) is FakeTensor else (type(item), item)
+    return (
+        (_layout(item), item.storage_offset()) if type(item) is FakeTensor else (type(item), item)
+    )

@@ -1,5 +1,6 @@
 """What runs when torch's dispatcher reaches a fusedk op, or a joined list of them."""
 
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import vendor
 from fusedk.lowering.kernels.cpu import onednn
-from fusedk.lowering.kernels.program import Instruction, Program, Value
+from fusedk.lowering.kernels.program import Instruction, Program, Value, survey
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.kernels.reference import STATE
+from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.definition import LIBRARY, OPS, Arguments, Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.platform import RUNTIMES
@@ -21,6 +23,7 @@ LIBRARY.define(
     " -> ()"
 )
 RUN = torch.ops.fusedk.run.default
+_LAYOUTS: Memo[Any, list[Any]] = Memo(1024)
 
 
 def _run(
@@ -42,28 +45,46 @@ def _single_call(
     return Program([Instruction(op.opaque, args, {})], outputs, policy)
 
 
-def _numbered(item: Any, tensors: list[Tensor]) -> Any:
+def _numbered(items: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     """Not a closure: one that calls itself is a cycle, and would keep the tensors alive."""
-    if isinstance(item, Tensor):
-        tensors.append(item)
-        return Value(len(tensors) - 1)
-    return tuple(_numbered(x, tensors) for x in item) if isinstance(item, list | tuple) else item
+    numbered = []
+    for item in items:
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            item = Value(len(tensors) - 1)
+        elif isinstance(item, (list, tuple)):
+            item = _numbered(item, tensors)
+        numbered.append(item)
+    return tuple(numbered)
 
 
 def _execute(op: Op[..., Any], arguments: Arguments, policy: Policy) -> Any:
     tensors: list[Tensor] = []
-    args = _numbered(list(arguments.values()), tensors)
-    if not tensors or tensors[0].device.type not in RUNTIMES or STATE.stock_only:
+    args = _numbered(arguments.values(), tensors)
+    if not tensors or (device := tensors[0].device).type not in RUNTIMES or STATE.stock_only:
         return op.fallback(arguments)
-    result = op.layout(arguments)
+    if op.writes:
+        result = op.layout(arguments)
+        # A plan cannot see that two of its inputs overlap. Torch's own ops detect that, or cope.
+        if Step(op, arguments, result).reads_what_it_writes():
+            return op.fallback(arguments)
+    else:
+        result = _empty_result(op, arguments, (op, args, survey(tensors)[0]), device)
     outputs = results_in(result)
     program = _single_call(op, args, len(tensors), len(outputs), policy)
-    # A plan cannot see that two of its inputs overlap. Torch's own ops detect that, or cope.
-    if Step(op, arguments, result).reads_what_it_writes() or not program.launch(
-        tensors, (), outputs
-    ):
-        return op.fallback(arguments)
-    return result
+    return result if program.launch(tensors, (), outputs) else op.fallback(arguments)
+
+
+def _empty_result(op: Op[..., Any], arguments: Arguments, key: Any, device: torch.device) -> Any:
+    """The op's layout. Arguments that have passed its checks once are not checked again."""
+    if not (layouts := _LAYOUTS.get(key)):
+        result = op.layout(arguments)
+        _LAYOUTS.keep(key, [(x.shape, x.stride(), x.dtype) for x in results_in(result)])
+        return result
+    results = [
+        torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype in layouts
+    ]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 ops.einsum.vendor = vendor.einsum

@@ -1,7 +1,8 @@
 """A plan made ready to run: its kernels loaded, and its buffers given places."""
 
 import ctypes
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from fusedk.lowering.kernels.first_use import FirstUse, Places
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Field, Launch, TensorMap
 from fusedk.lowering.kernels.reference import byte_offset
+from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Runtime
 
 _WORKSPACE_ALIGNMENT = 256
@@ -46,6 +48,14 @@ class Executable:
             self._first_use = None
         self._run(buffers, addresses)
         return True
+
+
+def start_loading(launches: Iterable[Launch], runtime: Runtime) -> None:
+    """Begin on the launches' kernels, where a runtime can do so in the background."""
+    if isinstance(runtime, DrivenRuntime):
+        distinct = {launch.source: launch for launch in launches}.values()
+        nowhere: Places = defaultdict(lambda: (0, 0))
+        runtime.start_loading(_call(launch, nowhere) for launch in distinct)
 
 
 def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict[int, int], int]:

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusedk import _C
 from fusedk.lowering.kernels.executable import Executable
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.memo import Memo
+from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.ops.definition import OPS, Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.shapes import example_size
@@ -29,6 +32,9 @@ from fusedk.lowering.runtime.platform import (
 from fusedk.lowering.tuning.sessions import SESSIONS, Session, current_session
 
 _PLANS_KEPT = 256
+
+# From a list of tensors to a key for their devices and signatures, and their addresses.
+survey = _C.Survey(Tensor, VECTOR_BYTES)
 
 # A tensor's shape, strides, dtype, and its address modulo the widest vector.
 Signature = tuple[Sequence[int], Sequence[int], torch.dtype, int]
@@ -61,6 +67,10 @@ def stand_in(signature: Signature) -> Tensor:
     return torch.empty(extent, dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 
+def _stand_in_for(x: Tensor) -> Tensor:
+    return stand_in((x.shape, x.stride(), x.dtype, x.data_ptr() % VECTOR_BYTES))
+
+
 def traced_signature(x: Tensor) -> Signature:
     """The signature that a tensor being traced has in the example."""
     sizes = [example_size(n) for n in (*x.shape, *x.stride(), x.storage_offset())]
@@ -80,7 +90,7 @@ class Program:
         self, instructions: Sequence[Instruction], outputs: Sequence[Sequence[int]], policy: Policy
     ) -> None:
         self.instructions, self.outputs, self.policy = instructions, outputs, policy
-        self._prepare = lru_cache(_PLANS_KEPT)(self._prepare_anew)
+        self._plans: Memo[Any, Executable | None] = Memo(_PLANS_KEPT)
 
     def text(self) -> str:
         calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]
@@ -116,6 +126,11 @@ class Program:
         def note(op: Op[..., Any], arguments: dict[str, Any], index: int) -> Any:
             fresh = results_in(op.layout(arguments))
             results = tuple(given.get((index, item), x) for item, x in enumerate(fresh))
+            for result, wanted in zip(results, fresh, strict=True):
+                expect(
+                    result.shape == wanted.shape,
+                    f"an operand of {op.name} has been resized since it was compiled",
+                )
             steps.append(Step(op, arguments, results[0] if len(results) == 1 else results or None))
             return steps[-1].result
 
@@ -127,14 +142,13 @@ class Program:
     ) -> bool:
         """Run on fusedk's kernels, or return False and do nothing."""
         buffers = [*tensors, *outputs]
-        addresses = [x.data_ptr() for x in buffers]
-        signatures = tuple(
-            (x.shape, x.stride(), x.dtype, address % VECTOR_BYTES)
-            for x, address in zip(buffers, addresses, strict=True)
-        )
         if SESSIONS and (session := current_session()):
-            self._tune(buffers, signatures, sizes, session)
-        executable = self._prepare(signatures, tuple(sizes), buffers[0].device, CONTROLS.planning)
+            self._tune(buffers, sizes, session)
+        layouts, addresses = survey(buffers)
+        planning = CONTROLS.planning
+        key = (layouts, *sizes, planning)
+        if (executable := self._plans.get(key)) is None and key not in self._plans:
+            executable = self._plans.keep(key, self._prepare(buffers, sizes, planning))
         return executable is not None and executable.run(buffers, addresses)
 
     def run(
@@ -148,19 +162,15 @@ class Program:
             for (index, item), output in zip(self.outputs, outputs, strict=True):
                 output.copy_(results_in(values[index])[item])
 
-    def _prepare_anew(
-        self,
-        signatures: tuple[Signature, ...],
-        sizes: tuple[int, ...],
-        device: torch.device,
-        planning: Planning,
+    def _prepare(
+        self, given: Sequence[Tensor], sizes: Sequence[int], planning: Planning
     ) -> Executable | None:
         # Planning is no business of the caller's modes, such as a default device or a profiler.
         with torch._C.DisableTorchFunction(), _disable_current_modes():
-            buffers = list(map(stand_in, signatures))
+            buffers = list(map(_stand_in_for, given))
             inputs = len(buffers) - len(self.outputs)
             try:
-                runtime = runtime_for(device)
+                runtime = runtime_for(given[0].device)
                 usable = planning.applied_to(runtime.device)
                 _, launches = self.plan(buffers[:inputs], sizes, buffers[inputs:], usable)
                 return Executable(launches, buffers, runtime)
@@ -170,17 +180,11 @@ class Program:
                 pass
             return None
 
-    def _tune(
-        self,
-        buffers: Sequence[Tensor],
-        signatures: Sequence[Signature],
-        sizes: Sequence[int],
-        session: Session,
-    ) -> None:
+    def _tune(self, buffers: Sequence[Tensor], sizes: Sequence[int], session: Session) -> None:
         from fusedk.lowering.tuning.tuner import tune  # Few processes need it.
 
         with torch._C.DisableTorchFunction(), _disable_current_modes():
-            stand_ins = list(map(stand_in, signatures))
+            stand_ins = list(map(_stand_in_for, buffers))
             inputs = len(buffers) - len(self.outputs)
             steps = self._steps(stand_ins[:inputs], sizes, stand_ins[inputs:])
             planner = partial(plan, policy=self.policy)

@@ -1,7 +1,7 @@
 """What CUDA and HIP share: kernels that a driver loads, and that the C++ launcher runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fusedk import _C
@@ -21,11 +21,15 @@ class DrivenRuntime(ABC):
     def stream(self) -> int:
         """The handle of torch's current stream."""
 
+    def start_loading(self, calls: Iterable[Call]) -> None:
+        """Compile and load the kernels side by side, in the background."""
+        if new := {call.source: call for call in calls if call.source not in self._loaded}:
+            pool = ThreadPoolExecutor()
+            self._loaded |= {source: pool.submit(self.load, call) for source, call in new.items()}
+            pool.shutdown(wait=False)
+
     def prepare(self, calls: Sequence[Call]) -> Run:
-        with ThreadPoolExecutor() as pool:
-            for call in calls:
-                if call.source not in self._loaded:
-                    self._loaded[call.source] = pool.submit(self.load, call)
+        self.start_loading(calls)
         launches = _C.LaunchList(self._driver, list(map(self._launch, calls)))
         return lambda _, addresses: launches.run(addresses, self.stream())
 
