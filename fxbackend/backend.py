@@ -11,6 +11,7 @@ from fusedk.autotune import tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
 from fusedk.lowering.graph.sites import Site, sites_in, source_of
 from fusedk.lowering.passes import lower
+from fusedk.lowering.passes.ahead import compile_ahead
 from fusedk.options import Options, Strictness
 from fusedk.patterns import first_transform, rewrite
 from fusedk.registry import USER_RULES
@@ -35,6 +36,7 @@ def backend(
     _tell(module, sites, chosen.strict)
     if chosen.remainder == "aten":
         return module.forward
+    compile_ahead(module)
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
 
     compiled = compile_in_buckets(module, inputs, partial(hand_over, options=chosen))

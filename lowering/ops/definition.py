@@ -47,6 +47,8 @@ class Op(Generic[P, R]):
         self.refuses_overlap = refuses_overlap
         self.__doc__ = reference.__doc__
         self.__signature__ = inspect.signature(reference)
+        self._defaults = {name: p.default for name, p in self.__signature__.parameters.items()}
+        self._required = sum(x is inspect.Parameter.empty for x in self._defaults.values())
         self._layout = layout
         # Set by the kernels package: a quicker spelling in stock ops, and our own kernels.
         self.vendor: Callable[..., Any] = reference
@@ -111,6 +113,8 @@ class Op(Generic[P, R]):
 
     def bind(self, *args: Any, **kwargs: Any) -> Arguments:
         """Every argument by name, defaults included."""
+        if not kwargs and self._required <= len(args) <= len(self._defaults):  # Far quicker.
+            return self._defaults | dict(zip(self._defaults, args, strict=False))
         bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments

@@ -17,8 +17,10 @@ from fusedk.lowering.training import FORMULAS, PAYING
 from fusedk.lowering.training.formula import Call
 
 
-def plan_training(step: Step, wanted: list[str], device: Device, policy: Policy) -> list[Launch]:
-    """The launches of the forward pass. Raises `Unsupported` if either pass has none."""
+def plan_training(
+    step: Step, wanted: list[str], device: Device, policy: Policy
+) -> tuple[list[Launch], list[Launch]]:
+    """The launches of the forward and the backward pass. Raises `Unsupported` if one has none."""
     supported(device.platform != "cpu", "on a CPU, gradients are left to Inductor")
     supported(step.op in FORMULAS, f"fusedk has no kernel for the gradient of {step.op.name}")
     supported(
@@ -38,7 +40,7 @@ def plan_training(step: Step, wanted: list[str], device: Device, policy: Policy)
     result, *kept = formula.forward(call)
     forward = launches.copy()
     formula.backward(call, torch.empty_like(result), *kept)
-    return forward
+    return forward, launches[len(forward) :]
 
 
 def split_mlp(node: fx.Node) -> fx.Node:

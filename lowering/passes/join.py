@@ -15,6 +15,7 @@ from fusedk.lowering.kernels.program import Instruction, Program, Value
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.ahead import foresee
 from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_kernel
 from fusedk.lowering.passes.stretches import Stretch, find_stretches, is_result
 from fusedk.lowering.runtime.platform import Unsupported
@@ -64,6 +65,7 @@ def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
     with graph.inserting_before(last):
         outputs = [_allocation(node, sizes) for node in firsts]
         run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
+    foresee(run, launches)
     if "custom" in last.meta:  # This names the stream.
         for node in (*outputs, run):
             node.meta["custom"] = last.meta["custom"]

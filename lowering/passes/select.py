@@ -1,6 +1,7 @@
 """For each op: fusedk's kernel, or stock ops that the vendor's libraries and Inductor then run."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
@@ -17,6 +18,7 @@ from fusedk.lowering.kernels.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.passes.ahead import foresee
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
 from fusedk.lowering.passes.stored_weights import decode_weights, reads_stored_weights
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
@@ -24,6 +26,8 @@ from fusedk.lowering.runtime.targets import description_of, platform_of
 from fusedk.lowering.training import FORMULAS
 
 _PLATFORM = "fusedk_platform"
+# A model repeats its layers, and each is planned once.
+_KERNELS: WeakKeyDictionary[fx.Graph, dict[Any, str]] = WeakKeyDictionary()
 
 
 def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None:
@@ -70,7 +74,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         # Its gradient may need tensors that the model's own spelling did not keep.
         intact = written.isdisjoint(storages([node, *node.all_input_nodes]))
         supported(intact, "its gradient needs a tensor that is written")
-        launches = plan_training(_step_of(node), wanted, device_of(node), policy)
+        launches, backward = plan_training(_step_of(node), wanted, device_of(node), policy)
         supported(launches, "its tensors are empty")
     except Unsupported as reason:
         if policy == "auto" or not intact:
@@ -78,6 +82,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         return node.target not in OPS
     node.target = FORMULAS[op].with_policy[policy]
     note_kernel(node, main_kernel(launches))
+    foresee(node, launches + backward)
     return True
 
 
@@ -156,10 +161,22 @@ def _step_of(node: fx.Node) -> Step:
 def _kernel_for(node: fx.Node, policy: Policy) -> str:
     if policy == "auto":
         supported(not needs_gradient(node), "Inductor is faster where a gradient is needed")
-    step = _step_of(node)
-    launches = plan([step], step.results, device_of(node), policy)
-    supported(launches, "its tensors are empty")
-    return main_kernel(launches)
+    kernels = _KERNELS.setdefault(node.graph, {})
+    key = (node.target, _example_key(value_of([*named_arguments(node).values()])), device_of(node))
+    if key not in kernels:
+        step = _step_of(node)
+        launches = plan([step], step.results, device_of(node), policy)
+        supported(launches, "its tensors are empty")
+        kernels[key] = main_kernel(launches)
+    return kernels[key]
+
+
+def _example_key(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        value = traced_signature(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_example_key, value))
+    return in_example(value) if isinstance(value, SYMBOLIC) else value
 
 
 def _select_user_kernel(node: fx.Node, op: UserOp[..., Any]) -> None:

@@ -80,7 +80,7 @@ class CudaRuntime(DrivenRuntime):
         return int(function)
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self._index).cuda_stream)
+        return torch._C._cuda_getCurrentRawStream(self._index)
 
 
 def open_runtime(device: torch.device) -> CudaRuntime:

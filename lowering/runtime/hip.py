@@ -95,7 +95,7 @@ class HipRuntime(DrivenRuntime):
         return self._loader.load(self.compile(hip_source(call.source)), call.entry)
 
     def stream(self) -> int:
-        return int(torch.cuda.current_stream(self._index).cuda_stream)
+        return torch._C._cuda_getCurrentRawStream(self._index)
 
 
 def open_runtime(device: torch.device) -> HipRuntime:

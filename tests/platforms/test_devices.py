@@ -56,9 +56,8 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(_C, "CudaDriver", lambda _, context: open_driver(library._name, context))
     monkeypatch.setattr(cuda, "compile_kernel", lambda *_: b"")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: h100)
-    streams = [SimpleNamespace(cuda_stream=handle) for handle in STREAMS]
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index=0: streams[index])
-    library.streams = streams
+    library.streams = dict(enumerate(STREAMS))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", library.streams.get, raising=False)
     return library
 
 
@@ -66,7 +65,7 @@ def two_gpus(monkeypatch):
 def test_cuda_loads_and_launches_in_the_tensors_context(two_gpus, install, index):
     install(cuda.CudaRuntime(index))
     for stream in (STREAMS[index], 300):  # The second call finds its plan made.
-        two_gpus.streams[index].cuda_stream = stream
+        two_gpus.streams[index] = stream
         ops.add(*torch.ones(2, 8))
         launched = (ctypes.c_ulong * 3).in_dll(two_gpus, "launched")
         assert list(launched) == [CONTEXTS[index], CONTEXTS[index], stream]

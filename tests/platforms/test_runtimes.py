@@ -19,8 +19,8 @@ from support.emulator.metal import BUFFERS, Pipeline
 
 
 def test_hip_launches_on_torchs_stream_and_leaves_the_current_device(outcome_on, monkeypatch):
-    streams = {1: SimpleNamespace(cuda_stream=0x7F00_0000_1234)}
-    monkeypatch.setattr(torch.cuda, "current_stream", streams.get)
+    streams = {1: 0x7F00_0000_1234}
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", streams.get, raising=False)
     monkeypatch.setattr(EmulatedHip, "stream", HipRuntime.stream)
     assert outcome_on(EmulatedHip("gfx942", index=1), layers.fill_and_multiply).failure is None
     stream, device = (ctypes.c_size_t * 2).in_dll(drivers(), "last_hip_launch")
