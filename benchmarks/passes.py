@@ -6,6 +6,7 @@ The graph is one decode step, lowered for an H100. That needs no GPU, and nothin
 """
 
 import argparse
+import gc
 import time
 from typing import Any
 
@@ -37,6 +38,7 @@ def measure(layers: int) -> None:
     model(token, past_key_values=cache)
 
     def backend(module: fx.GraphModule, _: Any) -> None:
+        gc.collect()  # Dynamo's garbage is not the passes' to pay for.
         nodes, traced = len(module.graph.nodes), time.process_time()
         find_sites(module, Options.parse({}))
         rewritten = time.process_time()

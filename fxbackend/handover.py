@@ -11,6 +11,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 
+from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.kernels.dispatch import RUN
 from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.options import Options
@@ -38,10 +39,16 @@ def _compile_inner(*args: Any, **kwargs: Any) -> Any:
 def _assert_other_sizes(wrapper: PythonWrapperCodegen) -> None:
     """A launch list reads its tensors' sizes itself, far quicker than Inductor asserts them."""
     inputs = V.graph.graph.find_nodes(op="placeholder")
-    surveyed = {node.target for node in inputs if {user.target for user in node.users} == {RUN}}
+    surveyed = {node.target for node in inputs if _only_lists_use(node)}
     others = {name: x for name, x in wrapper.get_graph_inputs().items() if name not in surveyed}
     with patch.object(wrapper, "get_graph_inputs", lambda: others):
         _assert_sizes(wrapper)
+
+
+def _only_lists_use(node: fx.Node) -> bool:
+    """An input that is written is also copied onto itself, which Inductor turns into nothing."""
+    self_copy = (aten.copy_.default, (node, node))
+    return {user.target for user in node.users if (user.target, user.args) != self_copy} == {RUN}
 
 
 def cache_tag(options: Options) -> str:

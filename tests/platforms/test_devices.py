@@ -52,7 +52,10 @@ def two_gpus(monkeypatch):
     }
     for name, call in calls.items():
         monkeypatch.setattr(bindings, name, call)
-    open_driver, h100 = _C.CudaDriver, SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+    open_driver, h100 = (
+        _C.CudaDriver,
+        SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="H100"),
+    )
     monkeypatch.setattr(_C, "CudaDriver", lambda _, context: open_driver(library._name, context))
     monkeypatch.setattr(cuda, "compile_kernel", lambda *_: b"")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: h100)
