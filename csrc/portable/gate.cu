@@ -31,8 +31,8 @@ FK_KERNEL(gate, THREADS, 1) {
   for (int i = 0; i < VECTOR; ++i) {
     const int g = INTERLEAVED ? 2 * i : i, u = INTERLEAVED ? g + 1 : VECTOR + i;
     const float gate = given[g / VECTOR][g % VECTOR], up = given[u / VECTOR][u % VECTOR];
-    y[i] = GATED ? p.gate.apply(gate, up) : activate<ACTIVATION>(gate);
-    gradients[g] = incoming[i] * (GATED ? p.gate.by_gate(gate, up) : slope<ACTIVATION>(gate));
+    y[i] = GATED ? p.gate.apply(gate, up) : activate(gate);
+    gradients[g] = incoming[i] * (GATED ? p.gate.by_gate(gate, up) : slope(gate));
     gradients[u] = incoming[i] * p.gate.by_up(gate, up);
   }
   if (!BACKWARD) p.y.at(place).store(channel, Pack<Out, VECTOR>::of(y));

@@ -7,14 +7,14 @@ from string import Formatter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusedk.lowering.codegen.source import Expression
-from fusedk.lowering.graph.nodes import named_arguments
-from fusedk.lowering.ops.checks import FLOATS, ArgumentError, expect, expect_dtype
+from fusedk.lowering.ops.checks import FLOATS, expect, expect_dtype
 
 # By ATen's names for ops and their arguments. Truth values are the floats 0 and 1.
+# portable/templates/functions.h has the functions that the platform lacks.
 FORMULAS = {
     "add": "{self} + {alpha} * {other}",
     "sub": "{self} - {alpha} * {other}",
@@ -29,11 +29,12 @@ FORMULAS = {
     "round": "rintf({self})",
     "ceil": "-floorf(-{self})",
     **{name: f"{name}f({{self}})" for name in ("sqrt", "exp", "log", "sin", "cos", "erf", "floor")},
-    **{
-        name: f"activate<Activation::{name}>({{self}})"
-        for name in ("relu", "silu", "sigmoid", "tanh")
-    },
-    "gelu": "activate<Activation::{approximate}>({self})",
+    "expm1": "exp_less_one({self})",
+    "tanh": "tanhf({self})",
+    "relu": "{self} < 0.0f ? 0.0f : {self}",
+    "sigmoid": "logistic<SHORT>({self})",
+    "silu": "{self} * logistic<SHORT>({self})",
+    "gelu": "{self} * normal_below<SHORT>({self})",
     "leaky_relu": "{self} > 0.0f ? {self} : {self} * {negative_slope}",
     "maximum": "maximum({self}, {other})",
     "minimum": "minimum({self}, {other})",
@@ -58,7 +59,15 @@ FORMULAS |= {name: f"{{self}} {sign} {{other}}" for name, sign in _COMPARISONS.i
 # Arguments that a formula may ignore. A dtype shows in the traced result.
 _NO_EFFECT = {"self", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _NO_BOUND = {"min": -math.inf, "max": math.inf}
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+# Where an argument has this value, torch takes another formula.
+_SPECIAL_CASES = {
+    ("gelu", "approximate", "tanh"): (
+        "{self} * logistic<SHORT>({self} * (1.59576912f + 0.07135482f * {self} * {self}))"
+    ),
+    ("pow", "exponent", 0.5): FORMULAS["sqrt"],
+    ("pow", "exponent", -0.5): FORMULAS["rsqrt"],
+}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CONVERSIONS = {
     torch.float32: "{}",
     torch.float16: "rounded_to<f16>({})",
@@ -70,48 +79,81 @@ _CONVERSIONS = {
 def generate(
     function: Callable[..., Any], examples: Sequence[Tensor], names: Sequence[str]
 ) -> Expression:
-    """`examples` are float32 `meta` tensors, and `names` what the C++ calls each of them."""
-    graph = make_fx(lambda *arguments: function(*arguments))(*examples).graph
-    texts = dict(zip(graph.find_nodes(op="placeholder"), names, strict=True))
-    statements: list[str] = []
-    for node in graph.nodes:
-        expect(node.op != "get_attr", "the function holds a tensor; pass it as an argument")
-        if node.op == "call_function":
-            texts[node] = f"v{len(statements)}"
-            statements.append(f"  const float {texts[node]} = {_formula(node, texts)};")
-    (result,) = graph.output_node().all_input_nodes
-    expect_dtype("the function's result", result.meta["val"].dtype, FLOATS)
-    return Expression("\n".join([*statements, f"  return {texts[result]};"]))
+    """`names` are what the C++ calls the `examples`. Each op rounds to the dtype it gives them."""
+    expression, dtype = trace(function, examples, names)
+    expect_dtype("the function's result", dtype, FLOATS)
+    return expression
 
 
-def _formula(node: fx.Node, texts: dict[fx.Node, str]) -> str:
-    schema = getattr(node.target, "_schema", None)
-    name = schema.name.removeprefix("aten::") if schema else str(node.target)
-    if schema is None or name not in FORMULAS:
-        raise ArgumentError(f"the function calls {name}, which is not a known pointwise op")
-    dtype = node.meta["val"].dtype
-    expect_dtype(f"the result of {name}", dtype, _CONVERSIONS)
-
-    given = named_arguments(node)
-    defaults = {argument.name: argument.default_value for argument in schema.arguments}
-    used = {field for _, field, _, _ in Formatter().parse(FORMULAS[name]) if field}
-    for key in given.keys() - used - _NO_EFFECT:
-        expect(given[key] == defaults[key], f"the function calls {name} with `{key}`")
-    operands = {key: _operand(key, given[key], texts) for key in used}
-    if name in _COMPARISONS:  # Torch first rounds both sides to their common dtype.
-        sides = (x.meta["val"] if isinstance(x, fx.Node) else x for x in node.args)
-        conversion = _CONVERSIONS.get(torch.result_type(*sides), "{}")  # type: ignore[arg-type]
-        operands = {key: f"({conversion.format(text)})" for key, text in operands.items()}
-    return _CONVERSIONS[dtype].format(FORMULAS[name].format_map(operands))
+def trace(
+    function: Callable[..., Any], examples: Sequence[Tensor], names: Sequence[str]
+) -> tuple[Expression, torch.dtype]:
+    """The same with the result's dtype, which may be `bool`."""
+    with _disable_current_modes(), torch._C._DisableAutocast(), _Writer(examples, names) as writer:
+        result = function(*examples)
+    statements = [*writer.statements, f"  return {writer.operand(result)};"]
+    return Expression("\n".join(statements)), result.dtype
 
 
-def _operand(key: str, value: Any, texts: dict[fx.Node, str]) -> str:
-    if isinstance(value, fx.Node):
-        return texts[value]
-    if key == "approximate":
-        expect(value in _GELUS, f"the function calls gelu with approximate={value!r}")
-        return _GELUS[value]
-    number = ctypes.c_float(_NO_BOUND[key] if value is None else value)
+def scaled(expression: Expression) -> Expression:
+    """The expression times the first of its numbers."""
+    return Expression(expression.body.removesuffix(";") + " * numbers[0];")
+
+
+class _Writer(TorchDispatchMode):
+    """Writes a statement for each op. FX's tracers would disturb other threads, and are slower."""
+
+    def __init__(self, examples: Sequence[Tensor], names: Sequence[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.statements: list[str] = []
+        self._texts = dict(zip(examples, names, strict=True))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, func._schema
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:  # Without autograd, as inside an op, these arrive whole.
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        name = schema.name.removeprefix("aten::")
+        self._check_known(*args, *kwargs.values())
+        expect(name in FORMULAS, f"the function calls {name}, which is not a known pointwise op")
+        result = func(*args, **kwargs)
+        expect_dtype(f"the result of {name}", result.dtype, _CONVERSIONS)
+        defaults = {argument.name: argument.default_value for argument in schema.arguments}
+        formula = self._formula(name, dict(zip(defaults, args, strict=False)) | kwargs, defaults)
+        variable = self._texts[result] = f"v{len(self.statements)}"
+        rounded = _CONVERSIONS[result.dtype].format(formula)
+        self.statements.append(f"  const float {variable} = {rounded};")
+        return result
+
+    def _formula(self, name: str, given: dict[str, Any], defaults: dict[str, Any]) -> str:
+        formula, given = FORMULAS[name], defaults | given
+        for (op, key, value), special in _SPECIAL_CASES.items():
+            if op == name and not isinstance(given[key], Tensor) and given[key] == value:
+                formula = special
+                del given[key]
+                break
+        used = {field for _, field, _, _ in Formatter().parse(formula) if field}
+        for key in given.keys() - used - _NO_EFFECT:
+            expect(given[key] == defaults[key], f"the function calls {name} with `{key}`")
+        operands = {
+            key: self.operand(_NO_BOUND[key] if given[key] is None else given[key]) for key in used
+        }
+        if name in _COMPARISONS:  # Torch first rounds both sides to their common dtype.
+            conversion = _CONVERSIONS.get(torch.result_type(given["self"], given["other"]), "{}")
+            operands = {key: f"({conversion.format(text)})" for key, text in operands.items()}
+        return formula.format_map(operands)
+
+    def operand(self, value: Tensor | float) -> str:
+        self._check_known(value)
+        return self._texts[value] if isinstance(value, Tensor) else _literal(value)
+
+    def _check_known(self, *values: Any) -> None:
+        known = all(x in self._texts for x in values if isinstance(x, Tensor))
+        expect(known, "the function holds a tensor; pass it as an argument")
+
+
+def _literal(value: float) -> str:
+    number = ctypes.c_float(value)
     if math.isfinite(number.value):
         return f"({number.value!r}f)"
     return f"bits_as_float({ctypes.c_uint32.from_buffer(number).value:#x}u)"

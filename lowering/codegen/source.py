@@ -41,9 +41,10 @@ class Header:
 
 @dataclass(frozen=True)
 class Expression:
-    """The statements of a function of `tensors`, `numbers` and `product`, which gives a float."""
+    """The statements of a function that gives a float. With `SHORT` it takes quicker formulas."""
 
     body: str
+    parameters: str = "const float* tensors, const float* numbers, float product"
 
 
 Constant = bool | int | torch.dtype | Enumerator | Template | Header | Expression
@@ -81,9 +82,8 @@ def _definition(name: str, constant: Constant) -> str:
     if isinstance(constant, Header):
         return f'#define {name} "{constant.path}"'
     if isinstance(constant, Expression):
-        parameters = "const float* tensors, const float* numbers, float product"
-        function = f"FK_FUNCTION float {name}({parameters}) {{\n{constant.body}\n}}"
-        return f'#include "portable/templates/functions.h"\n{function}'
+        opening = '#include "portable/templates/functions.h"\ntemplate <bool SHORT = false>'
+        return f"{opening}\nFK_FUNCTION float {name}({constant.parameters}) {{\n{constant.body}\n}}"
     is_type = isinstance(constant, torch.dtype | Template)
     return f"{'using' if is_type else 'constexpr auto'} {name} = {_text(constant)};"
 

@@ -56,7 +56,7 @@ struct Epilogue {
     for (int member = 0; member < (GATED ? 1 : 2); ++member) {
       if (!stores(member)) continue;
       const float y = GATED ? p.gate.apply(sums[0], sums[1])
-                            : activate<ACTIVATION>(sums[member]) + to_float(residual[member]);
+                            : activate(sums[member]) + to_float(residual[member]);
       p.y[token * p.y_stride + output(pair, member)] = from_float<T>(y);
     }
   }

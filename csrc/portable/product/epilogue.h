@@ -126,8 +126,7 @@ FK_FUNCTION Fragment activated(const Problem& p, const Sums& sums, const Biases&
   Fragment y = fragment(index);
   const Fragment up = GATED ? fragment(index + OUTPUT_COLUMNS / 8) : y;
   FK_UNROLL
-  for (int i = 0; i < 4; ++i)
-    y.at[i] = GATED ? p.gate.apply(y.at[i], up.at[i]) : activate<ACTIVATION>(y.at[i]);
+  for (int i = 0; i < 4; ++i) y.at[i] = GATED ? p.gate.apply(y.at[i], up.at[i]) : activate(y.at[i]);
   return y;
 }
 

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.codegen.source import Constant, Enumerator
+from fusedk.lowering.codegen.expression import generate
+from fusedk.lowering.codegen.source import Constant, Enumerator, Expression
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, reinterpreted
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.blocks import FP4, Scaled
 from fusedk.lowering.ops.mixture import unpacked
+from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.scaled_layers import as_scaled
 
 T = TypeVar("T")
@@ -95,6 +98,12 @@ def mxfp4_params(weights: Sequence[Weight]) -> dict[str, Tensor]:
     return {"first_block": weights[0].matrix, "first_scale": scales}
 
 
+@cache
+def _functor(name: str | None) -> Expression:
+    example = torch.zeros((), dtype=torch.float32, device="cpu")
+    return replace(generate(ACTIVATIONS[name], [example], ["x"]), parameters="float x")
+
+
 @dataclass(frozen=True)
 class Activation:
     """What portable/activation.h does. If `interleaved`, the even columns gate the odd ones."""
@@ -108,6 +117,7 @@ class Activation:
     def constants(self) -> dict[str, Constant]:
         return {
             "ACTIVATION": Enumerator("Activation", self.name or "none"),
+            "activation_of": _functor(self.name),
             "CLAMPED": self.limit is not None or self.up_offset != 0,
             "INTERLEAVED": self.interleaved,
         }

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.codegen.source import Constant, Enumerator
+from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, is_vectorised, power_of_two_above
+from fusedk.lowering.kernels.products.weights import Activation
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.blocks import FP4
 from fusedk.lowering.ops.quantisation import LEAST_PEAK, ROW_BLOCK
@@ -102,8 +103,7 @@ def _plan_rows(
     constants: dict[str, Constant] = to.constants | {
         "Out": x.dtype,
         "GATED": up is not None,
-        "ACTIVATION": Enumerator("Activation", activation or "none"),
-        "CLAMPED": False,
+        **Activation(activation).constants,
         "ALIGNED": vectorised and to.is_aligned,
         "RANK": rank,
         "BLOCK": block,
