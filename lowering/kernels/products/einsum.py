@@ -1,16 +1,25 @@
-"""Plans for einsums: each pair of operands is one strided, batched product."""
+"""Plans for einsums: each pair of operands is one strided, batched product, or one template."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from fusedk.lowering.codegen.expression import generate
+from fusedk.lowering.codegen.source import Expression
 from fusedk.lowering.kernels.products.einsum_order import contraction_order, labels_of
 from fusedk.lowering.kernels.products.gemm import plan_gemm, suits_warpgroups
 from fusedk.lowering.kernels.products.product import Product
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rows.copies import dense, plan_rearrangement
+from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
+from fusedk.lowering.kernels.templates.operands import Problem
+from fusedk.lowering.kernels.templates.reduction import reduction_template
+from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.runtime.platform import Device
 
 Run = list[str]  # Labels, outermost first, that step through memory as one axis.
@@ -45,10 +54,9 @@ class Operand:
 class Contraction:
     """The products of one einsum, and the copies between them where strides call for one."""
 
-    def __init__(self, step: Step, device: Device) -> None:
-        self.device = device
-        self.launches: list[Launch] = []
-        self.products: list[Product] = []
+    def __init__(self, step: Step) -> None:
+        self.parts: list[Product | Template[Any] | Launch] = []
+        self.multiplications = 0
         tensors = step.arguments.get("operands") or [step["a"], step["b"]]
         out = step.arguments.get("out", step.result)
         terms, output, self.sizes = labels_of(step["equation"], [x.shape for x in tensors])
@@ -114,6 +122,9 @@ class Contraction:
         # A label that only one operand sums over is repeated along the other.
         summed = dict.fromkeys((n for n in a.strides | b.strides if n not in y.strides), 0)
         a, b = (Operand(x.tensor, summed | x.strides) for x in (a, b))
+        self.multiplications += math.prod(self.sizes[label] for label in y.strides | summed)
+        if addend is None and self._add_template(a, b, y, list(summed)):
+            return
         room = self._room_for(a, b, set(y.strides), y.tensor)
         order = [*room.outermost_first(), *summed]
         shared = a.strides.keys() & b.strides.keys() & y.strides.keys()
@@ -127,34 +138,62 @@ class Contraction:
                 fits = addend is None and self._add_product(a, b, room, None)
                 supported(fits, "the result has too many separate axes")
                 source, target = (x.view([[n] for n in y.strides], self.sizes) for x in (room, y))
-                self.launches.append(plan_rearrangement(source, target))
+                self.parts.append(plan_rearrangement(source, target))
+
+    def _add_template(self, a: Operand, b: Operand, y: Operand, summed: list[str]) -> bool:
+        """A tile gains nothing without a sum, or where one side is a vector."""
+        kept = y.outermost_first()
+        has_matrices = all(y.strides.keys() - x.strides.keys() for x in (a, b))
+        result = y.view([[label] for label in kept], self.sizes)
+        inputs = [x.view([[label] for label in kept + summed], self.sizes) for x in (a, b)]
+        if not inputs[0].numel() or (summed and (has_matrices or not result.is_contiguous())):
+            return False
+        problem = Problem(_times(), inputs, (), result)
+        dims = range(len(kept), len(kept + summed)) if kept else None
+        self.parts.append(
+            reduction_template(problem, "sum", dims)
+            if summed
+            else elementwise_templates(problem)[0]
+        )
+        return True
 
     def _add_product(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> bool:
         if product := self._product(a, b, y, addend):
-            self.products.append(product)
-            self.launches += plan_gemm(product, self.device)
+            self.parts.append(product)
         return product is not None
 
     def _dense(self, x: Operand, order: list[str]) -> Operand:
         labels = [n for n in order if n in x.strides]
         arranged = x.view([[label] for label in labels], self.sizes)
-        return Operand.of(
-            arranged if arranged.is_contiguous() else dense(arranged, self.launches), labels
-        )
+        if arranged.is_contiguous():
+            return Operand.of(arranged, labels)
+        copies: list[Launch] = []
+        copy = dense(arranged, copies)
+        self.parts += copies
+        return Operand.of(copy, labels)
+
+
+@cache
+def _times() -> Expression:
+    factors = [torch.ones((), dtype=torch.float32, device="cpu") for _ in range(2)]
+    return generate(torch.mul, factors, ["tensors[0]", "tensors[1]"])
 
 
 def plan_einsum(step: Step, device: Device) -> list[Launch]:
     supported(not step.arguments.get("vendor"), "the caller asked for the vendor's library")
-    empty = not step.arguments.get("out", step.result).numel()
-    return [] if empty else Contraction(step, device).launches
+    launches: list[Launch] = []
+    for part in Contraction(step).parts if step.arguments.get("out", step.result).numel() else ():
+        if isinstance(part, Product):
+            launches += plan_gemm(part, device)
+        else:
+            launches += part.plan(device) if isinstance(part, Template) else [part]
+    return launches
 
 
 def check_is_faster(step: Step, device: Device) -> None:
     supported(step.result.numel(), "its tensors are empty")
-    contraction = Contraction(step, device)
-    rows = (x.shape[3] for product in contraction.products for x in (product.a, *product.bs))
-    supported(min(rows) > 1, "Inductor is faster for a product with a vector")
+    products = (part for part in Contraction(step).parts if isinstance(part, Product))
     supported(
-        all(suits_warpgroups(product, device) for product in contraction.products),
+        all(suits_warpgroups(product, device) for product in products),
         "the vendor's product is faster, but for aligned 16-bit operands on Hopper",
     )

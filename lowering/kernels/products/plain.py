@@ -28,8 +28,7 @@ def _check_linear(step: Step, device: Device) -> None:
 
 def _check_einsum(step: Step, device: Device) -> None:
     supported(step.result.numel(), "its tensors are empty")
-    products = Contraction(step, device).products
-    supported(sum(x.a.numel() * x.bs[0].shape[3] for x in products) <= _SMALL, _REASON)
+    supported(Contraction(step).multiplications <= _SMALL, _REASON)
 
 
 CONTESTED: dict[Op[..., Any], Callable[[Step, Device], None]] = {

@@ -49,7 +49,31 @@ def test_a_batch_axis_innermost_is_turned_outwards(launches, tiled, channels):
 def test_a_bilinear_form_is_two_products(launches):
     equation = "bi,oij,bj->bo"
     tensors = operands(equation, torch.float32, b=9, i=8, j=16, o=4)
-    check(ops.einsum, launches, ["gemm", "gemm"], equation, tensors)
+    check(ops.einsum, launches, ["gemm", "reduce_expression"], equation, tensors)
+
+
+@pytest.mark.parametrize(
+    ("equation", "kernels"),
+    [
+        ("k,k->", ["reduce_expression"] * 2),
+        ("ik,k->i", ["reduce_expression"]),
+        ("bi,bij->jb", ["reduce_expression"]),
+        ("bij,bij->bi", ["reduce_expression"]),
+        ("ij,j->j", ["reduce_expression"]),
+        ("i,j->ji", ["map_expression"]),
+        ("ij,ji->ij", ["map_expression"]),
+    ],
+)
+def test_products_with_a_vector_take_no_tile(launches, equation, kernels):
+    sizes = {"b": 3, "i": 5, "j": 12, "k": 17004 if equation == "k,k->" else 36}
+    check(ops.einsum, launches, kernels, equation, operands(equation, **sizes))
+
+
+def test_a_vector_with_gaps_is_stored_by_the_tile(launches):
+    a, b, room = *operands("ik,k", i=5, k=16), torch.zeros(5, 2)
+    ops.einsum_into("ik,k->i", a, b, room[:, 0])
+    assert [launch.entry for launch in launches] == ["gemm"]
+    assert_accurate(room, torch.stack([a.double() @ b.double(), torch.zeros(5)], 1))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +83,7 @@ def test_a_bilinear_form_is_two_products(launches):
         ("iij,jk->ki", [(3, 3, 5), (5, 2)]),
         ("ij,kl->ik", [(3, 5), (2, 3)]),
         ("i,i->", [(7,), (7,)]),
+        ("ii,i->", [(7, 7), (7,)]),
         ("ij,->ji", [(3, 5), ()]),
         ("abcij,cbajk->abcik", [(2, 3, 2, 3, 5), (2, 3, 2, 5, 3)]),
         ("iabc,cbaj->ij", [(3, 2, 3, 5), (5, 3, 2, 3)]),
@@ -67,7 +92,7 @@ def test_a_bilinear_form_is_two_products(launches):
 def test_unusual_equations(launches, equation, shapes):
     tensors = [torch.randn(shape) for shape in shapes]
     got = ops.einsum(equation, tensors)
-    assert "gemm" in [launch.entry for launch in launches]
+    assert launches
     assert_accurate(got, torch.einsum(equation, [x.double() for x in tensors]))
 
 
