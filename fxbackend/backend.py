@@ -32,7 +32,7 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse({"mode": mode or "default", **(options or {})})
     sites = find_sites(module, chosen)
-    lower(module, chosen.kernels)
+    sites += lower(module, chosen.kernels, chosen.disable)
     _tell(module, sites, chosen.strict)
     if chosen.remainder == "aten":
         return module.forward

@@ -18,7 +18,7 @@ from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.options import Options
 from fusedk.report import Report
 from fusedk.report.costs import Meter, tensors_in
-from fusedk.report.operations import Operation, operations_in
+from fusedk.report.operations import Operation, note_late_sites, operations_in
 from fusedk.report.summary import Findings, Graph, summarise
 from fusedk.verification import Verdict, Verifier
 
@@ -81,10 +81,12 @@ class _Recorder:
             name_modules(body.graph, self._paths, dynamo.frame_owner())
         verifier = self._verifier(module, platforms)
         sites = find_sites(module, self._options)
-        graph = Graph(sites, operations_in(module), why_untouched(module))
+        operations = operations_in(module)
+        graph = Graph(sites, list(operations.values()), why_untouched(module))
         if verifier:
             verifier.prepare(module, self._options.kernels)
-        lower(module, self._options.kernels, self._platform)
+        graph.sites += lower(module, self._options.kernels, self._options.disable, self._platform)
+        note_late_sites(operations)
         # Dynamo may abandon a compilation and start again, so only a finished one is counted.
         self._graphs.append(graph)
         self._platforms += sorted(platforms)

@@ -1,5 +1,6 @@
 """The patterns that fusedk knows: its own, and those that users have added."""
 
+from fusedk.lowering.passes.bridges import POINTWISE
 from fusedk.patterns.matcher import Rule
 from fusedk.patterns.rules import PHASES
 
@@ -11,4 +12,5 @@ _USUAL_ORDER = ("linear", "rmsnorm", "layernorm", "rotary", "attention", "einsum
 
 def pattern_names() -> list[str]:
     rules = [rule for phase in (*PHASES, USER_RULES.values()) for rule in phase]
-    return list(dict.fromkeys([*_USUAL_ORDER, *(rule.site for rule in rules if rule.site)]))
+    named = (rule.site for rule in rules if rule.site)
+    return list(dict.fromkeys([*_USUAL_ORDER, *named, POINTWISE]))

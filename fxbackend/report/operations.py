@@ -1,5 +1,6 @@
 """A rewritten graph as a report sees it: the operations that do work, without views or sizes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +19,7 @@ from fusedk.lowering.graph.nodes import (
     storages,
     value_of,
 )
-from fusedk.lowering.graph.sites import Site, module_of, sites_at, source_of
+from fusedk.lowering.graph.sites import Site, fused_sites, module_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.select import in_example
 from fusedk.report.costs import Cost, Meter, tensors_in
@@ -49,8 +50,8 @@ class Operation:
         return [site for site in self.sites if site.op is None]
 
 
-def operations_in(module: fx.GraphModule) -> list[Operation]:
-    found: list[Operation] = []
+def operations_in(module: fx.GraphModule) -> dict[fx.Node, Operation]:
+    found: dict[fx.Node, Operation] = {}
     costs: dict[str, Cost] = {}
     makers: dict[fx.Node, list[Operation]] = {}
     writers: dict[int, Operation] = {}  # By storage. No edge of the graph leads from a write.
@@ -67,13 +68,21 @@ def operations_in(module: fx.GraphModule) -> list[Operation]:
             name = node.name.removeprefix("l_").removeprefix("kwargs_").strip("_")
             makers[node] = [Operation(name, shape=_shape(node), is_input=True)]
         elif _does_work(node):
-            found.append(_operation(node, operands, _cost(node, costs)))
-            makers[node] = found[-1:]
+            found[node] = _operation(node, operands, _cost(node, costs))
+            makers[node] = [found[node]]
             if isinstance(node.target, OpOverload):
-                writers |= dict.fromkeys(writes(node), found[-1])
+                writers |= dict.fromkeys(writes(node), found[node])
         elif not tensors_in(value_of(node)):
             makers[node] = []
     return found
+
+
+def note_late_sites(operations: Mapping[fx.Node, Operation]) -> None:
+    """Call it after lowering, which takes over some stock nodes."""
+    for node, operation in operations.items():
+        if late := [site for site in fused_sites(node) if site not in operation.sites]:
+            operation.sites += late
+            operation.is_fused = True
 
 
 def _is_activation(value: Any) -> bool:

@@ -57,6 +57,15 @@ def einsum(a: Tensor, b: Tensor) -> Any:
     return ops.einsum("mkb,bkn->bmn", [a, b])
 
 
+@sample(x=(5, 36), y=(36,))
+def pointwise_work(x: Tensor, y: Tensor) -> Any:
+    formula = '[["expm1.default",{"self":"$0"}],["mul.Tensor",{"self":"$2","other":"$1"}]]'
+    return (
+        ops.map_expression(formula, [x, y], x.dtype, [0, 1]),
+        ops.reduce_expression(formula, [x, y], x.dtype, "mean", [0], False),
+    )
+
+
 @sample(
     query=(1, 4, 1, 64),
     cache=(2, 1, 1, 8300, 64),

@@ -21,6 +21,7 @@ from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rows import (
     cache,
     elementwise,
+    expressions,
     gate,
     losses,
     norm,
@@ -78,6 +79,7 @@ _PLANNERS: Planners = {
     ops.indexer_schedule: indexer.plan_schedule,
     ops.layer_norm: norm.plan_norm,
     ops.linear: linear.plan_linear,
+    ops.map_expression: expressions.plan_map,
     ops.multiply: elementwise.plan_elementwise,
     ops.norm_gradients: norm.plan_norm_gradients,
     ops.pack_grouped_scales: scales.plan_scales,
@@ -87,6 +89,7 @@ _PLANNERS: Planners = {
     ops.prenorm_product: prenorm.plan_prenorm,
     ops.quantise: quantise.plan_quantise,
     ops.quantise_rows: quantise.plan_quantise,
+    ops.reduce_expression: expressions.plan_reduce,
     ops.rms_norm: norm.plan_norm,
     ops.rotary: rotary.plan_rotary,
     ops.rotary_cache_write: rotary.plan_cache_write,
@@ -148,7 +151,7 @@ _HELPERS = {
         "sum_pieces",
     ),
     *("rank_assignments", "scatter_rows", "schedule_groups", "gather_rows"),
-    *("decode_blocks", "unpack_scales"),
+    *("decode_blocks", "unpack_scales", "map_expression"),
 }
 
 

@@ -5,6 +5,7 @@ from fusedk.lowering.ops.cache import cache_append, cache_roll, cache_write, cla
 from fusedk.lowering.ops.contraction import einsum
 from fusedk.lowering.ops.dense import einsum_into, gemm, vendor_gemm
 from fusedk.lowering.ops.elementwise import add, fill, multiply
+from fusedk.lowering.ops.expressions import map_expression, reduce_expression
 from fusedk.lowering.ops.gradients import (
     apply_gate,
     gate_gradients,
@@ -102,6 +103,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "map_expression",
     "masked_grouped_gemm",
     "multiply",
     "norm_gradients",
@@ -113,6 +115,7 @@ __all__ = [
     "prenorm_product",
     "quantise",
     "quantise_rows",
+    "reduce_expression",
     "rms_norm",
     "rotary",
     "rotary_cache_write",

@@ -1,32 +1,32 @@
 """Replacing each stretch of ops with one call of `fusedk::run`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.kernels.dispatch import RUN
-from fusedk.lowering.kernels.planner import ANCHORS, main_kernel
+from fusedk.lowering.kernels.planner import main_kernel
 from fusedk.lowering.kernels.program import Instruction, Program, Value
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.ahead import foresee
 from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_kernel
-from fusedk.lowering.passes.stretches import Stretch, find_stretches, is_result
+from fusedk.lowering.passes.stretches import Stretch, is_result, pays
 from fusedk.lowering.runtime.platform import Unsupported
 
 _ALONE = "away from fusedk's products and attention, Inductor fuses it better"
 
 
-def join(graph: fx.Graph, policy: Policy) -> None:
+def join(graph: fx.Graph, stretches: Sequence[Stretch], policy: Policy) -> None:
     sizes = Sizes(graph)
-    for stretch in find_stretches(graph):
-        if policy == "auto" and not _pays(stretch):
+    for stretch in stretches:
+        if not pays(stretch, policy):
             for node in stretch.ops:
                 dissolve(node, _ALONE)
             continue
@@ -34,13 +34,6 @@ def join(graph: fx.Graph, policy: Policy) -> None:
             _replace(stretch, policy, sizes)
         except (Inexpressible, Unsupported):
             continue  # A size depends on the data. The ops run one by one.
-
-
-def _pays(stretch: Stretch) -> bool:
-    """On HIP and Metal, where nothing has been measured, fusedk's kernels are the default."""
-    platform, used = device_of(stretch.ops[0]).platform, {OPS[n.target] for n in stretch.ops}
-    caches_rotation = platform == "cuda" and used >= {ops.rotary, ops.cache_write}
-    return platform in ("hip", "mps") or caches_rotation or not used.isdisjoint(ANCHORS)
 
 
 def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
-from fusedk.lowering.graph.nodes import SYMBOLIC, named_arguments, storages, value_of
+from fusedk.lowering.graph.nodes import SYMBOLIC, base_of, named_arguments, storages, value_of
 from fusedk.lowering.graph.sites import fused_sites, set_fused_sites
 from fusedk.lowering.kernels.planner import main_kernel, plan
 from fusedk.lowering.kernels.program import stand_in, traced_signature
@@ -41,6 +41,12 @@ def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None
                 if OPS[node.target] is ops.gated_mlp:  # It has a formula, and no kernel.
                     _select(split_mlp(node), policy)
                 _select(node, policy)
+
+
+def select_like(node: fx.Node, neighbour: fx.Node, policy: Policy) -> None:
+    """For an op that is made after its graph's selection."""
+    node.meta[_PLATFORM] = neighbour.meta[_PLATFORM]
+    _select(node, policy)
 
 
 def _select(node: fx.Node, policy: Policy) -> None:
@@ -168,6 +174,11 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
         launches = plan([step], step.results, device_of(node), policy)
         supported(launches, "its tensors are empty")
         kernels[key] = main_kernel(launches)
+    is_einsum = OPS[node.target] is ops.einsum
+    if policy == "auto" and is_einsum and kernels[key] == "portable/map_expression":
+        # Such as the angles of a rotary table, whose readers would then cut the list.
+        follows = any(base_of(x).target in OPS for x in node.all_input_nodes)
+        supported(follows, "it has no sum, so Inductor fuses it with its neighbours")
     return kernels[key]
 
 

@@ -10,8 +10,10 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
 from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, value_of
+from fusedk.lowering.kernels.planner import ANCHORS
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.passes.select import needs_gradient
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.select import device_of, needs_gradient
 
 
 @dataclass
@@ -26,6 +28,21 @@ class Stretch:
     bases: dict[int, set[fx.Node]] = field(default_factory=dict)  # The operands, by storage.
     written: set[int] = field(default_factory=set)
 
+    def add(self, node: fx.Node) -> None:
+        self.ops.append(node)
+        self.members.add(node)
+        self.written |= writes(node)
+        for storage, base in _operand_bases(node):
+            self.bases.setdefault(storage, set()).add(base)
+
+    def aliases(self, node: fx.Node) -> bool:
+        """Whether memory that is written would enter by two inputs. Planning could not see that."""
+        written = self.written | writes(node)
+        return any(
+            storage in written and self.bases.get(storage, set()) - {base}
+            for storage, base in _operand_bases(node)
+        )
+
 
 def find_stretches(graph: fx.Graph) -> list[Stretch]:
     order = dependencies(list(graph.nodes))
@@ -34,15 +51,15 @@ def find_stretches(graph: fx.Graph) -> list[Stretch]:
     for node in graph.nodes:
         earlier = set(order.predecessors(node))
         if node.target in OPS and not needs_gradient(node):
-            key = _key(node)
+            key = key_of(node)
             if (
                 not current
                 or key != current.key
                 or earlier & current.blocked
-                or _aliases(node, current)
+                or current.aliases(node)
             ):
                 stretches.append(current := Stretch(key))
-            _add_op(node, current)
+            current.add(node)
         elif is_barrier(node):
             current = None
         elif current and (earlier & current.members or earlier & current.blocked):
@@ -52,20 +69,28 @@ def find_stretches(graph: fx.Graph) -> list[Stretch]:
     return stretches
 
 
+def pays(stretch: Stretch, policy: Policy) -> bool:
+    """On HIP and Metal, where nothing has been measured, fusedk's kernels are the default."""
+    platform, used = device_of(stretch.ops[0]).platform, {OPS[n.target] for n in stretch.ops}
+    caches_rotation = platform == "cuda" and used >= {ops.rotary, ops.cache_write}
+    always = policy != "auto" or platform in ("hip", "mps")
+    return always or caches_rotation or not used.isdisjoint(ANCHORS)
+
+
 def is_result(node: fx.Node) -> bool:
     """Whether the node takes one of an op's several results."""
     picks = node.target is operator.getitem and not is_tensor(node.args[0])
     return picks and node.all_input_nodes[0].target in OPS
 
 
-def _key(node: fx.Node) -> Any:
+def key_of(node: fx.Node) -> Any:
     """What a stretch's ops have in common.
 
     A list is planned anew for each value of its symbolic sizes. So ops with other symbols get a
     list of their own: a growing cache then replans one attention, not the whole model.
     """
     operands = node.all_input_nodes
-    if OPS[node.target] is ops.quantise:  # A weight has no symbols, but goes with its layer.
+    if OPS.get(node.target) is ops.quantise:  # A weight has no symbols, but goes with its layer.
         layers = (user for result in node.users for user in result.users if user.target in OPS)
         operands += [operand for layer in layers for operand in layer.all_input_nodes]
     tensors = [value_of(n) for n in operands if is_tensor(n)]
@@ -76,20 +101,3 @@ def _key(node: fx.Node) -> Any:
 def _operand_bases(node: fx.Node) -> list[tuple[int, fx.Node]]:
     bases = [base_of(n) for n in node.all_input_nodes if is_tensor(n)]
     return [(storage, base) for base in bases for storage in storages([base])]
-
-
-def _aliases(node: fx.Node, stretch: Stretch) -> bool:
-    """Whether memory that is written would enter by two inputs. Planning could not see that."""
-    written = stretch.written | writes(node)
-    return any(
-        storage in written and stretch.bases.get(storage, set()) - {base}
-        for storage, base in _operand_bases(node)
-    )
-
-
-def _add_op(node: fx.Node, stretch: Stretch) -> None:
-    stretch.ops.append(node)
-    stretch.members.add(node)
-    stretch.written |= writes(node)
-    for storage, base in _operand_bases(node):
-        stretch.bases.setdefault(storage, set()).add(base)

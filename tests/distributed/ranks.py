@@ -44,12 +44,13 @@ def watching():
 
     def lowering(module, *args):
         sites = sites_in(module)
-        lower(module, *args)
+        late = lower(module, *args)
         seen["fused"].update(site.pattern for site in sites if site.op)
         seen["missed"] += [site.reason for site in sites if not site.op]
         nodes = module.graph.nodes
         seen["collectives"] += [n.args[1] for n in nodes if "all_reduce" in str(n.target)]
         seen["summed"] += sum(n.target is shard_of and any(n.args[1]) for n in nodes)
+        return late
 
     def running(executable, *args):
         seen["launches"] += [[s.op.name for s in launch.steps] for launch in executable.launches]

@@ -1,0 +1,145 @@
+"""Making ops of the small pointwise and reduction work that would cut a launch list in two."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import networkx as nx
+from torch import fx
+
+from fusedk.lowering import ops
+from fusedk.lowering.graph.effects import Regions, all_writes, dependencies, regions_of
+from fusedk.lowering.graph.nodes import between, is_view, storages, value_of
+from fusedk.lowering.graph.sites import Site, fused_sites, set_fused_sites, site_at
+from fusedk.lowering.kernels.records import supported
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.formulas import as_op, is_expressible, is_reduction
+from fusedk.lowering.passes.select import device_of, in_example, select_like
+from fusedk.lowering.passes.stretches import Stretch, is_result, key_of, pays
+from fusedk.lowering.runtime.platform import Unsupported
+
+POINTWISE = "pointwise"
+# Up to here a pass takes about as long as its launch. On more, Inductor's fusion is what counts.
+_MOST_ELEMENTS = 2**18
+_MOST_LAUNCHES = 4  # In one gap, which Inductor might do in one.
+
+
+@dataclass
+class _Bridge:
+    """Nodes that become one op, in the place of the last."""
+
+    nodes: list[fx.Node]
+    op: Any
+    arguments: tuple[Any, ...]
+
+
+@dataclass
+class _Chain:
+    """Stretches that will be one. The first pays for a list of its own."""
+
+    whole: Stretch
+    downstream: set[fx.Node] = field(default_factory=set)  # The ops, and all that follows them.
+    bridged: set[fx.Node] = field(default_factory=set)
+    pending: list[_Bridge] = field(default_factory=list)  # Until another stretch pays.
+
+
+def bridge_stretches(graph: fx.Graph, stretches: Sequence[Stretch], policy: Policy) -> list[Site]:
+    """Returns a site for each new op. If there is one, the stretches have changed."""
+    stretches = [stretch for stretch in stretches if device_of(stretch.ops[0]).platform != "cpu"]
+    if all(first.key != second.key for first, second in pairwise(stretches)):
+        return []
+    order, written = dependencies(list(graph.nodes)), all_writes(graph.nodes)
+    regions = regions_of(graph)
+    chosen: list[tuple[_Bridge, fx.Node]] = []
+    chain = None
+    for stretch in stretches:
+        if chain:
+            _follow(chain, stretch, order)
+            try:
+                chain.pending += _bridges(chain, stretch, order, regions, written)
+            except Unsupported:
+                chain = None
+        if pays(stretch, policy):
+            if not chain:
+                _follow(chain := _Chain(Stretch(stretch.key)), stretch, order)
+            chosen += [(bridge, stretch.ops[0]) for bridge in chain.pending]
+            chain.pending = []
+        for node in stretch.ops if chain else ():
+            chain.whole.add(node)  # type: ignore[union-attr]
+    return [_build(bridge, like, policy) for bridge, like in chosen]
+
+
+def _follow(chain: _Chain, stretch: Stretch, order: "nx.DiGraph[fx.Node]") -> None:
+    chain.downstream.update(stretch.ops)
+    for node in between((chain.whole.ops[-1:] or stretch.ops)[0], stretch.ops[-1]):
+        if not chain.downstream.isdisjoint(order.predecessors(node)):
+            chain.downstream.add(node)
+
+
+def _bridges(
+    chain: _Chain,
+    stretch: Stretch,
+    order: "nx.DiGraph[fx.Node]",
+    regions: Regions,
+    written: set[int],
+) -> list[_Bridge]:
+    """All that lies between the chain and the stretch, or `Unsupported`."""
+    whole = chain.whole
+    apart = stretch.key != whole.key or regions[stretch.ops[0]] != regions[whole.ops[-1]]
+    supported(not apart and not any(map(whole.aliases, stretch.ops)), "more than work parts them")
+
+    def fits(node: fx.Node) -> bool:
+        tensors = [node, *node.all_input_nodes]
+        # Its reads move to the end of its bridge, and what is within that is never stored.
+        if not is_expressible(node) or not written.isdisjoint(storages(tensors)):
+            return False
+        small = all(
+            in_example(value_of(x).numel()) in range(1, _MOST_ELEMENTS + 1) for x in tensors
+        )
+        return small and key_of(node) == whole.key
+
+    gap = _gap(chain, stretch, order)
+    supported(all(map(fits, gap)), "the templates cannot do all the work")
+    adds = (node for node in stretch.ops if OPS[node.target] is ops.add)
+    # A residual add costs nothing here, and its norm is then free to join the next product.
+    gap |= {add for add in adds if not gap.isdisjoint(add.all_input_nodes) and fits(add)}
+    bridges = [_Bridge(nodes, *as_op(nodes)) for nodes in _groups(gap)]
+    supported(len(bridges) <= _MOST_LAUNCHES, "it would take too many launches")
+    chain.bridged |= gap
+    return bridges
+
+
+def _gap(chain: _Chain, stretch: Stretch, order: "nx.DiGraph[fx.Node]") -> set[fx.Node]:
+    """The work that must wait for the chain, and that the stretch must wait for."""
+    pending, seen = list(stretch.ops), set(stretch.ops)
+    while pending:
+        for node in order.predecessors(pending.pop()):
+            done = node in seen or node in chain.bridged or node in chain.whole.members
+            if node in chain.downstream and not done:
+                seen.add(node)
+                pending.append(node)
+    return {node for node in seen - set(stretch.ops) if not (is_view(node) or is_result(node))}
+
+
+def _groups(gap: Collection[fx.Node]) -> list[list[fx.Node]]:
+    """A result is stored if it is reduced, or if more than one launch or another node reads it."""
+    roots: dict[fx.Node, fx.Node] = {}
+    for node in sorted(gap, reverse=True):
+        readers = {roots.get(user, node) for user in node.users}
+        roots[node] = readers.pop() if len(readers) == 1 and not is_reduction(node) else node
+    nodes = sorted(gap)
+    return [[n for n in nodes if roots[n] is root] for root in nodes if roots[root] is root]
+
+
+def _build(bridge: _Bridge, like: fx.Node, policy: Policy) -> Site:
+    *inner, last = bridge.nodes
+    site = site_at(bridge.nodes[0], POINTWISE)
+    for node in bridge.nodes:
+        set_fused_sites(node, (*fused_sites(node), site))
+    last.target, last.args, last.kwargs = bridge.op.opaque, bridge.arguments, {}
+    for node in reversed(inner):
+        node.graph.erase_node(node)
+    select_like(last, like, policy)
+    return site
