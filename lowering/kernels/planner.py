@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -160,11 +161,11 @@ def plan(
 ) -> list[Launch]:
     """The launches that do these steps. Results that are not `outputs` may never be stored."""
     device = device.portable() if policy == "portable" else device
-    on_cpu = device.platform == "cpu"
+    summaries: Summaries = {}
+    planners = _planners_for(device, summaries)
     contested = {"cpu": cpu.CONTESTED, "cuda": CONTESTED}.get(device.platform, plain.CONTESTED)
     for step in steps:
-        known = step.op in (cpu.PLANNERS if on_cpu else (*_PLANNERS, *_ATTENTION))
-        supported(known, f"fusedk has no kernel for {step.op.name}")
+        supported(step.op in planners, f"fusedk has no kernel for {step.op.name}")
         supported(not step.reads_what_it_writes(), "an operand shares memory with what is written")
         if policy == "auto" and step.op in contested:
             contested[step.op](step, device)
@@ -179,9 +180,8 @@ def plan(
                 break
 
     launches: list[Launch] = []
-    summaries: Summaries = {}
     for step in flow.steps:
-        fusion = fused.get(step) or Fusion([step], _plan_alone(step, device, summaries))
+        fusion = fused.get(step) or Fusion([step], _plan_alone(step, device, planners))
         if step is fusion.steps[0]:
             launches += [replace(launch, steps=fusion.steps) for launch in fusion.launches]
         drop_stale(summaries, step.writes)
@@ -196,14 +196,17 @@ def _fits(launch: Launch, device: Device) -> bool:
     return buffers <= device.most_buffers and launch.blocks * launch.threads <= device.most_threads
 
 
-def _plan_alone(step: Step, device: Device, summaries: Summaries) -> list[Launch]:
-    if not step.op.writes and not any(x.numel() for x in step.results):
-        return []
+def _planners_for(device: Device, summaries: Summaries) -> Planners:
+    """A list's attentions share the summaries of their masks."""
     if device.platform == "cpu":
-        return cpu.PLANNERS[step.op](step, device)
-    if step.op in _ATTENTION:
-        return attention.plan_attention(step, device, summaries)
-    return _PLANNERS[step.op](step, device)
+        return cpu.PLANNERS
+    plan_attention = partial(attention.plan_attention, summaries=summaries)
+    return _PLANNERS | dict.fromkeys(_ATTENTION, plan_attention)
+
+
+def _plan_alone(step: Step, device: Device, planners: Planners) -> list[Launch]:
+    has_effect = step.op.writes or any(x.numel() for x in step.results)
+    return planners[step.op](step, device) if has_effect else []
 
 
 def main_kernel(launches: Sequence[Launch]) -> str:

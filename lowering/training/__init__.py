@@ -2,7 +2,7 @@
 
 from fusedk.lowering import ops
 from fusedk.lowering.training import attention, experts, losses, norms, products, rotations
-from fusedk.lowering.training.formula import Formula
+from fusedk.lowering.training.formula import Formula, keep_nothing
 
 FORMULAS = {
     formula.op: formula
@@ -12,11 +12,11 @@ FORMULAS = {
         Formula(ops.experts, experts.forward, experts.backward, experts.check),
         Formula(ops.gated_linear, products.gated_forward, products.gated_backward, products.check),
         Formula(ops.gated_mlp, products.mlp_forward, products.mlp_backward, products.check),
-        Formula(ops.layer_norm, norms.forward, norms.backward),
+        Formula(ops.layer_norm, keep_nothing, norms.backward),
         Formula(ops.linear, products.forward, products.backward, products.check),
         Formula(ops.linear_cross_entropy, losses.forward_in_chunks, losses.backward_in_chunks),
-        Formula(ops.rms_norm, norms.forward, norms.backward),
-        Formula(ops.rotary, rotations.forward, rotations.backward),
+        Formula(ops.rms_norm, keep_nothing, norms.backward),
+        Formula(ops.rotary, keep_nothing, rotations.backward),
     )
 }
 ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need not keep the heads.

@@ -48,11 +48,12 @@ def _padding(call: Call) -> Padding:
     starts, order, sorted_rows = sort_by_expert(ids, count)
     lengths = (starts.diff() + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
     offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
-    rows = (sorted_rows.view(ids.shape) + (offsets - starts)[ids]).where(ids < count, -1)
+    shifts = offsets - starts
+    rows = (sorted_rows.view(ids.shape) + shifts[ids]).where(ids < count, -1)
 
     row = torch.arange(ids.numel() + count * ALIGNMENT, device=ids.device, dtype=torch.int32)
     expert = torch.searchsorted(offsets[1:].clone(), row, right=True).clamp(max=count - 1)
-    place = row - (offsets - starts)[expert]
+    place = row - shifts[expert]
     assignments = order[place.clamp(max=ids.numel() - 1)].where(place < starts[expert + 1], -1)
     return Padding(offsets, rows, assignments)
 

@@ -36,6 +36,11 @@ Forward = Callable[[Call], Sequence[Tensor]]
 Backward = Callable[..., dict[str, Tensor]]
 
 
+def keep_nothing(call: Call) -> tuple[Tensor, ...]:
+    """The forward pass of an op whose gradient needs only its arguments."""
+    return (call.run(call.op, **call.arguments),)
+
+
 class Formula:
     """`fusedk::name.training_own`, and the like, are the op with this gradient.
 

@@ -8,10 +8,6 @@ from fusedk.lowering import ops
 from fusedk.lowering.training.formula import Call
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
-    return (call.run(call.op, **call.arguments),)
-
-
 def backward(call: Call, incoming: Tensor) -> dict[str, Tensor]:
     given: dict[str, Any] = {name: call[name] for name in ("x", "weight", "eps", "weight_offset")}
     results = call.run(ops.norm_gradients, incoming, **given, centred=call.op is ops.layer_norm)

@@ -6,10 +6,6 @@ from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.training.formula import Call
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
-    return (call.run(call.op, **call.arguments),)
-
-
 def backward(call: Call, incoming: Tensor) -> dict[str, Tensor]:
     supported(set(call.wanted) == {"x"}, "its tables need a gradient")
     transposed = {"x": incoming, "dtype": call["x"].dtype, "backward": not call["backward"]}
