@@ -1,4 +1,5 @@
 import gc
+import logging
 
 import pytest
 import torch
@@ -12,11 +13,16 @@ from support.emulator import EMULATORS
 from support.trial import Trial
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+# Pytest gives a handler to each logger that does not propagate, and with one here torch writes out
+# every graph and guard.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", choices=EMULATORS, help="the GPU that kernel tests run on")
     parser.addoption("--portable", action="store_true", help="hide what only CUDA has from them")
+    parser.addoption("--programs", type=int, default=60, help="how many random programs to try")
+    parser.addoption("--seed", type=int, default=0, help="that of the first random program")
 
 
 @pytest.fixture(autouse=True)

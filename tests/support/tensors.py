@@ -72,8 +72,11 @@ def twins(arguments, dtype=None):
     return [twin(x) for x in arguments]
 
 
-def assert_agrees(got, eager, precise=None, what="the result"):
-    """`got` is `eager` but for rounding. `precise` is the same result from a wider dtype."""
+def assert_agrees(got, eager, precise=None, what="the result", noise=0):
+    """`got` is `eager` but for rounding. `precise` is the same result from a wider dtype.
+
+    Without one, `noise` may say how far rounding can move eager's result.
+    """
     assert (got.dtype, got.shape, got.device) == (eager.dtype, eager.shape, eager.device), what
     got, eager = got.detach(), eager.detach()
     if eager.itemsize == 1:  # Torch does not compare 8-bit floats.
@@ -89,6 +92,6 @@ def assert_agrees(got, eager, precise=None, what="the result"):
     precise = eager if precise is None else precise.detach()
     truth = precise.where(precise.isfinite(), eager)[finite].double()
     allowed = TOLERANCE[eager.dtype] * (truth.abs() + truth.abs().mean())
-    allowed += EAGER_ERROR_MULTIPLE * (eager[finite] - truth).abs().max()
+    allowed += EAGER_ERROR_MULTIPLE * ((eager[finite] - truth).abs().max() + noise)
     error = (got[finite] - truth).abs()
     assert (error <= allowed).all(), f"{what} is off by {error.max():.3g}"

@@ -66,8 +66,8 @@ class Trial:
         precise = self.precise or (F32 if narrow else None)
         eager_args, precise_args = twins(args), twins(args, precise)
         result = self.call(fn, *args, **options)
-        got, eager = _outcome(args, result), _outcome(eager_args, fn(*eager_args))
-        truth = _outcome(precise_args, fn(*precise_args)) if precise else {}
+        got, eager = outcome_of(args, result), outcome_of(eager_args, fn(*eager_args))
+        truth = outcome_of(precise_args, fn(*precise_args)) if precise else {}
         assert got.pop("layout") == eager.pop("layout")
         assert got.keys() == eager.keys()
         for what in eager:
@@ -107,7 +107,7 @@ def _name(node):
     return getattr(node.target, "__name__", node.target).split(".")[0]
 
 
-def _outcome(args, result):
+def outcome_of(args, result):
     """All that a caller could observe of a call, by name."""
     inputs, outputs = tensors_in(args), tensors_in(result)
     outcome = {f"output {i}": y for i, y in enumerate(outputs)}

@@ -1,0 +1,1 @@
+"""Random programs, made of the patterns, their near misses, views, writes and odd sizes."""

@@ -1,0 +1,110 @@
+"""Running a program under fusedk beside eager."""
+
+import re
+from contextlib import ExitStack, suppress
+from functools import partial
+from unittest import mock
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+
+from fusedk.lowering.passes import lower
+from support.tensors import BF16, F16, F32, assert_agrees, memory
+from support.trial import Trial, outcome_of
+
+# How far inputs are moved to see what rounding can do: a few steps of the narrowest dtype.
+NUDGES = {BF16: 2**-8, F16: 2**-11, F32: 2**-20}
+NUDGED_RUNS = 12
+
+
+class Comparison:
+    """Raises one of `REFUSALS` if eager does not take the program, or gives a NaN."""
+
+    REFUSALS = (RuntimeError, IndexError, ValueError, NameError)
+
+    def __init__(self, program, device):
+        self.program, self.trial = program, Trial(device)
+        self._inputs, self._function = program.load()
+        self._step = NUDGES[_narrowest_dtype(program)]
+        first, second = program.lengths
+        self._calls = [(first, self._eager(first))]
+        with suppress(*self.REFUSALS):  # The text may fit only the length it was written for.
+            self._calls.append((second, self._eager(second)))
+
+    def check_fusedk(self):
+        program = self.program
+        remainder = "aten" if program.remainder == "aten" else "inductor"
+        options = {"kernels": program.kernels, "remainder": remainder}
+        settings = {"fullgraph": False, "dynamic": program.dynamic, "options": options}
+        with ExitStack() as stack:
+            if program.planned_for:
+                planning = partial(lower, platform=program.planned_for)
+                stack.enter_context(mock.patch("fusedk.backend.lower", planning))
+            if program.remainder == "aot_eager":
+                stack.enter_context(mock.patch("fusedk.handover.hand_over", _without_inductor))
+            self._check(partial(self.trial.call, self._function, **settings))
+
+    def check_torch(self):
+        """The same without fusedk, to tell torch's own faults from ours."""
+        backend = self.program.remainder.replace("aten", "eager")
+        self._check(torch.compile(self._function, backend=backend, dynamic=self.program.dynamic))
+
+    def _check(self, compiled):
+        torch.compiler.reset()
+        # All calls come first, so that one which overwrites an earlier result is seen.
+        found = [self._outcome(compiled, self._inputs(self.trial, n)) for n, _ in self._calls]
+        for got, (length, eager) in zip(found, self._calls, strict=True):
+            assert got["layout"] == eager["layout"], f"{got['layout']} is not {eager['layout']}"
+            nudged = []
+            for what in eager.keys() - {"layout"}:
+                # A gradient of zero may also be none at all.
+                value = got.get(what, torch.zeros_like(eager[what]))
+                with suppress(AssertionError):
+                    assert_agrees(value, eager[what], what=what)
+                    continue
+                nudged = nudged or [self._nudged(length, run) for run in range(NUDGED_RUNS)]
+                noise = max(_distance(other[what], eager[what]) for other in nudged)
+                # Terms that cancel exactly in eager may leave their rounding here.
+                floor = NUDGES[F32] if eager[what].any() else self._step
+                assert_agrees(value, eager[what], what=what, noise=max(noise, floor))
+            assert not any(got[what].any() for what in got.keys() - eager.keys())
+
+    def _outcome(self, function, inputs):
+        def call():
+            with torch.autocast(self.trial.device, BF16, enabled=self.program.autocast):
+                return function(*inputs)
+
+        with torch.enable_grad():
+            return outcome_of(inputs, call())
+
+    def _eager(self, length):
+        outcome = self._outcome(self._function, self._inputs(self.trial, length))
+        values = (x for what, x in outcome.items() if what.startswith(("output", "gradient")))
+        if any(x.isnan().any() for x in values):
+            raise ValueError("a NaN would hide other differences")
+        return outcome
+
+    def _nudged(self, length, run):
+        """Eager on slightly other inputs, which makes every rounding fall anew."""
+        inputs = self._inputs(self.trial, length)
+        torch.manual_seed(run)
+        for x in (memory(x) for x in inputs if x.dtype in NUDGES):
+            x.copy_(x * (1 + self._step * torch.randn_like(x, dtype=F32)))
+        return self._outcome(self._function, inputs)
+
+
+def _without_inductor(module, inputs, **_):
+    return aot_eager(module, inputs)
+
+
+def _narrowest_dtype(program):
+    text = str(program).partition("def inputs")[2]
+    if program.autocast or re.search("BF16|bfloat16", text):
+        return BF16
+    return F16 if re.search("F16|half", text) else F32
+
+
+def _distance(a, b):
+    if not a.numel() or not a.is_floating_point() or a.itemsize == 1:
+        return 0
+    return float((a.detach().double() - b.detach()).abs().nan_to_num(0, 0).max())

@@ -1,0 +1,70 @@
+"""Random programs agree with eager in values, writes, strides, aliasing and gradients.
+
+`--programs 5000 --seed 100` runs others, in batches that xdist can share out. `--programs 1` also
+shrinks a program that fails, and `--emulate h100` runs the GPU's kernels in place of the CPU's.
+"""
+
+import traceback
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from support.programs.comparison import Comparison
+from support.programs.generation import drafts
+
+BATCH = 20
+
+
+def pytest_generate_tests(metafunc):
+    first, count = map(metafunc.config.getoption, ("seed", "programs"))
+    batches = [
+        range(first, first + count)[start : start + BATCH] for start in range(0, count, BATCH)
+    ]
+    metafunc.parametrize("seeds", batches, ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
+
+
+def comparison_of(programs, device):
+    """For the first that eager takes."""
+    for program in programs:
+        with suppress(*Comparison.REFUSALS):
+            return Comparison(program, device)
+
+
+def error_of(check):
+    try:
+        check()
+    except Exception:
+        return traceback.format_exc(limit=-4)
+
+
+def fault_in(comparison, tally):
+    error = comparison and error_of(comparison.check_fusedk)
+    if error and error_of(comparison.check_torch):
+        tally["wrong without fusedk too"] += 1
+        return None
+    return error
+
+
+def test_programs_agree_with_eager(seeds, device, recorded, request):
+    if emulated := request.config.getoption("emulate"):
+        request.getfixturevalue("launches")
+    tally, failures = Counter(), []
+
+    def fails(program):
+        return fault_in(comparison_of([program], device), Counter())
+
+    for seed in seeds:
+        comparison = comparison_of(drafts(seed, emulated or device), device)
+        recorded.clear()
+        if error := fault_in(comparison, tally):
+            program = comparison.program.shrunk(fails) if len(seeds) == 1 else comparison.program
+            failures.append(f"{program}\n\n{error}\nRepeat it with --programs 1 --seed {seed}")
+        fused = comparison.trial.all_fused
+        tally.update([*fused, *["fused"] * bool(fused), *["launched"] * bool(recorded), "programs"])
+    print(dict(tally))
+    if failures:
+        pytest.fail("\n\n".join(failures), pytrace=False)
+    if len(seeds) == BATCH:
+        assert tally["fused"] >= BATCH / 2 and tally["launched"] >= BATCH / 5
+        assert tally["wrong without fusedk too"] <= BATCH / 5
