@@ -45,7 +45,9 @@ def view(w, x):
 
 def combine(w, a, operator, b):
     in_place = f"{a}.{ {'+': 'add_', '*': 'mul_'}[operator] }({b})"
-    return w.let(in_place if w[a].ndim >= w[b].ndim and w.chance(0.15) else w.either_way(a, operator, b))
+    return w.let(
+        in_place if w[a].ndim >= w[b].ndim and w.chance(0.15) else w.either_way(a, operator, b)
+    )
 
 
 def product(w, x, outputs):
