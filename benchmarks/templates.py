@@ -1,5 +1,6 @@
-"""Suites of kernels.py for the templates, in their default configurations."""
+"""Suites of kernels.py for the templates, as a plain call runs them."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from fusedk import templates
 
 F32, BF16 = torch.float32, torch.bfloat16
+_POOL_BYTES = 2**29
+_SIDES = (4096, 8192)  # The inputs have 128 and 512 MiB.
 Function = Callable[..., Tensor]
 
 
@@ -19,14 +22,19 @@ def _random(*shape: int, dtype: torch.dtype = F32) -> Tensor:
 
 
 @cache
-def _copied() -> Tensor:
-    return _random(2**25)
+def _pool(dtype: torch.dtype) -> Tensor:
+    return _random(_POOL_BYTES // dtype.itemsize, dtype=dtype)
+
+
+def _pooled(*shape: int, dtype: torch.dtype = F32) -> Tensor:
+    """The cases share their memory, since all of them exist at once."""
+    return _pool(dtype)[: math.prod(shape)].view(shape)
 
 
 def _beside_copy(name: str, kernel: templates.Kernel, stock: Function, *inputs: Tensor) -> Case:
     """Work is the bytes read and written. The third contender is a copy that moves as many."""
     work = sum(x.nbytes for x in (*inputs, kernel(*inputs)))
-    source = _copied()[: work // 32 * 4]
+    source = _pooled(work // 32 * 4)
     runs = {"fusedk": partial(kernel, *inputs), "inductor": compiled(stock, *inputs)}
     return Case(name, work, runs | {"copy": source.clone})
 
@@ -39,39 +47,41 @@ def _shift(x: Tensor, y: Tensor) -> Tensor:
     return (2 * x + y).relu()
 
 
+def _named(x: Tensor) -> str:
+    return " x ".join(map(str, x.shape)) + (", bfloat16" if x.dtype == BF16 else "")
+
+
 def elementwise() -> Iterator[Case]:
-    x, y = _random(2, 4096, 4096)
-    narrow = _random(2, 8192, 4096, dtype=BF16)
-    for name, function, *inputs in [
-        ("4096 x 4096", _shift, x, y),
-        ("gate, 8192 x 4096, bfloat16", _gate, *narrow),
-        ("8192 x 4096 + row, bfloat16", _shift, narrow[0], narrow[1, 0]),
-        ("1M x 16 + column", _shift, x.view(-1, 16), _random(2**20, 1)),
-        ("4096 x 4096 + transposed", _shift, x, y.T),
-        ("1M x 16 + transposed", _shift, x.view(-1, 16), y.view(16, -1).T),
-    ]:
-        yield _beside_copy(name, templates.elementwise(function), function, *inputs)
+    for side in _SIDES:
+        x, y = _pooled(2, side, side)
+        narrow, skinny = _pooled(2, 2 * side, side, dtype=BF16), x.view(-1, 16)
+        for name, function, *inputs in [
+            ("dense", _shift, x, y),
+            ("gate", _gate, *narrow),
+            ("+ row", _shift, narrow[0], narrow[1, 0]),
+            ("+ column", _shift, skinny, _random(len(skinny), 1)),
+            ("+ transposed", _shift, x, y.T),
+            ("+ transposed", _shift, skinny, y.view(16, -1).T),
+        ]:
+            kernel = templates.elementwise(function)
+            yield _beside_copy(f"{name}, {_named(inputs[0])}", kernel, function, *inputs)
 
 
 def reductions() -> Iterator[Case]:
-    x = _random(2**25)
-
     def stock(dim: int | None, a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum(dim)
 
-    yield _beside_copy(
-        "dot, 16M", templates.reduce(torch.mul), partial(stock, None), *x.view(2, -1)
-    )
-    for name, matrix in [
-        ("8192 x 4096", x.view(8192, 4096)),
-        ("8192 x 8192, bfloat16", _random(8192, 8192, dtype=BF16)),
-        ("1M x 32", x.view(-1, 32)),
-        ("32 x 1M", x.view(32, -1)),
-    ]:
-        for dim, kind in ((1, "rows"), (0, "columns")):
-            vector = _random(matrix.shape[dim], dtype=matrix.dtype).unsqueeze(1 - dim)
-            kernel = templates.reduce(torch.mul, dim=dim)
-            yield _beside_copy(f"{kind} of {name}", kernel, partial(stock, dim), matrix, vector)
+    for side in _SIDES:
+        x, narrow = _pooled(2 * side, side), _pooled(2 * side, 2 * side, dtype=BF16)
+        a, b = x.view(2, -1)
+        yield _beside_copy(
+            f"dot, {len(a)}", templates.reduce(torch.mul), partial(stock, None), a, b
+        )
+        for matrix in (x, narrow, x.view(-1, 32), x.view(32, -1)):
+            for dim, kind in ((1, "rows"), (0, "columns")):
+                vector = _random(matrix.shape[dim], dtype=matrix.dtype).unsqueeze(1 - dim)
+                name, kernel = f"{kind} of {_named(matrix)}", templates.reduce(torch.mul, dim=dim)
+                yield _beside_copy(name, kernel, partial(stock, dim), matrix, vector)
 
 
 def products() -> Iterator[Case]:

@@ -29,12 +29,16 @@ FK_FUNCTION float combine(float a, float b) {
                                        : minimum(a, b);
 }
 
-// Leaves the result of a row of threads in its first.
-FK_FUNCTION float combine_threads(float total, SHARED float* row, int own) {
-  constexpr int FAN_IN = 8;
+// Leaves the result of a row of threads in its first. Those that share a warp go first.
+FK_FUNCTION float combine_threads(float total, SHARED float* row, int thread_x) {
+  constexpr int LANES = COLUMNS ? 1 : smaller(THREADS_X & -THREADS_X, 32);
+  constexpr int PARTS = THREADS_X / LANES, FAN_IN = 8;
   FK_UNROLL
-  for (int width = THREADS_X; width > 1; width = ceil_div(width, FAN_IN)) {
-    if (width == THREADS_X) barrier();  // The row's previous result has been read.
+  for (int mask = 1; mask < LANES; mask *= 2) total = combine(total, shuffle_xor(total, mask));
+  const int own = thread_x % LANES ? PARTS : thread_x / LANES;
+  FK_UNROLL
+  for (int width = PARTS; width > 1; width = ceil_div(width, FAN_IN)) {
+    if (width == PARTS) barrier();  // The row's previous result has been read.
     const int fewer = ceil_div(width, FAN_IN);
     if (own >= fewer && own < width) row[own] = total;
     barrier();

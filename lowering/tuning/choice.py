@@ -83,12 +83,21 @@ class Choice(Generic[C]):
         return config == self.default or (self.reason(config) is None and self.is_sensible(config))
 
     def values_of(self, name: str) -> Sequence[Any]:
-        values, own = self.space.get(name, ()), getattr(self.default, name)
-        return values if own in values else sorted([*values, own])
+        """The space's, and those that the rules of thumb have worked out for this problem."""
+        return self._values.get(name, ())
 
     def winners(self) -> list[C]:
         """Those at other sizes that suit this problem, the likeliest first."""
         return [config for config, _ in self._predictions] or self._winners
+
+    @cached_property
+    def _values(self) -> Space:
+        suggested, values = [self.default, *self.hints()], {}
+        for name in vars(self.default):
+            listed = self.space.get(name, ())
+            others = {getattr(config, name) for config in suggested}.difference(listed)
+            values[name] = sorted([*listed, *others]) if others else listed
+        return values
 
     @cached_property
     def _known(self) -> Mapping[Key, Result]:

@@ -132,7 +132,13 @@ class Kernel(ABC):
         if config and (reason := template.describe(config, device).reason):
             raise ArgumentError(f"{template.name} cannot run as {config}: {reason}")
         supported(device.platform != "cpu", "templates have no CPU kernels")
-        launches = template.launches(config, device) if config else template.plan(device)
+        return template.launches(config, device) if config else template.plan(device)
+
+    def _checked_launches(
+        self, traced: Traced, config: Config | None, device: Device
+    ) -> list[Launch]:
+        """With a step that says what they must compute."""
+        launches = self._launches(traced, config, device)
         check = Step(_Check(self._in_float32), {"given": traced.arguments}, traced.problem.result)
         steps = [check]
         return [replace(launch, steps=steps) for launch in launches]
@@ -149,7 +155,9 @@ class Kernel(ABC):
             result = traced.problem.result
             try:
                 runtime = runtime_for(device)
-                launches = self._launches(traced, config, planning.applied_to(runtime.device))
+                launches = self._checked_launches(
+                    traced, config, planning.applied_to(runtime.device)
+                )
                 return result, Executable(launches, [*traced.tensors, result], runtime)
             except KernelError as error:
                 warn_once(runtime.device.platform, error)
@@ -167,7 +175,7 @@ class Kernel(ABC):
             result = traced.problem.result
             tune(
                 session,
-                lambda _, __, device: self._launches(traced, None, device),
+                lambda _, __, device: self._checked_launches(traced, None, device),
                 *((), [result], [*traced.tensors, result]),
                 [*tensors, _room_for(result, tensors[0].device)],
             )

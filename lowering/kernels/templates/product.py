@@ -28,10 +28,11 @@ _REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Of a multiprocessor.
 _OTHER_REGISTERS = 48  # A thread's terms and addresses.
 _MOST_REGISTERS, _MOST_UNROLLED, _MOST_SPLIT_GROUPS = 255, 1024, 8192  # That a search tries.
 _FINISHING_THREADS = 128
-_LEAST_PIECE = 128  # Of a sum that is split.
-# Largest first. The first one's loaders suit only NT, and the others' every layout.
+_LEAST_PIECE = 64  # Of a sum that is split.
+# Largest first.
 _TILINGS = [
-    ProductConfig(4, 16, 16, 8, 8, tile_k=16, unroll_k=8, loaders_x=4, loaders_y=64),
+    ProductConfig(4, 8, 16, 16, 8, tile_k=32, unroll_k=8, loaders_x=8, loaders_y=16),
+    ProductConfig(4, 8, 8, 16, 8, tile_k=16, unroll_k=8, loaders_x=4, loaders_y=16),
     ProductConfig(4, 8, 8, 8, 8, tile_k=16, unroll_k=8, loaders_x=4, loaders_y=16),
     ProductConfig(4, 8, 8, 4, 4, tile_k=16, unroll_k=8, loaders_x=4, loaders_y=16),
 ]
@@ -93,7 +94,7 @@ class Product(Template[ProductConfig]):
         return config
 
     def hints(self, device: Device) -> Iterator[ProductConfig]:
-        for tiling in (x for x in _TILINGS if all(holds for holds, _ in self._loading_rules(x))):
+        for tiling in _TILINGS:
             depth = min(
                 _room(tiling, device) // self._tiles(tiling), self.sizes["k"] // _LEAST_PIECE
             )
@@ -218,7 +219,7 @@ def _piece_length(k: int, config: ProductConfig) -> int:
 
 def _room(config: ProductConfig, device: Device) -> int:
     """How many groups fill the device."""
-    return device.multiprocessors * _RESIDENT_THREADS // (config.threads_m * config.threads_n)
+    return device.multiprocessors * _resident_blocks(config)
 
 
 def _registers(config: ProductConfig) -> int:

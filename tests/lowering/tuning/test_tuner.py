@@ -112,7 +112,7 @@ class Cached(torch.nn.Module):
         self.register_buffer("length", torch.zeros((), dtype=torch.int64))
 
     def forward(self, x):
-        slots = torch.arange(1) + self.length
+        slots = torch.arange(1, device=x.device) + self.length
         self.length.add_(1)
         self.cache.index_copy_(2, slots, self.norm(x))
         return F.rms_norm(self.cache, [256])
