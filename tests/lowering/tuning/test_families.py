@@ -30,7 +30,7 @@ def of_template(kernel, *args):
 
 
 def of_gradients(heads):
-    sums = meta(*heads.shape[:3], dtype=torch.float32)
+    sums = meta(*heads.shape[:3], 2, dtype=torch.float32)
     given = dict.fromkeys(("incoming", "result", "query", "key", "value"), heads)
     return of_op(ops.attention_gradients, log_sum_exp=sums, **given)
 
