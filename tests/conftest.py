@@ -16,7 +16,7 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 # Pytest gives a handler to each logger that does not propagate, and with one here torch writes out
 # every graph and guard.
 logging.getLogger("torch.__trace").propagate = True
-# After each compilation Dynamo would collect garbage, and flush the CPU's caches to time its guards.
+# After each compilation Dynamo would collect garbage, and flush the CPU's caches to time guards.
 torch._dynamo.config.run_gc_after_compile = False
 torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
