@@ -50,10 +50,10 @@ def reduction(dim: int, m: int, n: int, _: int) -> None:
 # Each with the number of sizes that are measured.
 SWEEPS: dict[str, tuple[Callable[[int, int, int], None], int]] = {
     "gemm": (gemm, 240),
-    "product-NN": (partial(product, "NN"), 160),
+    "product-NN": (partial(product, "NN"), 200),
     "product-NT": (partial(product, "NT"), 80),
     "product-TN": (partial(product, "TN"), 40),
-    "product-TT": (partial(product, "TT"), 0),
+    "product-TT": (partial(product, "TT"), 40),
     "reduce-columns": (partial(reduction, 0), 100),
     "reduce-rows": (partial(reduction, 1), 100),
 }
@@ -83,9 +83,9 @@ def measure(name: str, seconds: float) -> None:
         return
     run, count = SWEEPS[name]
     for side in _CUBES:
-        searched(Session(15 * seconds, keeps_measured=True), partial(run, side, side, side))
+        searched(Session(6 * seconds, keeps_measured=True), partial(run, side, side, side))
     for size in sizes(_FITTING_SEED, count):
-        searched(Session(seconds, keeps_measured=True, probes=True), partial(run, *size))
+        searched(Session(seconds / 2, keeps_measured=True), partial(run, *size))
 
 
 def judge(name: str, seconds: float) -> None:

@@ -1,6 +1,6 @@
 // result = expression(the sum of pieces [depth, M, N], inputs), after a staged_product whose sum
 // was split. A thread adds up one vector, in order.
-// Constants: THREADS, and those of the header.
+// Constants: THREADS, AT_ONCE, and those of the header.
 #include "portable/templates/operands.h"
 
 struct Params {
@@ -10,7 +10,6 @@ struct Params {
 };
 
 FK_KERNEL(finish_product, THREADS, 1) {
-  constexpr int AT_ONCE = 8;
   const Index across = p.operands.xs.count, vectors = across * p.operands.ys.count;
   const Index own = Index(block_index()) * THREADS + thread_index();
   release_successor();

@@ -16,17 +16,19 @@ struct Params {
 FK_KERNEL(map_expression, THREADS, 1) {
   constexpr int AT_ONCE = X_AT_ONCE * Y_AT_ONCE;
   const u32 groups_x = p.groups_x, groups_y = p.groups_y, own = thread_index();
-  const u32 own_x = block_index() % groups_x * THREADS_X + own % THREADS_X;
-  const u32 own_y = block_index() / groups_x * THREADS_Y + own / THREADS_X;
-  const Walk xs(p.operands.xs.count, own_x, groups_x * THREADS_X);
-  const Walk ys(p.operands.ys.count, own_y, groups_y * THREADS_Y);
+  // A warp is a patch of 8 by 4 if it can be, which reads a transposed input in whole sectors too.
+  constexpr u32 LANES_X = THREADS_X % 8 == 0 && THREADS_Y % 4 == 0 ? 8 : THREADS_X;
+  const u32 own_x = own / (LANES_X * THREADS_Y) * LANES_X + own % LANES_X;
+  const u32 own_y = own / LANES_X % THREADS_Y;
+  const Walk<THREADS_X> xs(p.operands.xs.count, block_index() % groups_x, groups_x, own_x);
+  const Walk<THREADS_Y> ys(p.operands.ys.count, block_index() / groups_x, groups_y, own_y);
   release_successor();
   wait_for_predecessors();
 
   FK_NO_UNROLL
-  for (u32 y = ys.first; y < ys.end; y += Y_AT_ONCE * ys.step) {
+  for (u32 y = ys.first; y < ys.end; y += Y_AT_ONCE * ys.STEP) {
     FK_NO_UNROLL
-    for (u32 x = xs.first; x < xs.end; x += X_AT_ONCE * xs.step) {
+    for (u32 x = xs.first; x < xs.end; x += X_AT_ONCE * xs.STEP) {
       Values values[AT_ONCE];
       FK_UNROLL
       for (int i = 0; i < AT_ONCE; ++i)

@@ -50,7 +50,8 @@ FK_FUNCTION float combine_threads(float total, SHARED float* row, int thread_x) 
   return total;
 }
 
-FK_KERNEL(reduce_expression, THREADS, 1) {
+// With more registers, too few threads would be resident to keep memory busy.
+FK_KERNEL(reduce_expression, THREADS, 1024 / THREADS) {
   FK_SHARED(Totals, shared);
   constexpr int RESULTS = COLUMNS ? VECTOR : 1;
   const u32 groups_x = p.groups_x, groups_y = p.groups_y, own = thread_index();
@@ -58,8 +59,8 @@ FK_KERNEL(reduce_expression, THREADS, 1) {
   const u32 own_y = COLUMNS ? own % THREADS_Y : own / THREADS_X;
   const u32 group_x = COLUMNS ? block_index() / groups_y : block_index() % groups_x;
   const u32 group_y = COLUMNS ? block_index() % groups_y : block_index() / groups_x;
-  const Walk xs(p.operands.xs.count, group_x * THREADS_X + own_x, groups_x * THREADS_X);
-  const Walk ys(p.operands.ys.count, group_y * THREADS_Y + own_y, groups_y * THREADS_Y);
+  const Walk<THREADS_X> xs(p.operands.xs.count, group_x, groups_x, own_x);
+  const Walk<THREADS_Y> ys(p.operands.ys.count, group_y, groups_y, own_y);
   release_successor();
   wait_for_predecessors();
 
@@ -72,7 +73,7 @@ FK_KERNEL(reduce_expression, THREADS, 1) {
     FK_UNROLL
     for (int n = 0; n < VECTOR; ++n) totals[n] = neutral();
     FK_NO_UNROLL
-    for (u32 x = xs.first; has_result && x < xs.end; x += AT_ONCE * xs.step) {
+    for (u32 x = xs.first; has_result && x < xs.end; x += AT_ONCE * xs.STEP) {
       Values values[AT_ONCE];
       FK_UNROLL
       for (int i = 0; i < AT_ONCE; ++i) p.operands.read(values[i], xs.at(x, i), y);

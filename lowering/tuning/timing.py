@@ -10,7 +10,7 @@ import torch
 _FILLER_BYTES, _LAUNCHES_QUEUED = 2**28, 16
 _MOST_ROUNDS, _MICROSECONDS_EACH = 11, 50_000
 _FEWEST_ROUNDS = 3
-_HOPELESS = 1.5  # A run that is this much slower than the best is not repeated.
+_HOPELESS = 1.2  # A run that is this much slower than the best is not repeated.
 
 
 class Timed(Protocol):

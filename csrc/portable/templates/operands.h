@@ -1,13 +1,20 @@
 // The tensors of a template. Their axes form two groups, x and y, and the innermost axis of one
 // group is counted in vectors.
 // Constants: X_RANK, Y_RANK, VECTOR, INPUTS, NUMBERS, Result, PACKED_RESULT, expression(), and
-// with a bit for each input F16_INPUTS, BF16_INPUTS, PACKED_INPUTS and REPEATED_INPUTS.
+// with a bit for each input F16_INPUTS, BF16_INPUTS, PACKED_INPUTS, REPEATED_INPUTS and
+// STREAMED_INPUTS.
 #pragma once
 
-template <int N, bool PACKED, class Pointer>
+// A STREAMED run is read only once, so it need not push anything else out of the nearest cache.
+template <int N, bool PACKED, bool STREAMED = false, class Pointer>
 FK_FUNCTION void read_run(float* values, Pointer first, Index step = 1) {
   if constexpr (PACKED) {
-    const auto pack = load<N>(first);
+    Pack<Pointee<Pointer>, N> pack;
+    if constexpr (STREAMED && sizeof(pack) == 16) {
+      load_streaming(pack.words, first);
+    } else {
+      pack = load<N>(first);
+    }
     FK_UNROLL
     for (int i = 0; i < N; ++i) values[i] = pack[i];
   } else {
@@ -65,8 +72,8 @@ struct Operands {
       using T = typename Choose<(F16_INPUTS >> I) % 2 == 1, f16, Wider>::Type;
       GLOBAL const T* first = static_cast<GLOBAL const T*>(inputs[I].data);
       const Index step = (REPEATED_INPUTS >> I) % 2 ? 0 : inputs[I].step;
-      constexpr bool PACKED = (PACKED_INPUTS >> I) % 2;
-      read_run<VECTOR, PACKED>(values.of[I], first + offset(inputs[I], x, y), step);
+      constexpr bool PACKED = (PACKED_INPUTS >> I) % 2, STREAMED = (STREAMED_INPUTS >> I) % 2;
+      read_run<VECTOR, PACKED, STREAMED>(values.of[I], first + offset(inputs[I], x, y), step);
       read<I + 1>(values, x, y);
     }
   }

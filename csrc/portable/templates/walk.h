@@ -1,20 +1,23 @@
-// The items of an axis that one thread visits: a run of its own, or one in every `threads`.
+// The items of an axis that one thread visits. Its group has one run of them, so that what the
+// group reads at once lies together. Of those the thread has a run, or one in every THREADS.
 // Constants: CONTIGUOUS.
 #pragma once
 
+template <u32 THREADS>
 struct Walk {
-  u32 first, step, end;
+  static constexpr u32 STEP = CONTIGUOUS ? 1 : THREADS;
+  u32 first, end;
   u32 longest;  // The most items that any thread has.
 
-  FK_FUNCTION Walk(u32 items, u32 own, u32 threads) {
-    longest = ceil_div(items, threads);
-    first = CONTIGUOUS ? own * longest : own;
-    step = CONTIGUOUS ? 1 : threads;
-    end = CONTIGUOUS ? smaller(first + longest, items) : items;
+  FK_FUNCTION Walk(u32 items, u32 group, u32 groups, u32 own) {
+    longest = ceil_div(items, groups * THREADS);
+    const u32 start = group * THREADS * longest;
+    first = start + (CONTIGUOUS ? own * longest : own);
+    end = smaller(CONTIGUOUS ? first + longest : start + THREADS * longest, items);
   }
 
-  FK_FUNCTION bool has(u32 item, u32 ahead) const { return item + ahead * step < end; }
+  FK_FUNCTION bool has(u32 item, u32 ahead) const { return item + ahead * STEP < end; }
 
   // Past the end, the last item is read again: behind a branch, each load would be waited for.
-  FK_FUNCTION u32 at(u32 item, u32 ahead) const { return smaller(item + ahead * step, end - 1); }
+  FK_FUNCTION u32 at(u32 item, u32 ahead) const { return smaller(item + ahead * STEP, end - 1); }
 };

@@ -14,6 +14,7 @@ from fusedk.lowering.tuning.choice import Rules
 _MOST_GROUPS = MOST_THREADS // THREADS
 _GROUPS_TO_FILL = 4  # A multiprocessor.
 _TILE_WIDTH = 16
+_BYTES_AT_ONCE = 32  # That a thread moves of a tensor. With more, the last groups end late.
 
 
 def elementwise_templates(problem: Problem) -> list[Template[Any]]:
@@ -34,7 +35,9 @@ class _Map(Walker):
         vector = self.widest()
         one_each = ceil_div(self.items(vector)[0], THREADS)
         filling = min(one_each, _GROUPS_TO_FILL * device.multiprocessors)
-        groups = max(ceil_div(one_each, self.most_loads(vector)), filling)
+        widest = max(x.itemsize for x in self.problem.tensors)
+        loads = min(self.most_loads(vector), _BYTES_AT_ONCE // (vector * widest))
+        groups = max(ceil_div(one_each, loads), filling)
         return Config2D(vector, THREADS, 1, min(groups, _MOST_GROUPS), 1)
 
     def _batch(self, config: Config2D) -> tuple[int, int]:
@@ -63,7 +66,7 @@ class _Tiled(_Map):
         across, down = ceil_div(x, threads_x), ceil_div(y, threads_y)
         spare = across * down // (_GROUPS_TO_FILL * device.multiprocessors)
         loads = min(self.most_loads(1), power_of_two_above(spare))
-        along_x = min(loads, power_of_two_above(across))
+        along_x = min(max(loads // 2, 1), power_of_two_above(across))
         groups_x = min(ceil_div(across, along_x), _MOST_GROUPS)
         groups_y = min(ceil_div(down, loads // along_x), _MOST_GROUPS // groups_x)
         return Config2D(1, threads_x, threads_y, groups_x, groups_y)

@@ -90,10 +90,11 @@ def describe_operands(
         "NUMBERS": len(problem.numbers),
         "Result": problem.result.dtype,
         "PACKED_RESULT": packed[-1] and piece_stride % vector == 0,
-        "F16_INPUTS": _bits(x.dtype == torch.float16 for x in problem.inputs),
-        "BF16_INPUTS": _bits(x.dtype == torch.bfloat16 for x in problem.inputs),
-        "PACKED_INPUTS": _bits(packed[:-1]),
-        "REPEATED_INPUTS": _bits(step == 0 for step in steps[:-1]),
+        "F16_INPUTS": bits(x.dtype == torch.float16 for x in problem.inputs),
+        "BF16_INPUTS": bits(x.dtype == torch.bfloat16 for x in problem.inputs),
+        "PACKED_INPUTS": bits(packed[:-1]),
+        "REPEATED_INPUTS": bits(step == 0 for step in steps[:-1]),
+        "STREAMED_INPUTS": 0,
         "expression": problem.expression,
     }
     return constants, {
@@ -106,5 +107,5 @@ def describe_operands(
     }
 
 
-def _bits(flags: Iterable[bool]) -> int:
+def bits(flags: Iterable[bool]) -> int:
     return sum(flag << index for index, flag in enumerate(flags))

@@ -27,7 +27,7 @@ _MOST_TILE, _MOST_SIZE, _MOST_DEPTH = 256, 2**30, 2**16 - 1
 _REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Of a multiprocessor.
 _OTHER_REGISTERS = 48  # A thread's terms and addresses.
 _MOST_REGISTERS, _MOST_UNROLLED, _MOST_SPLIT_GROUPS = 255, 1024, 8192  # That a search tries.
-_FINISHING_THREADS = 128
+_FINISHING_THREADS = 64
 _LEAST_PIECE = 64  # Of a sum that is split.
 # Largest first.
 _TILINGS = [
@@ -183,7 +183,7 @@ class Product(Template[ProductConfig]):
         result = self._problem.result
         pieces = result.new_empty((config.depth, *result.shape), dtype=torch.float32)
         constants, operands = _epilogue(self._problem, config)
-        constants["THREADS"] = _FINISHING_THREADS
+        constants |= {"THREADS": _FINISHING_THREADS, "AT_ONCE": 32 if config.depth > 16 else 8}
         params = {"operands": operands, "pieces": pieces, "depth": config.depth}
         blocks = ceil_div(operands["xs"]["count"] * len(result), _FINISHING_THREADS)
         last = Launch("portable/finish_product", constants, params, blocks, _FINISHING_THREADS)

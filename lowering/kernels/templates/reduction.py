@@ -11,7 +11,7 @@ from fusedk.lowering.codegen.source import Enumerator, Expression
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
-from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_operands
+from fusedk.lowering.kernels.templates.operands import Axes, Problem, bits, describe_operands
 from fusedk.lowering.kernels.templates.template import FLOAT_BYTES, Description, Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device
@@ -20,6 +20,7 @@ Reduction = Literal["sum", "max", "min"]
 _UNCHANGED = Expression("  return tensors[0];")
 _GROUPS_TO_FILL = 4  # A multiprocessor.
 _LEAST_TRIPS = 4  # Fewer do not pay for combining the threads' totals.
+_LEAST_ROW_THREADS = 4
 _LEAST_TRIPS_TO_SPLIT = 16  # Fewer do not pay for a second launch.
 
 
@@ -72,7 +73,10 @@ class _Reduce(Walker):
         vector = self.widest()
         x, y = self.items(vector)
         side_by_side = min(32, power_of_two_above(y)) if self.along_y else 1
-        threads_x = min(THREADS // side_by_side, power_of_two_above(ceil_div(x, _LEAST_TRIPS)))
+        wanted = power_of_two_above(ceil_div(x, _LEAST_TRIPS * (2 if self.along_y else 1)))
+        # A row's threads read whole cache lines, however short it is.
+        least = 1 if self.along_y else min(power_of_two_above(x), _LEAST_ROW_THREADS)
+        threads_x = min(THREADS // side_by_side, max(wanted, least))
         threads_y = THREADS // threads_x
         groups_y = min(ceil_div(y, threads_y), MOST_THREADS // THREADS)
         trips = ceil_div(x, threads_x)
@@ -111,5 +115,9 @@ class _Reduce(Walker):
             "COLUMNS": self.along_y,
             "PADDING": self._padding,
             "AT_ONCE": self.loads_at_once(config),
+            "STREAMED_INPUTS": bits(
+                config.fetch == "strided" and _distinct_elements(x) == x.numel()
+                for x in problem.inputs
+            ),
         }
         return self.launch("portable/reduce_expression", config, constants, operands)
