@@ -57,6 +57,7 @@ def find_stretches(graph: fx.Graph) -> list[Stretch]:
                 or key != current.key
                 or earlier & current.blocked
                 or current.aliases(node)
+                or _attends_any_length(current.ops[-1])
             ):
                 stretches.append(current := Stretch(key))
             current.add(node)
@@ -67,6 +68,11 @@ def find_stretches(graph: fx.Graph) -> list[Stretch]:
             is_member = (is_view(node) or is_result(node)) and not earlier & current.blocked
             (current.members if is_member else current.blocked).add(node)
     return stretches
+
+
+def _attends_any_length(node: fx.Node) -> bool:
+    """A list ends here, so that a model's layers have equal lists and a new prompt plans one."""
+    return OPS[node.target] is ops.attention and bool(free_symbols(value_of(node.args[0]).size(2)))
 
 
 def pays(stretch: Stretch, policy: Policy) -> bool:
