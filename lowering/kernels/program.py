@@ -31,7 +31,8 @@ from fusedk.lowering.runtime.platform import (
 )
 from fusedk.lowering.tuning.sessions import SESSIONS, Session, current_session
 
-_PLANS_KEPT = 256
+# A plan takes memory in proportion to its calls, so a long program keeps fewer.
+_MOST_PLANS, _FEWEST_PLANS, _CALLS_KEPT = 256, 32, 1024
 
 # From a list of tensors to a key for their devices and signatures, and their addresses.
 survey = _C.Survey(Tensor, VECTOR_BYTES)
@@ -90,7 +91,8 @@ class Program:
         self, instructions: Sequence[Instruction], outputs: Sequence[Sequence[int]], policy: Policy
     ) -> None:
         self.instructions, self.outputs, self.policy = instructions, outputs, policy
-        self._plans: Memo[Any, Executable | None] = Memo(_PLANS_KEPT)
+        kept = min(_MOST_PLANS, max(_FEWEST_PLANS, _CALLS_KEPT // len(instructions)))
+        self._plans: Memo[Any, Executable | None] = Memo(kept)
 
     def text(self) -> str:
         calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]

@@ -1,6 +1,7 @@
 """A repeated call finds its plan, and any change to a tensor that matters makes a new one."""
 
 import threading
+import weakref
 
 import pytest
 import torch
@@ -74,3 +75,24 @@ def test_kernels_compile_beside_inductor_which_checks_only_its_own_inputs(launch
     torch.testing.assert_close(result, F.linear(x, weight))
     assert set(runtime._loaded) == {launch.source for launch in launches} != set()
     assert code.count("assert_size_stride(arg") == 1
+
+
+def test_a_new_length_plans_one_of_equal_layers_and_old_plans_are_dropped(recorded, own):
+    def model(x, weights):
+        for weight in weights:
+            x = F.linear(x, weight)
+            x = F.scaled_dot_product_attention(x, x, x)
+        return x
+
+    weights = [torch.randn(16, 16) / 4 for _ in range(4)]
+    torch._dynamo.mark_dynamic(x := torch.randn(1, 1, 2, 16), 2)
+    compiled = torch.compile(model, backend="fusedk", options={"remainder": "aten"})
+    compiled(x, weights)
+    first = weakref.ref(recorded[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in range(3, 260):
+            recorded.clear()
+            result = compiled(x := torch.randn(1, 1, length, 16), weights)
+            assert len(recorded) == 4 * len(set(recorded)) > 0
+    torch.testing.assert_close(result, model(x, weights))
+    assert first() is None
