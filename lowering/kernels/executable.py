@@ -11,7 +11,7 @@ from fusedk.lowering.codegen.source import InBuffer, Kind
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.first_use import FirstUse, Places
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
-from fusedk.lowering.kernels.records import Field, Launch, TensorMap
+from fusedk.lowering.kernels.records import Launch, TensorMap
 from fusedk.lowering.kernels.reference import byte_offset
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Runtime
@@ -86,39 +86,33 @@ def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict
 
 def _call(launch: Launch, places: Places) -> Call:
     words: list[int] = []
+    kinds: dict[str, Kind] = {}
+    storages: dict[int, int] = {}
     pointers, tensor_maps = [], []
 
-    def add_pointer(x: Tensor) -> None:
-        buffer, offset = places[storage_of(x)]
+    def add_pointer(x: Tensor) -> InBuffer:
+        buffer, offset = places[storage := storage_of(x)]
         pointers.append((len(words), buffer))
         words.append(offset + byte_offset(x))
+        return InBuffer(storages.setdefault(storage, len(storages)))
 
-    for field in launch.fields.values():
-        if isinstance(field, TensorMap):
-            tensor_maps.append(len(words))
-            add_pointer(field.tensor)
-            words += _description(field)
-        elif isinstance(field, Tensor):
-            add_pointer(field)
-        elif isinstance(field, float):
-            words.append(ctypes.c_uint32.from_buffer(ctypes.c_float(field)).value)
-        else:
+    for name, field in launch.fields.items():
+        if field is None or isinstance(field, int):
+            kinds[name] = "null" if field is None else "integer"
             words.append(field or 0)
+        elif isinstance(field, float):
+            kinds[name] = "real"
+            words.append(ctypes.c_uint32.from_buffer(ctypes.c_float(field)).value)
+        elif isinstance(field, TensorMap):
+            tensor_maps.append(len(words))
+            kinds[name] = add_pointer(field.tensor)
+            words += _description(field)
+        else:
+            kinds[name] = add_pointer(field)
     words += [0] * (-len(words) % 8)  # Tensor maps align `Params`, and so pad it, to 64 bytes.
-    code = (launch.kernel, launch.source, _kinds(launch))
+    code = (launch.kernel, launch.source, kinds)
     grid = (launch.blocks, launch.block_groups, launch.threads, launch.cluster, launch.shared_bytes)
     return Call(*code, *grid, launch.chained, words, pointers, tensor_maps)
-
-
-def _kinds(launch: Launch) -> dict[str, Kind]:
-    storages: dict[int, int] = {}
-
-    def kind(field: Field) -> Kind:
-        if isinstance(field, Tensor):
-            return InBuffer(storages.setdefault(storage_of(field), len(storages)))
-        return "null" if field is None else "real" if isinstance(field, float) else "integer"
-
-    return {name: kind(field) for name, field in launch.fields.items()}
 
 
 def _description(tensor_map: TensorMap) -> list[int]:

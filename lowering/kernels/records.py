@@ -4,7 +4,7 @@ Planning sees tensors on the `meta` device. Their storages stand for buffers, an
 keep the real alignment, so a plan names no address and needs no GPU.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -40,7 +40,7 @@ class Step:
 
     @cached_property
     def operands(self) -> dict[str, Tensor]:
-        return {name: x for name, x in _flattened("", self.arguments) if isinstance(x, Tensor)}
+        return {name: x for name, x in _flattened(self.arguments).items() if isinstance(x, Tensor)}
 
     @cached_property
     def reads(self) -> set[int]:
@@ -107,29 +107,31 @@ class Launch:
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return dict(_flattened("", self.params))
+        return _flattened(self.params)
 
     @cached_property
     def source(self) -> str:
         words = {name: getattr(field, "WORDS", 1) for name, field in self.fields.items()}
         return kernel_source(self.kernel, self.constants, words)
 
-    @property
+    @cached_property
     def tensors(self) -> list[Tensor]:
-        items = (x.tensor if isinstance(x, TensorMap) else x for x in self.fields.values())
-        return [x for x in items if isinstance(x, Tensor)]
+        fields = (x for x in self.fields.values() if isinstance(x, (Tensor, TensorMap)))
+        return [x.tensor if isinstance(x, TensorMap) else x for x in fields]
 
     @property
     def entry(self) -> str:
         return self.kernel.rpartition("/")[2]
 
 
-def _flattened(path: str, item: Any) -> Iterator[tuple[str, Field]]:
-    if isinstance(item, dict):
-        for name, member in item.items():
-            yield from _flattened(f"{path}.{name}" if path else name, member)
-    elif isinstance(item, list | tuple):
-        for index, member in enumerate(item):
-            yield from _flattened(f"{path}[{index}]", member)
-    else:
-        yield path, item
+def _flattened(tree: Any, path: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts and lists, by their paths as C++ spells them."""
+    leaves = {}
+    named = isinstance(tree, dict)
+    for key, item in tree.items() if named else enumerate(tree):
+        name = (f"{path}.{key}" if path else key) if named else f"{path}[{key}]"
+        if type(item) is not int and isinstance(item, (dict, list, tuple)):  # Most are integers.
+            leaves |= _flattened(item, name)
+        else:
+            leaves[name] = item
+    return leaves
