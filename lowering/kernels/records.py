@@ -126,9 +126,10 @@ class Launch:
 
 def _flattened(tree: Any, path: str = "") -> dict[str, Any]:
     """The leaves of nested dicts and lists, by their paths as C++ spells them."""
-    leaves = {}
+    leaves: dict[str, Any] = {}
     named = isinstance(tree, dict)
-    for key, item in tree.items() if named else enumerate(tree):
+    items: Any = tree.items() if named else enumerate(tree)
+    for key, item in items:
         name = (f"{path}.{key}" if path else key) if named else f"{path}[{key}]"
         if type(item) is not int and isinstance(item, (dict, list, tuple)):  # Most are integers.
             leaves |= _flattened(item, name)
