@@ -1,6 +1,6 @@
 """Measure the tuning results that ship with fusedk, and judge the predictor that they feed.
 
-    python benchmarks/tuning.py ship        # Measure all, and write this GPU's file in the package.
+    python benchmarks/tuning.py ship        # Measure all, and write the results into the package.
     python benchmarks/tuning.py measure gemm decode-qwen3      # Only some, into the cache.
     python benchmarks/tuning.py judge gemm product-NN
 
@@ -13,14 +13,16 @@ import random
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import get_args
 
 import torch
 import yardstick
 
 from fusedk import ops, templates
-from fusedk.lowering.runtime.platform import runtime_for
+from fusedk.lowering.runtime.platform import Device, runtime_for
 from fusedk.lowering.runtime.targets import default_device
 from fusedk.lowering.tuning import results
+from fusedk.lowering.tuning.choice import Family
 from fusedk.lowering.tuning.sessions import Finding, Session, tuning
 
 _LEAST, _MOST = 16, 16384
@@ -50,12 +52,12 @@ def reduction(dim: int, m: int, n: int, _: int) -> None:
 # Each with the number of sizes that are measured.
 SWEEPS: dict[str, tuple[Callable[[int, int, int], None], int]] = {
     "gemm": (gemm, 240),
-    "product-NN": (partial(product, "NN"), 200),
-    "product-NT": (partial(product, "NT"), 80),
+    "product-NN": (partial(product, "NN"), 400),
+    "product-NT": (partial(product, "NT"), 120),
     "product-TN": (partial(product, "TN"), 40),
     "product-TT": (partial(product, "TT"), 40),
-    "reduce-columns": (partial(reduction, 0), 100),
-    "reduce-rows": (partial(reduction, 1), 100),
+    "reduce-columns": (partial(reduction, 0), 60),
+    "reduce-rows": (partial(reduction, 1), 60),
 }
 MODELS = [name for name in yardstick.WORKLOADS if "smollm2" not in name]
 
@@ -102,12 +104,14 @@ def judge(name: str, seconds: float) -> None:
     print(f"{name}: {mean:.3f} times the best found, and at worst {worst:.2f}")
 
 
-def write_shipped() -> None:
-    measured = results.results_for(runtime_for(default_device()).device)
-    path = results.shipped_folder(measured.device) / "results.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(results.as_text(measured.device, sorted(measured.all(), key=lambda x: x.key)))
-    print(f"wrote {len(measured.all())} results to {path}")
+def write_shipped(device: Device) -> None:
+    for family in get_args(Family):
+        measured = results.results_for(device, family)
+        if ordered := sorted(measured.all(), key=lambda result: result.key):
+            folder = results.folder_in(results.shipped_folder(), measured.device, family)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "results.json").write_text(results.as_text(measured.device, ordered))
+            print(f"wrote {len(ordered)} results to {folder}")
 
 
 def main() -> None:
@@ -128,7 +132,7 @@ def main() -> None:
         for name in args.names or known:
             (judge if args.action == "judge" else measure)(name, args.seconds)
     if args.action == "ship":
-        write_shipped()
+        write_shipped(runtime_for(default_device()).device)
 
 
 if __name__ == "__main__":

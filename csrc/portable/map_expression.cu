@@ -10,18 +10,18 @@ constexpr int THREADS = THREADS_X * THREADS_Y;
 
 struct Params {
   Operands operands;
-  Index groups_x, groups_y;
+  Shares x, y;
 };
 
 FK_KERNEL(map_expression, THREADS, 1) {
   constexpr int AT_ONCE = X_AT_ONCE * Y_AT_ONCE;
-  const u32 groups_x = p.groups_x, groups_y = p.groups_y, own = thread_index();
+  const u32 groups_x = p.x.groups, own = thread_index();
   // A warp is a patch of 8 by 4 if it can be, which reads a transposed input in whole sectors too.
   constexpr u32 LANES_X = THREADS_X % 8 == 0 && THREADS_Y % 4 == 0 ? 8 : THREADS_X;
   const u32 own_x = own / (LANES_X * THREADS_Y) * LANES_X + own % LANES_X;
   const u32 own_y = own / LANES_X % THREADS_Y;
-  const Walk<THREADS_X> xs(p.operands.xs.count, block_index() % groups_x, groups_x, own_x);
-  const Walk<THREADS_Y> ys(p.operands.ys.count, block_index() / groups_x, groups_y, own_y);
+  const Walk<THREADS_X> xs(p.operands.xs.count, p.x.longest, block_index() % groups_x, own_x);
+  const Walk<THREADS_Y> ys(p.operands.ys.count, p.y.longest, block_index() / groups_x, own_y);
   release_successor();
   wait_for_predecessors();
 

@@ -10,7 +10,7 @@ constexpr int THREADS = THREADS_X * THREADS_Y;
 
 struct Params {
   Operands operands;
-  Index groups_x, groups_y;
+  Shares x, y;
 };
 
 struct Totals {
@@ -54,19 +54,19 @@ FK_FUNCTION float combine_threads(float total, SHARED float* row, int thread_x) 
 FK_KERNEL(reduce_expression, THREADS, 1024 / THREADS) {
   FK_SHARED(Totals, shared);
   constexpr int RESULTS = COLUMNS ? VECTOR : 1;
-  const u32 groups_x = p.groups_x, groups_y = p.groups_y, own = thread_index();
+  const u32 groups_x = p.x.groups, groups_y = p.y.groups, own = thread_index();
   const u32 own_x = COLUMNS ? own / THREADS_Y : own % THREADS_X;
   const u32 own_y = COLUMNS ? own % THREADS_Y : own / THREADS_X;
   const u32 group_x = COLUMNS ? block_index() / groups_y : block_index() % groups_x;
   const u32 group_y = COLUMNS ? block_index() % groups_y : block_index() / groups_x;
-  const Walk<THREADS_X> xs(p.operands.xs.count, group_x, groups_x, own_x);
-  const Walk<THREADS_Y> ys(p.operands.ys.count, group_y, groups_y, own_y);
+  const Walk<THREADS_X> xs(p.operands.xs.count, p.x.longest, group_x, own_x);
+  const Walk<THREADS_Y> ys(p.operands.ys.count, p.y.longest, group_y, own_y);
   release_successor();
   wait_for_predecessors();
 
   // Threads without a result of their own go along, since all must reach the barriers.
   FK_NO_UNROLL
-  for (u32 trip = 0; trip < ys.longest; ++trip) {
+  for (u32 trip = 0; trip < u32(p.y.longest); ++trip) {
     const bool has_result = ys.has(ys.first, trip);
     const u32 y = ys.at(ys.first, trip);
     float totals[VECTOR];

@@ -10,7 +10,7 @@ import torch
 from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning import predictor
-from fusedk.lowering.tuning.results import Key, Parameters, Result, results_for
+from fusedk.lowering.tuning.results import Key, Parameters, Result, Results, results_for
 
 Family = Literal[
     "attention",
@@ -35,6 +35,7 @@ Rules = Iterator[tuple[bool, str]]  # Conditions, each with what to say if it do
 MOST_WORKSPACE_BYTES = 2**28  # That a tuned configuration may ask for.
 # A smaller gain is within the noise of a prediction or of one measurement.
 LEAST_GAIN = 1.03
+_WINNERS_VARIED = 4
 C = TypeVar("C", bound=Any)  # A frozen dataclass of integers, flags and words.
 
 
@@ -86,9 +87,23 @@ class Choice(Generic[C]):
         """The space's, and those that the rules of thumb have worked out for this problem."""
         return self._values.get(name, ())
 
-    def winners(self) -> list[C]:
-        """Those at other sizes that suit this problem, the likeliest first."""
+    def steps_from(self, config: C, name: str) -> list[Any]:
+        """The parameter's next smaller and next larger value."""
+        values = list(self.values_of(name))
+        place = values.index(getattr(config, name))
+        return [*values[max(place - 1, 0) : place], *values[place + 1 : place + 2]]
+
+    def neighbours(self, config: C) -> Iterator[C]:
+        for name in self.space:
+            yield from (replace(config, **{name: x}) for x in self.steps_from(config, name))
+
+    def promising(self) -> list[C]:
+        """What has won at other sizes and suits this problem, the likeliest first."""
         return [config for config, _ in self._predictions] or self._winners
+
+    @cached_property
+    def results(self) -> Results:
+        return results_for(self.device, self.family)
 
     @cached_property
     def _values(self) -> Space:
@@ -101,7 +116,7 @@ class Choice(Generic[C]):
 
     @cached_property
     def _known(self) -> Mapping[Key, Result]:
-        return results_for(self.device).of_kind(self.key)
+        return self.results.of_kind(self.key.kind)
 
     def _tuned(self) -> tuple[C, Origin]:
         for parameters, _ in self._known[self.key].timings if self.key in self._known else ():
@@ -118,12 +133,18 @@ class Choice(Generic[C]):
     @cached_property
     def _winners(self) -> list[C]:
         winners = (self._adapted(result.timings[0][0]) for result in self._known.values())
-        return list(filter(self.is_candidate, dict.fromkeys([self.default, *winners])))
+        return list(
+            filter(self.is_candidate, dict.fromkeys([self.default, *self.hints(), *winners]))
+        )
 
     @cached_property
     def _predictions(self) -> list[tuple[C, float]]:
-        forest = predictor.fitted(results_for(self.device), self)
-        return forest.ranked(self, self._winners) if forest else []
+        """The best winners' neighbours join them, since no winner has met these very sizes."""
+        if not (forest := predictor.fitted(self)):
+            return []
+        best = forest.ranked(self, self._winners)[:_WINNERS_VARIED]
+        near = filter(self.is_candidate, (x for config, _ in best for x in self.neighbours(config)))
+        return forest.ranked(self, list(dict.fromkeys([*self._winners, *near])))
 
     def _adapted(self, parameters: Parameters) -> C:
         """The default, with those of the parameters that this problem's space has."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FEWEST_PROBLEMS = 24
 _REACH = 2  # A forest cannot extrapolate, so it only speaks for sizes this close to those it saw.
 _GROWTH_TO_REFIT = 1.25
-_FITTED: WeakKeyDictionary[Results, dict[tuple[str, str], "Forest"]] = WeakKeyDictionary()
+_FITTED: WeakKeyDictionary[Results, dict[str, "Forest"]] = WeakKeyDictionary()
 
 
 class Forest:
@@ -33,9 +33,9 @@ class Forest:
         return sorted(zip(configs, speeds, strict=True), key=lambda pair: -pair[1])
 
 
-def fitted(results: Results, choice: "Choice[Any]") -> Forest | None:
+def fitted(choice: "Choice[Any]") -> Forest | None:
     """None without scikit-learn, or if too few problems like this one were measured."""
-    of_kind = results.of_kind(choice.key)
+    of_kind = choice.results.of_kind(choice.key.kind)
     if len(of_kind) < _FEWEST_PROBLEMS:
         return None
     alike = [result for result in of_kind.values() if _fits(result, choice)]
@@ -45,7 +45,7 @@ def fitted(results: Results, choice: "Choice[Any]") -> Forest | None:
         seen = [result.key.sizes[index][1] for result in alike]
         if not min(seen) <= size * _REACH <= max(seen) * _REACH**2:
             return None
-    forests, kind = _FITTED.setdefault(results, {}), choice.key[:2]
+    forests, kind = _FITTED.setdefault(choice.results, {}), choice.key.kind
     if kind not in forests or len(alike) > _GROWTH_TO_REFIT * forests[kind].problems:
         forests[kind] = Forest(choice, alike)
     return forests[kind]

@@ -40,18 +40,18 @@ class Result:
 
 
 class Results:
-    """Those of one device. A later result for a problem replaces an earlier one."""
+    """Those of one family on one device. A later result for a problem replaces an earlier one."""
 
     def __init__(self, device: str, folders: Iterable[Path]) -> None:
         self.device = device
-        self._kinds: dict[tuple[str, str], dict[Key, Result]] = {}
+        self._kinds: dict[str, dict[Key, Result]] = {}
         for folder in folders:
             for path in sorted(folder.glob("*.json")):
                 for result in _read(path, device):
                     self._add(result)
 
-    def of_kind(self, key: Key) -> Mapping[Key, Result]:
-        return self._kinds.get(key[:2], {})
+    def of_kind(self, kind: str) -> Mapping[Key, Result]:
+        return self._kinds.get(kind, {})
 
     def all(self) -> list[Result]:
         return [result for results in self._kinds.values() for result in results.values()]
@@ -60,36 +60,36 @@ class Results:
         """Each has a file of its own, so processes that tune side by side lose nothing."""
         self._add(result)
         name = hashlib.sha256(repr(tuple(result.key)).encode()).hexdigest()[:32]
-        path = user_folder() / _folder_name(self.device) / f"{name}.json"
-        publish(path, as_text(self.device, [result]).encode())
+        folder = folder_in(user_folder(), self.device, result.key.family)
+        publish(folder / f"{name}.json", as_text(self.device, [result]).encode())
 
     def _add(self, result: Result) -> None:
-        self._kinds.setdefault(result.key[:2], {})[result.key] = result
+        self._kinds.setdefault(result.key.kind, {})[result.key] = result
 
 
 def user_folder() -> Path:
     return cache_directory() / "tuning" / f"v{_VERSION}"
 
 
-def shipped_folder(device: str) -> Path:
-    return package_folder("fusedk.lowering.tuning") / "shipped" / _folder_name(device)
+def shipped_folder() -> Path:
+    return package_folder("fusedk.lowering.tuning") / "shipped"
 
 
-def results_for(device: Device) -> Results:
+def folder_in(root: Path, device: str, family: str) -> Path:
+    return root.joinpath(*("-".join(re.findall("[a-z0-9]+", x.lower())) for x in (device, family)))
+
+
+def results_for(device: Device, family: str) -> Results:
     shipped = os.environ.get("FUSEDK_SHIPPED_TUNING") or "1"
     expect_choice("FUSEDK_SHIPPED_TUNING", shipped, ("0", "1"))
     name = f"{device.name}, {device.multiprocessors} multiprocessors"
-    return _loaded(name, user_folder(), shipped == "1")
+    return _loaded(name, family, user_folder(), shipped == "1")
 
 
 @cache
-def _loaded(device: str, root: Path, with_shipped: bool) -> Results:
-    shipped = [shipped_folder(device)] if with_shipped else []
-    return Results(device, [*shipped, root / _folder_name(device)])
-
-
-def _folder_name(device: str) -> str:
-    return "-".join(re.findall("[a-z0-9]+", device.lower()))
+def _loaded(device: str, family: str, root: Path, with_shipped: bool) -> Results:
+    roots = [shipped_folder(), root] if with_shipped else [root]
+    return Results(device, (folder_in(each, device, family) for each in roots))
 
 
 def as_text(device: str, results: Iterable[Result]) -> str:

@@ -18,8 +18,8 @@ _PATIENCE, _PROGRESS = 3, 1.005  # So many generations without such a gain end a
 
 def first_generation(choice: Choice[C]) -> list[C]:
     start = choice.config
-    likely = [start, choice.default, *choice.hints(), *_neighbours(choice, start)]
-    return _untried(choice, [*likely, *choice.winners()[:_WINNERS]], {})
+    likely = [start, choice.default, *choice.hints(), *choice.neighbours(start)]
+    return _untried(choice, [*likely, *choice.promising()[:_WINNERS]], {})
 
 
 def generations(choice: Choice[C], times: Mapping[C, float], probes: bool) -> Iterator[list[C]]:
@@ -39,7 +39,7 @@ def generations(choice: Choice[C], times: Mapping[C, float], probes: bool) -> It
         parents = sorted(times, key=times.__getitem__)[:_PARENTS]
         before = times[parents[0]]
         offspring = (_child(choice, parents, dice) for _ in range(_ATTEMPTS))
-        configs = itertools.chain(_neighbours(choice, parents[0]), offspring)
+        configs = itertools.chain(choice.neighbours(parents[0]), offspring)
         yield _untried(choice, configs, times, _GENERATION)
         idle = 0 if before > _PROGRESS * min(times.values()) else idle + 1
 
@@ -69,24 +69,11 @@ def _distance(a: Any, b: Any) -> int:
     return sum(value != getattr(b, name) for name, value in vars(a).items())
 
 
-def _steps(choice: Choice[C], config: C, name: str) -> list[Any]:
-    """The parameter's next smaller and next larger value."""
-    values = list(choice.values_of(name))
-    place = values.index(getattr(config, name))
-    return [*values[max(place - 1, 0) : place], *values[place + 1 : place + 2]]
-
-
-def _neighbours(choice: Choice[C], config: C) -> Iterator[C]:
-    for name in choice.space:
-        for value in _steps(choice, config, name):
-            yield replace(config, **{name: value})
-
-
 def _child(choice: Choice[C], parents: list[C], dice: random.Random) -> C:
     """Validity ties parameters together, so several may have to change at once."""
     first, second = dice.choices(parents, [1 / (rank + 1) for rank in range(len(parents))], k=2)
     genes = {name: getattr(second, name) for name in choice.space if dice.random() < 0.25}
     for name in dice.choices(list(choice.space), k=dice.randint(1, 4)):
-        if steps := _steps(choice, first, name):
+        if steps := choice.steps_from(first, name):
             genes[name] = dice.choice(steps)
     return replace(first, **genes)

@@ -8,7 +8,7 @@ import torch
 
 # Reading it empties any GPU's cache, and lasts while the host queues so many launches.
 _FILLER_BYTES, _LAUNCHES_QUEUED = 2**28, 16
-_MOST_ROUNDS, _MICROSECONDS_EACH = 11, 50_000
+_MOST_ROUNDS, _MICROSECONDS_EACH = 11, 10_000
 _FEWEST_ROUNDS = 3
 _HOPELESS = 1.2  # A run that is this much slower than the best is not repeated.
 

@@ -22,7 +22,7 @@ from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.runtime.controls import CONTROLS
 from fusedk.lowering.runtime.platform import KernelError, Unsupported, runtime_for
 from fusedk.lowering.tuning import search
-from fusedk.lowering.tuning.results import Result, results_for
+from fusedk.lowering.tuning.results import Result
 from fusedk.lowering.tuning.scratch import compile_together, memory_of
 from fusedk.lowering.tuning.sessions import Finding, Session
 from fusedk.lowering.tuning.trials import Job, Planner, Trials
@@ -31,7 +31,7 @@ log = logging.getLogger("fusedk")
 _AT_ONCE = min(max(os.cpu_count() or 1, 4), 32)  # Candidates between two looks at the clock.
 _FINALISTS = 3
 _GAIN_ALONE, _GAIN_IN_CALL = 1.01, 1.002  # That a winner must show.
-_TIMINGS_STORED = 40
+_TIMINGS_STORED = 24
 
 
 def tune(
@@ -136,10 +136,12 @@ def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) ->
     rest = sorted(
         (x for x in times if x != winner and times[x] >= times[winner]), key=times.__getitem__
     )
-    stride = math.ceil(len(rest) / _TIMINGS_STORED) or 1
-    timings = [(vars(config), times[config]) for config in (winner, *rest[::stride])]
+    # The runners-up, and a sample of the others.
+    near, far = rest[: _TIMINGS_STORED // 2], rest[_TIMINGS_STORED // 2 :]
+    stored = winner, *near, *far[:: math.ceil(2 * len(far) / _TIMINGS_STORED) or 1]
+    timings = [(vars(config), times[config]) for config in stored]
     if session.stores:
-        results_for(choice.device).store(Result(choice.key, timings))
+        choice.results.store(Result(choice.key, timings))
         if winner != before:
             CONTROLS.forget_plans()
     problem = choice.family, choice.key.kind, dict(choice.sizes)

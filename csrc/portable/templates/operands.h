@@ -23,17 +23,25 @@ FK_FUNCTION void read_run(float* values, Pointer first, Index step = 1) {
   }
 }
 
+// A thread has so little work that dividing would be much of it, so it multiplies instead.
+struct Divisor {
+  Index value, multiplier, shift;
+
+  FK_FUNCTION u32 quotient(u32 item) const { return Index(item) * u32(multiplier) >> u32(shift); }
+};
+
 template <int RANK>
 struct Axes {
   Index count;
-  Index sizes[RANK];
+  Divisor sizes[RANK];
 
   FK_FUNCTION Index offset(u32 item, const Index* strides) const {
     Index elements = 0;
     FK_UNROLL
     for (int axis = RANK - 1; axis > 0; --axis) {
-      elements += item % u32(sizes[axis]) * strides[axis];
-      item /= u32(sizes[axis]);
+      const u32 outer = sizes[axis].quotient(item);
+      elements += (item - outer * u32(sizes[axis].value)) * strides[axis];
+      item = outer;
     }
     return elements + item * strides[0];
   }

@@ -3,14 +3,18 @@
 // Constants: CONTIGUOUS.
 #pragma once
 
+// How an axis is shared out.
+struct Shares {
+  Index groups;
+  Index longest;  // The most items that any thread has.
+};
+
 template <u32 THREADS>
 struct Walk {
   static constexpr u32 STEP = CONTIGUOUS ? 1 : THREADS;
   u32 first, end;
-  u32 longest;  // The most items that any thread has.
 
-  FK_FUNCTION Walk(u32 items, u32 group, u32 groups, u32 own) {
-    longest = ceil_div(items, groups * THREADS);
+  FK_FUNCTION Walk(u32 items, u32 longest, u32 group, u32 own) {
     const u32 start = group * THREADS * longest;
     first = start + (CONTIGUOUS ? own * longest : own);
     end = smaller(CONTIGUOUS ? first + longest : start + THREADS * longest, items);

@@ -5,7 +5,12 @@ from typing import Any
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
-from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_operands
+from fusedk.lowering.kernels.templates.operands import (
+    Axes,
+    Problem,
+    describe_operands,
+    distinct_elements,
+)
 from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device
@@ -14,7 +19,8 @@ from fusedk.lowering.tuning.choice import Rules
 _MOST_GROUPS = MOST_THREADS // THREADS
 _GROUPS_TO_FILL = 4  # A multiprocessor.
 _TILE_WIDTH = 16
-_BYTES_AT_ONCE = 32  # That a thread moves of a tensor. With more, the last groups end late.
+_BYTES_AT_ONCE = 64  # That a thread moves. With more, the last groups end late.
+_TILED_LOADS = 4
 
 
 def elementwise_templates(problem: Problem) -> list[Template[Any]]:
@@ -35,8 +41,9 @@ class _Map(Walker):
         vector = self.widest()
         one_each = ceil_div(self.items(vector)[0], THREADS)
         filling = min(one_each, _GROUPS_TO_FILL * device.multiprocessors)
-        widest = max(x.itemsize for x in self.problem.tensors)
-        loads = min(self.most_loads(vector), _BYTES_AT_ONCE // (vector * widest))
+        moved = sum(x.itemsize * distinct_elements(x) for x in self.problem.tensors)
+        vector_bytes = vector * moved // self.xs.count
+        loads = min(self.most_loads(vector), power_of_two_above(_BYTES_AT_ONCE // vector_bytes))
         groups = max(ceil_div(one_each, loads), filling)
         return Config2D(vector, THREADS, 1, min(groups, _MOST_GROUPS), 1)
 
@@ -65,7 +72,7 @@ class _Tiled(_Map):
         threads_x = THREADS // threads_y
         across, down = ceil_div(x, threads_x), ceil_div(y, threads_y)
         spare = across * down // (_GROUPS_TO_FILL * device.multiprocessors)
-        loads = min(self.most_loads(1), power_of_two_above(spare))
+        loads = min(self.most_loads(1), _TILED_LOADS, power_of_two_above(spare))
         along_x = min(max(loads // 2, 1), power_of_two_above(across))
         groups_x = min(ceil_div(across, along_x), _MOST_GROUPS)
         groups_y = min(ceil_div(down, loads // along_x), _MOST_GROUPS // groups_x)

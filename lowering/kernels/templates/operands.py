@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Expression
-from fusedk.lowering.kernels.layouts import as_rows
+from fusedk.lowering.kernels.layouts import as_rows, ceil_div
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,10 @@ class Axes:
         return [s for s, size in zip(self.strides[tensor], self.sizes, strict=True) if size > 1]
 
 
+def distinct_elements(x: Tensor) -> int:
+    return torch.Size(n for n, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
+
+
 def packs(vector: int, step: int, starts: Iterable[int]) -> bool:
     """Whether one instruction can move a vector, given all that its address is a multiple of."""
     return vector != 3 and step == 1 and math.gcd(*starts) % vector == 0
@@ -98,13 +102,19 @@ def describe_operands(
         "expression": problem.expression,
     }
     return constants, {
-        "xs": {"count": xs.count, "sizes": xs.sizes},
-        "ys": {"count": ys.count, "sizes": ys.sizes},
+        "xs": {"count": xs.count, "sizes": list(map(_divisor, xs.sizes))},
+        "ys": {"count": ys.count, "sizes": list(map(_divisor, ys.sizes))},
         "inputs": operands[:-1] or [operands[-1] | {"data": None}],
         "numbers": list(problem.numbers) or [0.0],
         "result": operands[-1],
         "piece_stride": piece_stride,
     }
+
+
+def _divisor(value: int) -> dict[str, int]:
+    """Exact for dividends under 2**31, with a multiplier under 2**32."""
+    shift = 31 + (value - 1).bit_length()
+    return {"value": value, "multiplier": ceil_div(2**shift, value), "shift": shift}
 
 
 def bits(flags: Iterable[bool]) -> int:

@@ -5,13 +5,18 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from fusedk.lowering.codegen.source import Enumerator, Expression
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
-from fusedk.lowering.kernels.templates.operands import Axes, Problem, bits, describe_operands
+from fusedk.lowering.kernels.templates.operands import (
+    Axes,
+    Problem,
+    bits,
+    describe_operands,
+    distinct_elements,
+)
 from fusedk.lowering.kernels.templates.template import FLOAT_BYTES, Description, Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device
@@ -41,15 +46,11 @@ def _reducer(
     kept = [dim for dim in range(len(shape)) if dim not in dims]
     spread = problem.result.view([1 if dim in dims else n for dim, n in enumerate(shape)])
     tensors = [*problem.inputs, spread.expand(shape)]
-    leader = max(range(len(problem.inputs)), key=lambda i: _distinct_elements(tensors[i]))
+    leader = max(range(len(problem.inputs)), key=lambda i: distinct_elements(tensors[i]))
     xs, ys = (Axes.of(tensors, group, tensors[leader]) for group in (dims, kept))
     steps = [axes.strides[leader][-1] for axes in (xs, ys)]
     columns = ys.count > 1 and (xs.count == 1 or 0 < steps[1] < steps[0])
     return _Reduce(problem, xs, ys, columns, reduction, padding)
-
-
-def _distinct_elements(x: Tensor) -> int:
-    return torch.Size(n for n, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
 
 
 class _Reduce(Walker):
@@ -116,7 +117,7 @@ class _Reduce(Walker):
             "PADDING": self._padding,
             "AT_ONCE": self.loads_at_once(config),
             "STREAMED_INPUTS": bits(
-                config.fetch == "strided" and _distinct_elements(x) == x.numel()
+                config.fetch == "strided" and distinct_elements(x) == x.numel()
                 for x in problem.inputs
             ),
         }

@@ -127,7 +127,9 @@ class Walker(Template[Config2D]):
             "THREADS_Y": config.threads_y,
             "CONTIGUOUS": config.fetch == "contiguous",
         }
-        params = {"operands": operands, "groups_x": config.groups_x, "groups_y": config.groups_y}
+        shares = zip("xy", (config.groups_x, config.groups_y), self.trips(config), strict=True)
+        params = {"operands": operands}
+        params |= {axis: {"groups": groups, "longest": trips} for axis, groups, trips in shares}
         grid = config.groups_x * config.groups_y, config.threads_x * config.threads_y
         return Launch(kernel, constants | walk, params, *grid)
 

@@ -42,7 +42,7 @@ def cost(size, tile):
 def store(size):
     tiles = sorted(map(Tile, powers_of_two(1, 1024)), key=lambda tile: cost(size, tile))
     result = Result(choice(size).key, [(vars(tile), cost(size, tile)) for tile in tiles])
-    results.results_for(DEVICE).store(result)
+    results.results_for(DEVICE, "gemm").store(result)
     results._loaded.cache_clear()
 
 
@@ -99,7 +99,7 @@ def test_the_order_of_choices(monkeypatch):
 def test_a_stored_winner_that_is_no_longer_valid_gives_way():
     timings = [{"rows": 7}, {"rows": "8"}, {"warps": 2}, {"rows": 8}]
     result = Result(choice(64).key, [(vars(Tile(1)) | changed, 1) for changed in timings])
-    results.results_for(DEVICE).store(result)
+    results.results_for(DEVICE, "gemm").store(result)
     assert choice(64).decision == (Tile(8), "measured")
 
 
@@ -110,9 +110,10 @@ VERSION_1 = """{"format": "fusedk tuning results", "version": 1,
 """
 
 
-def write(root, contents, name="mine.json"):
-    (root / "a-test-s-gpu-100-multiprocessors").mkdir(exist_ok=True)
-    (root / "a-test-s-gpu-100-multiprocessors" / name).write_bytes(contents)
+def write(root, contents):
+    folder = root / "a-test-s-gpu-100-multiprocessors" / "gemm"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "mine.json").write_bytes(contents)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -145,9 +146,8 @@ def test_a_bad_file_is_ignored_with_one_warning(folder, text, reason):
 
 
 def test_shipped_results_yield_to_the_users_and_can_be_switched_off(folder, monkeypatch):
-    (shipped := folder / "shipped").mkdir()
-    (shipped / "results.json").write_text(VERSION_1)
-    monkeypatch.setattr(results, "shipped_folder", lambda _: shipped)
+    write(folder / "shipped", VERSION_1.encode())
+    monkeypatch.setattr(results, "shipped_folder", lambda: folder / "shipped")
     assert choice(64).config.rows == 32
     monkeypatch.setenv("FUSEDK_SHIPPED_TUNING", "0")
     assert choice(64).decision[1] == "heuristic"

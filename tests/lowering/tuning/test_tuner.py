@@ -145,7 +145,7 @@ def test_max_autotune_reaches_the_backward_pass(clock, runtime, own):
     x = torch.randn(3, 256, requires_grad=True)
     fast = torch.compile(ops.rms_norm, backend="fusedk", mode="max-autotune-no-cudagraphs")
     fast(x, None, 1e-5).sum().backward()
-    kinds = [result.key.kind for result in results.results_for(runtime.device).all()]
+    kinds = [result.key.kind for result in results.results_for(runtime.device, "norm").all()]
     assert sorted(kind.startswith("gradients") for kind in kinds) == [False, True]
 
 
