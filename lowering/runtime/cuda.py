@@ -22,12 +22,12 @@ def describe(capability: tuple[int, int], multiprocessors: int, name: str = "") 
     )
 
 
-def compile_kernel(source: str, architecture: str) -> bytes:
+def compile_kernel(source: str, architecture: str, *more_flags: str) -> bytes:
     """The cubin for a target such as `sm_90a`. Needs no GPU."""
     from cuda.bindings import nvrtc
 
     flags = [f"--gpu-architecture={architecture}", "--std=c++17", "--pre-include=platform/cuda.h"]
-    flags.append("--device-as-default-execution-space")
+    flags += ["--device-as-default-execution-space", *more_flags]
 
     def build() -> bytes:
         options = [flag.encode() for flag in (*flags, f"-I{package_folder('fusedk.csrc')}")]

@@ -11,7 +11,7 @@ from support.emulator.building import GCC, build, drivers
 
 @cache
 def load(source, entry):
-    compile_kernel(source, "compute_90a")  # It must also be valid CUDA. This stops at PTX.
+    compile_kernel(source, "compute_90a", "--fdevice-syntax-only")  # It must also be valid CUDA.
     library = ctypes.CDLL(build(source, GCC, "-includeplatform.h"))
     return ctypes.cast(library[entry], ctypes.c_void_p).value
 
