@@ -26,5 +26,5 @@ format: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[demo,test,lint]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[demo,test,lint]'
 	touch $@

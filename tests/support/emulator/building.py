@@ -10,10 +10,13 @@ from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_d
 
 HERE = Path(__file__).parent
 # A misaligned vector would fault on a GPU, so it must not pass here.
-FLAGS = ["-O1", "-fno-strict-aliasing", "-fsanitize=alignment", "-shared", "-fPIC"]
+FLAGS = ["-fno-strict-aliasing", "-fsanitize=alignment", "-shared", "-fPIC"]
 FLAGS += ["-fsanitize-undefined-trap-on-error", "-Wl,-Bsymbolic"]
 GCC = ["g++", "-xc++", "-std=c++17", "-w", "-fno-gnu-unique"]
 GCC += ["-D_GLIBCXX_INCLUDE_NEXT_C_HEADERS"]  # C++'s own math.h would be a third of each build.
+# A kernel takes far longer to build than to run. It finds the C library in the process.
+KERNEL_GCC = [*GCC, "-Og", "-pipe", "-U_GNU_SOURCE", "-fno-exceptions", "-fno-use-linker-plugin"]
+KERNEL_GCC += ["-fno-asynchronous-unwind-tables", "-nostdlib"]
 
 
 @cache

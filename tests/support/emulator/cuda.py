@@ -6,13 +6,13 @@ from functools import cache
 from fusedk import _C
 from fusedk.lowering.runtime.cuda import compile_kernel, describe
 from fusedk.lowering.runtime.driven import DrivenRuntime
-from support.emulator.building import GCC, build, drivers
+from support.emulator.building import KERNEL_GCC, build, drivers
 
 
 @cache
 def load(source, entry):
     compile_kernel(source, "compute_90a", "--fdevice-syntax-only")  # It must also be valid CUDA.
-    library = ctypes.CDLL(build(source, GCC, "-includeplatform.h"))
+    library = ctypes.CDLL(build(source, KERNEL_GCC, "-includeplatform.h"))
     return ctypes.cast(library[entry], ctypes.c_void_p).value
 
 

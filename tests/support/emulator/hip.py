@@ -6,7 +6,7 @@ from functools import cache
 
 from fusedk.lowering.runtime.hip import HipRuntime
 from fusedk.lowering.runtime.platform import Unsupported
-from support.emulator.building import GCC, allow, build, drivers
+from support.emulator.building import KERNEL_GCC, allow, build, drivers
 
 WAVES = {"gfx90a": 64, "gfx942": 64, "gfx1100": 32}
 CHECKED = ["-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]
@@ -23,8 +23,8 @@ def code_object(source, architecture, wave):
     entry = re.search(r"^FK_KERNEL\((\w+)", source, re.MULTILINE)[1]
     macros = [f"-D__{architecture}__", f"-DEMULATED_WAVE={wave}"]
     macros += ["-D__GFX9__"] * architecture.startswith("gfx9")
-    flags = [*macros, *CHECKED, "-nostartfiles", "-includehip/builtins.h"]
-    return build(source + LAUNCH.format(entry=entry), GCC, *flags).encode()
+    flags = [*macros, *CHECKED, "-includehip/builtins.h"]
+    return build(source + LAUNCH.format(entry=entry), KERNEL_GCC, *flags).encode()
 
 
 class EmulatedHip(HipRuntime):

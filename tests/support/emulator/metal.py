@@ -46,9 +46,7 @@ def compile_shader(source):
     text = text.replace("threadgroup Type name##_storage", "THREADGROUP_VARIABLE(Type, name)")
     text = re.sub(r'_Pragma\("clang loop .*"\)', "", text)  # Unrolling only slows the compiler.
     try:
-        path = build(
-            text, [clang(), "-xc++", "-std=c++14"], *LIBRARY, *CHECKED, "-nostartfiles", "-lm"
-        )
+        path = build(text, [clang(), "-xc++", "-std=c++14", "-O1"], *LIBRARY, *CHECKED, "-nostdlib")
     except RuntimeError as error:
         raise SyntaxError(str(error)) from None
     drivers()
