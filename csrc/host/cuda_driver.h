@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "cuda_graph.h"
 #include "cuda_interface.h"
 #include "driver.h"
 
@@ -14,11 +15,11 @@ class CudaDriver : public Driver {
     find("cuCtxPushCurrent_v2", push_context_);
     find("cuCtxPopCurrent_v2", pop_context_);
     find("cuGetErrorString", error_string_);
+    if (has("cuGraphAddDependencies_v2")) find_graph_functions();  // From CUDA 12.3 on.
   }
 
-  void launch(const Launch& launch, std::vector<std::int64_t>& params,
-              std::uintptr_t stream) const override {
-    for (const std::size_t word : launch.tensor_maps) encode(&params.at(word));
+  void launch(const Launch& launch, Words& params, std::uintptr_t stream) const override {
+    encode_maps(launch, params);
     cuda::LaunchAttribute attributes[2];
     unsigned count = 0;
     if (launch.cluster > 1) attributes[count++] = {cuda::CLUSTER_DIMENSION, {launch.cluster, 1, 1}};
@@ -33,7 +34,31 @@ class CudaDriver : public Driver {
     check(launch_(&config, launch.function, &argument, nullptr));
   }
 
+  std::unique_ptr<Graph> graph_of(const std::vector<Launch>& launches) const override {
+    if (!graphs_.create || !getenv("FUSEDK_TRY_GRAPHS")) return nullptr;
+    const auto encode = [this](const Launch& launch, Words& words) { encode_maps(launch, words); };
+    return std::make_unique<CudaGraph>(graphs_, launches, encode);
+  }
+
  private:
+  void find_graph_functions() {
+    find("cuGraphCreate", graphs_.create);
+    find("cuGraphAddKernelNode_v2", graphs_.add_kernel);
+    find("cuGraphKernelNodeSetAttribute", graphs_.set_attribute);
+    find("cuGraphAddDependencies_v2", graphs_.add_edges);
+    find("cuGraphInstantiateWithFlags", graphs_.instantiate);
+    find("cuGraphExecKernelNodeSetParams_v2", graphs_.set_kernel);
+    find("cuGraphLaunch", graphs_.launch);
+    find("cuGraphExecDestroy", graphs_.destroy_executable);
+    find("cuGraphDestroy", graphs_.destroy);
+    find("cuStreamIsCapturing", graphs_.is_capturing);
+    find("cuThreadExchangeStreamCaptureMode", graphs_.exchange_capture_mode);
+  }
+
+  void encode_maps(const Launch& launch, Words& params) const {
+    for (const std::size_t word : launch.tensor_maps) encode(&params.at(word));
+  }
+
   // Turns sixteen words into the tensor map that they describe: an address, five sizes, four byte
   // strides and a box's two sizes, all innermost first. A box's row is 64 or 128 bytes.
   void encode(std::int64_t* words) const {
@@ -68,4 +93,5 @@ class CudaDriver : public Driver {
   cuda::PushContext* push_context_;
   cuda::PopContext* pop_context_;
   cuda::GetErrorString* error_string_;
+  cuda::GraphFunctions graphs_ = {};
 };

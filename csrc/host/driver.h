@@ -4,18 +4,35 @@
 #include <dlfcn.h>
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
+using Words = std::vector<std::int64_t>;
+
 struct Launch {
   std::uintptr_t function;
   unsigned blocks, block_groups, threads, cluster, shared_bytes;
-  bool chained;                     // Whether it may start before the launch in front has ended.
-  std::vector<std::int64_t> words;  // The kernel's Params, with offsets where its pointers go.
+  bool chained;  // Whether it may start before the launch in front has ended.
+  Words words;   // The kernel's Params, with offsets where its pointers go.
   std::vector<std::pair<std::size_t, std::size_t>> pointers;  // (word, buffer)
   std::vector<std::size_t> tensor_maps;                       // The words at which they start.
+
+  void fill(Words& params, const Words& buffers) const {
+    params = words;
+    for (const auto& [word, buffer] : pointers) params.at(word) += buffers.at(buffer);
+  }
+};
+
+// A list of launches that a driver takes in one call. It is for one thread at a time.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+
+  // Returns false, with nothing launched, if the list must be launched one by one.
+  virtual bool launch(const Words& buffers, std::uintptr_t stream) = 0;
 };
 
 class Driver {
@@ -38,10 +55,14 @@ class Driver {
   };
 
   // `params` are the launch's words with its pointers filled in.
-  virtual void launch(const Launch& launch, std::vector<std::int64_t>& params,
-                      std::uintptr_t stream) const = 0;
+  virtual void launch(const Launch& launch, Words& params, std::uintptr_t stream) const = 0;
+
+  // Null if the driver has no graphs. The driver and the launches must outlive it.
+  virtual std::unique_ptr<Graph> graph_of(const std::vector<Launch>&) const { return nullptr; }
 
  protected:
+  bool has(const char* name) const { return dlsym(library_, name); }
+
   template <class Function>
   void find(const char* name, Function*& function) const {
     function = reinterpret_cast<Function*>(dlsym(library_, name));

@@ -30,8 +30,7 @@ class HipDriver : public Driver {
     return function;
   }
 
-  void launch(const Launch& launch, std::vector<std::int64_t>& params,
-              std::uintptr_t stream) const override {
+  void launch(const Launch& launch, Words& params, std::uintptr_t stream) const override {
     void* argument = params.data();
     check(launch_(launch.function, launch.blocks, launch.block_groups, 1, launch.threads, 1, 1,
                   launch.shared_bytes, stream, &argument, nullptr));

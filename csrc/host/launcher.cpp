@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <memory>
+#include <mutex>
 
 #include "cuda_driver.h"
 #include "hip_driver.h"
@@ -12,24 +13,41 @@ namespace py = pybind11;
 
 namespace {
 
+// Building a graph takes as long as some ten runs of its list, and launching it as a few kernels.
+constexpr std::size_t FEWEST_IN_GRAPH = 16, RUNS_BEFORE_GRAPH = 8;
+
 class LaunchList {
  public:
   LaunchList(std::shared_ptr<Driver> driver, std::vector<Launch> launches)
       : driver_(std::move(driver)), launches_(std::move(launches)) {}
 
-  void run(const std::vector<std::int64_t>& buffers, std::uintptr_t stream) const {
+  void run(const Words& buffers, std::uintptr_t stream) {
     const Driver::Scope scope(*driver_);
-    std::vector<std::int64_t> params;
+    if (launches_.size() >= FEWEST_IN_GRAPH && run_as_graph(buffers, stream)) return;
+    Words params;
     for (const Launch& launch : launches_) {
-      params = launch.words;
-      for (const auto& [word, buffer] : launch.pointers) params.at(word) += buffers.at(buffer);
+      launch.fill(params, buffers);
       driver_->launch(launch, params, stream);
     }
   }
 
  private:
-  std::shared_ptr<Driver> driver_;
-  std::vector<Launch> launches_;
+  // A graph's launches wait for one another, so it serves only the stream that it was made on.
+  bool run_as_graph(const Words& buffers, std::uintptr_t stream) {
+    const std::lock_guard<std::mutex> lock(graph_mutex_);
+    if (runs_++ == RUNS_BEFORE_GRAPH) {
+      graph_ = driver_->graph_of(launches_);
+      graph_stream_ = stream;
+    }
+    return graph_ && stream == graph_stream_ && graph_->launch(buffers, stream);
+  }
+
+  const std::shared_ptr<Driver> driver_;
+  const std::vector<Launch> launches_;
+  std::mutex graph_mutex_;
+  std::size_t runs_ = 0;
+  std::unique_ptr<Graph> graph_;
+  std::uintptr_t graph_stream_ = 0;
 };
 
 }  // namespace
