@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.kernels.dispatch import RUN
+from fusedk.lowering.passes.outer_products import spell_outer_products
 from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.options import Options
 
@@ -22,6 +23,7 @@ _assert_sizes = PythonWrapperCodegen.codegen_input_size_asserts
 def hand_over(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
+    spell_outer_products(module)
     # Inductor's rewrites before autograd mistake near misses of attention for attention. Those
     # after it, such as online softmax, are sound, and only the inner compiler runs them.
     patches = {**list_mode_options(options.mode), "pattern_matcher": False}
