@@ -9,6 +9,7 @@ from torch import fx
 from torch._inductor import config, list_mode_options
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.fx_passes import joint_graph
 from torch._inductor.virtualized import V
 
 from fusedk.lowering.graph.nodes import aten
@@ -28,7 +29,10 @@ def hand_over(
     # after it, such as online softmax, are sound, and only the inner compiler runs them.
     patches = {**list_mode_options(options.mode), "pattern_matcher": False}
     inner = config.patch(pattern_matcher=config.pattern_matcher)(_compile_inner)
-    with torch.compiler.config.patch(cache_key_tag=cache_tag(options)):  # type: ignore[attr-defined]
+    with (
+        torch.compiler.config.patch(cache_key_tag=cache_tag(options)),  # type: ignore[attr-defined]
+        patch.object(joint_graph, "lazy_init"),  # It takes a second to prepare those that are off.
+    ):
         compiled: Any = compile_fx(module, inputs, inner_compile=inner, config_patches=patches)
     return compiled  # type: ignore[no-any-return]
 
