@@ -59,6 +59,7 @@ def test_programs_agree_with_eager(seeds, device, recorded, request):
         recorded.clear()
         if error := fault_in(comparison, tally):
             program = comparison.program.shrunk(fails) if len(seeds) == 1 else comparison.program
+            error = fails(program) if len(seeds) == 1 else error
             failures.append(f"{program}\n\n{error}\nRepeat it with --programs 1 --seed {seed}")
         fused = comparison.trial.all_fused
         tally.update([*fused, *["fused"] * bool(fused), *["launched"] * bool(recorded), "programs"])

@@ -107,6 +107,11 @@ def _name(node):
     return getattr(node.target, "__name__", node.target).split(".")[0]
 
 
+def strides_of(x):
+    """Those that matter."""
+    return [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1 and x.numel()]
+
+
 def outcome_of(args, result):
     """All that a caller could observe of a call, by name."""
     inputs, outputs = tensors_in(args), tensors_in(result)
@@ -114,7 +119,7 @@ def outcome_of(args, result):
     outcome |= {f"the memory of input {i}": memory(x) for i, x in enumerate(inputs)}
     outcome["layout"] = [
         {
-            "strides": [s for s, n in zip(y.stride(), y.shape, strict=True) if n > 1 and y.numel()],
+            "strides": strides_of(y),
             "requires_grad": y.requires_grad,
             "aliases": [overlap(x, y) for x in inputs + outputs],
         }

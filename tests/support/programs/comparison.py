@@ -7,10 +7,12 @@ from unittest import mock
 
 import torch
 from torch._dynamo.backends.debugging import aot_eager
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedk.lowering.passes import lower
 from support.tensors import BF16, F16, F32, assert_agrees, memory
-from support.trial import Trial, outcome_of
+from support.trial import Trial, outcome_of, strides_of
 
 # How far inputs are moved to see what rounding can do: a few steps of the narrowest dtype.
 NUDGES = {BF16: 2**-8, F16: 2**-11, F32: 2**-20}
@@ -54,7 +56,12 @@ class Comparison:
         # All calls come first, so that one which overwrites an earlier result is seen.
         found = [self._outcome(compiled, self._inputs(self.trial, n)) for n, _ in self._calls]
         for got, (length, eager) in zip(found, self._calls, strict=True):
-            assert got["layout"] == eager["layout"], f"{got['layout']} is not {eager['layout']}"
+            for index, (ours, wanted) in enumerate(
+                zip(got["layout"], eager["layout"], strict=True)
+            ):
+                # At times torch traces other strides than it computes, and fusedk keeps those.
+                if ours != wanted and ours != wanted | {"strides": self._traced(length)[index]}:
+                    raise AssertionError(f"output {index} has {ours}, not {wanted}")
             nudged = []
             for what in eager.keys() - {"layout"}:
                 # A gradient of zero may also be none at all.
@@ -69,13 +76,19 @@ class Comparison:
                 assert_agrees(value, eager[what], what=what, noise=max(noise, floor))
             assert not any(got[what].any() for what in got.keys() - eager.keys())
 
-    def _outcome(self, function, inputs):
-        def call():
-            with torch.autocast(self.trial.device, BF16, enabled=self.program.autocast):
-                return function(*inputs)
+    def _call(self, function, inputs):
+        autocast = torch.autocast(self.trial.device, BF16, enabled=self.program.autocast)
+        with torch.enable_grad(), autocast:
+            return function(*inputs)
 
-        with torch.enable_grad():
-            return outcome_of(inputs, call())
+    def _outcome(self, function, inputs):
+        return outcome_of(inputs, self._call(function, inputs))
+
+    def _traced(self, length):
+        inputs = self._inputs(self.trial, length)
+        with FakeTensorMode() as mode:
+            results = self._call(self._function, list(map(mode.from_tensor, inputs)))
+        return list(map(strides_of, results))
 
     def _eager(self, length):
         outcome = self._outcome(self._function, self._inputs(self.trial, length))
@@ -90,7 +103,19 @@ class Comparison:
         torch.manual_seed(run)
         for x in (memory(x) for x in inputs if x.dtype in NUDGES):
             x.copy_(x * (1 + self._step * torch.randn_like(x, dtype=F32)))
-        return self._outcome(self._function, inputs)
+        with _OtherRounding():
+            return self._outcome(self._function, inputs)
+
+
+class _OtherRounding(TorchDispatchMode):
+    """Moves each new float32 by a step or so: some, such as constants, follow from no input."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_new = torch.is_tensor(result) and not (op.is_view or op._schema.is_mutable)
+        if is_new and result.dtype == F32 and op is not torch.ops.aten._unsafe_view.default:
+            result.mul_(1 - 2**-22 * torch.rand_like(result))
+        return result
 
 
 def _without_inductor(module, inputs, **_):
