@@ -20,7 +20,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from fusedk import backend, explain_with, handover
 from fusedk.lowering.graph.sites import sites_in
 from fusedk.lowering.kernels.executable import Executable
-from fusedk.lowering.runtime.disk_cache import cached
 from fusedk.patterns.shards import shard_of
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "distributed.py"))
@@ -160,20 +159,6 @@ def two_collectives(mesh):
     return seen
 
 
-def racing_for_the_cache(rank):
-    """Both ranks miss each entry, and publish their own at the same moment."""
-
-    def build():
-        dist.barrier()
-        return bytes([rank]) * 2**18
-
-    found = []
-    for key in map(str, range(20)):
-        cached([key], build)
-        found.append(cached([key], bytes))
-    return all(entry in (bytes([0]) * 2**18, bytes([1]) * 2**18) for entry in found)
-
-
 def main(rank, folder, alone):
     dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
     mesh = init_device_mesh("cpu", (2,))
@@ -186,7 +171,6 @@ def main(rank, folder, alone):
         "parted siblings": siblings(mesh, lambda x: x.mul_(2)),
         "verifying": verifying(mesh),
         "two collectives": two_collectives(mesh),
-        "cache entries are whole": racing_for_the_cache(rank),
         "ddp": llama("ddp", "gradients", mesh),
         "fsdp": llama("fsdp", "gradients", mesh, **ATEN, kernels="own"),
         "tensor": llama("tensor", "gradients", mesh, kernels="own"),

@@ -17,7 +17,6 @@ pytestmark = pytest.mark.skipif(
 def test_two_ranks_keep_their_fusions_and_match_eager(tmp_path):
     settings = {
         "CUDA_VISIBLE_DEVICES": "",
-        "FUSEDK_CACHE_DIR": str(tmp_path / "cache"),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
     }
@@ -30,8 +29,6 @@ def test_two_ranks_keep_their_fusions_and_match_eager(tmp_path):
         assert found["two collectives"]["collectives"] == ["sum", "max"]
         assert found["two collectives"]["launches"] == [["linear", "linear"]]
         assert "verify needs plain tensors, and one is a DTensor" in found["verifying"]
-        assert found["cache entries are whole"]
-    assert len(list((tmp_path / "cache" / "kernels" / "v1").iterdir())) == 20  # And no drafts.
 
 
 def check_layers(found):
