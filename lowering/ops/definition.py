@@ -90,7 +90,7 @@ class Op(Generic[P, R]):
     ) -> "OpOverload[..., Any]":
         definition = torch.library.custom_op(
             f"fusedk::{self.name}.{overload}".removesuffix(".default"),
-            run,
+            lambda *args: without_views(run(*args)),
             mutates_args=self.writes,
             schema=self.schema,
             tags=tags,
@@ -169,6 +169,13 @@ def results_in(result: Any) -> tuple[Tensor, ...]:
     if result is None:
         return ()
     return tuple(result) if isinstance(result, list | tuple) else (result,)
+
+
+def without_views(result: Any) -> Any:
+    """Autograd would forbid writing to a result that is a view, even of a temporary."""
+    if isinstance(result, tuple):
+        return tuple(map(without_views, result))
+    return result.detach() if isinstance(result, Tensor) and result._is_view() else result
 
 
 _SAVED = object()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from fusedk.lowering.ops.definition import LIBRARY, Arguments, Op
+from fusedk.lowering.ops.definition import LIBRARY, Arguments, Op, without_views
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
 
@@ -109,7 +109,7 @@ class _Differentiated(torch.autograd.Function):
         ctx.formula, ctx.policy = formula, policy
         ctx.others = {place: x for place, x in enumerate(args) if not isinstance(x, Tensor)}
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in args), *kept)
-        return result
+        return without_views(result)  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:

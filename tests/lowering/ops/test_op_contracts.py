@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.program import Program
 from fusedk.lowering.ops.checks import ArgumentError
+from fusedk.lowering.training import FORMULAS
 from support.tables import each
 from support.tensors import BF16, F16, F64, assert_agrees, column_major, tensors_in, twins
 
@@ -198,6 +200,17 @@ def test_gradients_are_those_of_the_reference(t, name):
     for gradients in ours:
         for pair in zip(gradients, wanted, strict=True):
             assert_agrees(*pair)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_results_may_be_written_in_place(t, monkeypatch, name):
+    """Autograd forbids that for a view made inside an op, as stock ops often give."""
+    monkeypatch.setattr(Program, "launch", lambda *_: False)
+    op, arguments = getattr(ops, name), good_arguments(t, grad=True)[name]
+    formulas = [FORMULAS[op].with_policy["own"]] if op in FORMULAS else []
+    for call in (op.opaque, *formulas):
+        y = call(**arguments)
+        assert torch.equal(y * 2, y.mul_(2))
 
 
 def test_one_tensor_as_two_arguments_gets_both_gradients(t):
