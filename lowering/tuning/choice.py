@@ -35,7 +35,6 @@ Rules = Iterator[tuple[bool, str]]  # Conditions, each with what to say if it do
 MOST_WORKSPACE_BYTES = 2**28  # That a tuned configuration may ask for.
 # A smaller gain is within the noise of a prediction or of one measurement.
 LEAST_GAIN = 1.03
-_WINNERS_VARIED = 4
 C = TypeVar("C", bound=Any)  # A frozen dataclass of integers, flags and words.
 
 
@@ -98,8 +97,8 @@ class Choice(Generic[C]):
             yield from (replace(config, **{name: x}) for x in self.steps_from(config, name))
 
     def promising(self) -> list[C]:
-        """What has won at other sizes and suits this problem, the likeliest first."""
-        return [config for config, _ in self._predictions] or self._winners
+        """The likeliest first, if that can be predicted."""
+        return list(self._predictions) or self.winners
 
     @cached_property
     def results(self) -> Results:
@@ -123,7 +122,7 @@ class Choice(Generic[C]):
             config = self._adapted(parameters)
             if vars(config) == parameters and self.is_candidate(config):
                 return config, "measured"
-        if speeds := dict(self._predictions):
+        if speeds := self._predictions:
             best = next(iter(speeds))
             return best if speeds[best] > LEAST_GAIN * speeds[
                 self.default
@@ -131,20 +130,17 @@ class Choice(Generic[C]):
         return self.default, "heuristic"
 
     @cached_property
-    def _winners(self) -> list[C]:
+    def winners(self) -> list[C]:
+        """The rules of thumb, and what has won at other sizes and suits this problem."""
         winners = (self._adapted(result.timings[0][0]) for result in self._known.values())
         return list(
             filter(self.is_candidate, dict.fromkeys([self.default, *self.hints(), *winners]))
         )
 
     @cached_property
-    def _predictions(self) -> list[tuple[C, float]]:
-        """The best winners' neighbours join them, since no winner has met these very sizes."""
-        if not (forest := predictor.fitted(self)):
-            return []
-        best = forest.ranked(self, self._winners)[:_WINNERS_VARIED]
-        near = filter(self.is_candidate, (x for config, _ in best for x in self.neighbours(config)))
-        return forest.ranked(self, list(dict.fromkeys([*self._winners, *near])))
+    def _predictions(self) -> predictor.Ranking:
+        model = predictor.fitted(self)
+        return model.ranking(self) if model else {}
 
     def _adapted(self, parameters: Parameters) -> C:
         """The default, with those of the parameters that this problem's space has."""

@@ -1,39 +1,63 @@
-"""A random forest, from sizes and a configuration to its share of the best speed at those sizes."""
+"""Boosted trees, from sizes and a configuration to its share of the best speed at those sizes."""
 
 import importlib.util
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from fusedk.lowering.tuning.results import Result, Results
+from fusedk.lowering.memo import Memo
+from fusedk.lowering.tuning.results import Key, Result, Results
 
 if TYPE_CHECKING:
     from fusedk.lowering.tuning.choice import Choice
 
 _FEWEST_PROBLEMS = 24
-_REACH = 2  # A forest cannot extrapolate, so it only speaks for sizes this close to those it saw.
+_REACH = 2  # Trees cannot extrapolate, so they only speak for sizes this close to those seen.
 _GROWTH_TO_REFIT = 1.25
-_FITTED: WeakKeyDictionary[Results, dict[str, "Forest"]] = WeakKeyDictionary()
+_LEAST_SHARE = 0.6  # How much slower the hopeless are is not worth learning.
+_WINNERS_VARIED = 4
+_RANKINGS_KEPT = 256
+Ranking = dict[Any, float]  # Configurations with their predicted speeds.
+_FITTED: WeakKeyDictionary[Results, dict[str, "Model"]] = WeakKeyDictionary()
 
 
-class Forest:
+class Model:
     def __init__(self, choice: "Choice[Any]", results: Sequence[Result]) -> None:
-        from sklearn.ensemble import ExtraTreesRegressor  # Takes a second to import.
+        from sklearn.ensemble import HistGradientBoostingRegressor  # Takes a second to import.
+        from threadpoolctl import ThreadpoolController
 
         self.problems = len(results)
+        self._rankings: Memo[Key, Ranking] = Memo(_RANKINGS_KEPT)
+        # The work is too small to share, and OpenMP's threads would wait for busy cores.
+        self._alone = partial(ThreadpoolController().limit, limits=1, user_api="openmp")
         features, speeds = zip(*_samples(choice, results), strict=True)
-        self._trees = ExtraTreesRegressor(32, min_samples_leaf=2, max_features=0.5, random_state=0)
-        self._trees.fit(features, speeds)
+        self._trees = HistGradientBoostingRegressor(
+            max_iter=300, max_features=0.3, early_stopping=False, random_state=0
+        )
+        with self._alone():
+            self._trees.fit(features, speeds)
 
-    def ranked(self, choice: "Choice[Any]", configs: Sequence[Any]) -> list[tuple[Any, float]]:
-        """Each with its predicted speed, the fastest first."""
-        speeds = self._trees.predict([_features(choice, choice.sizes, x) for x in configs])
-        return sorted(zip(configs, speeds, strict=True), key=lambda pair: -pair[1])
+    def ranking(self, choice: "Choice[Any]") -> Ranking:
+        """The best winners' neighbours join them, since no winner has met these very sizes."""
+        if ranking := self._rankings.get(choice.key):
+            return ranking
+        ranking = self._predicted(choice, choice.winners)
+        best = sorted(ranking, key=ranking.__getitem__)[-_WINNERS_VARIED:]
+        near = (x for config in best for x in choice.neighbours(config) if x not in ranking)
+        ranking |= self._predicted(choice, list(filter(choice.is_candidate, dict.fromkeys(near))))
+        fastest_first = sorted(ranking.items(), key=lambda pair: -pair[1])
+        return self._rankings.keep(choice.key, dict(fastest_first))
+
+    def _predicted(self, choice: "Choice[Any]", configs: Sequence[Any]) -> Ranking:
+        features = [_features(choice, choice.sizes, config) for config in configs]
+        with self._alone():
+            return dict(zip(configs, self._trees.predict(features) if configs else (), strict=True))
 
 
-def fitted(choice: "Choice[Any]") -> Forest | None:
+def fitted(choice: "Choice[Any]") -> Model | None:
     """None without scikit-learn, or if too few problems like this one were measured."""
     of_kind = choice.results.of_kind(choice.key.kind)
     if len(of_kind) < _FEWEST_PROBLEMS:
@@ -45,10 +69,10 @@ def fitted(choice: "Choice[Any]") -> Forest | None:
         seen = [result.key.sizes[index][1] for result in alike]
         if not min(seen) <= size * _REACH <= max(seen) * _REACH**2:
             return None
-    forests, kind = _FITTED.setdefault(choice.results, {}), choice.key.kind
-    if kind not in forests or len(alike) > _GROWTH_TO_REFIT * forests[kind].problems:
-        forests[kind] = Forest(choice, alike)
-    return forests[kind]
+    models, kind = _FITTED.setdefault(choice.results, {}), choice.key.kind
+    if kind not in models or len(alike) > _GROWTH_TO_REFIT * models[kind].problems:
+        models[kind] = Model(choice, alike)
+    return models[kind]
 
 
 def _fits(result: Result, choice: "Choice[Any]") -> bool:
@@ -71,7 +95,7 @@ def _samples(
                 features = _features(choice, sizes, replace(choice.default, **parameters))
             except (ArithmeticError, LookupError, TypeError, ValueError):
                 continue  # Or other values.
-            yield features, best / time
+            yield features, max(best / time, _LEAST_SHARE)
 
 
 def _features(choice: "Choice[Any]", sizes: Mapping[str, int], config: Any) -> list[float]:

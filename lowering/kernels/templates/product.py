@@ -28,7 +28,7 @@ _REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Of a multiprocessor.
 _OTHER_REGISTERS = 48  # A thread's terms and addresses.
 _MOST_REGISTERS, _MOST_UNROLLED, _MOST_SPLIT_GROUPS = 255, 1024, 8192  # That a search tries.
 _FINISHING_THREADS = 64
-_LEAST_PIECE = 64  # Of a sum that is split.
+_LEAST_PIECE, _LONG_PIECE = 64, 256  # Of a sum that is split.
 # Largest first.
 _TILINGS = [
     ProductConfig(4, 8, 16, 16, 8, tile_k=32, unroll_k=8, loaders_x=8, loaders_y=16),
@@ -85,11 +85,12 @@ class Product(Template[ProductConfig]):
 
     def default(self, device: Device) -> ProductConfig:
         """The largest tile that is mostly used, and whose groups can fill the device."""
-        m, n, _ = self.sizes.values()
+        m, n, k = self.sizes.values()
+        paying_depth = max(8, k // _LONG_PIECE)
         for config in self.hints(device):
             tiles = self._tiles(config)
             used = m * n / (tiles * config.tile_m * config.tile_n)
-            if used > 0.75 and 2 * tiles * min(config.depth, 8) >= _room(config, device):
+            if used > 0.75 and 2 * tiles * min(config.depth, paying_depth) >= _room(config, device):
                 break
         return config
 
@@ -121,13 +122,21 @@ class Product(Template[ProductConfig]):
     ) -> Iterable[float]:
         m, n, k = sizes["m"], sizes["n"], sizes["k"]
         area, threads = config.tile_m * config.tile_n, config.threads_m * config.threads_n
-        blocks = ceil_div(m, config.tile_m) * ceil_div(n, config.tile_n) * config.depth
-        share, piece = blocks / device.multiprocessors, _piece_length(k, config)
+        down, across = ceil_div(m, config.tile_m), ceil_div(n, config.tile_n)
+        share = down * across * config.depth / device.multiprocessors
+        piece, waves = _piece_length(k, config), share / _resident_blocks(config)
+        # Over the work that is asked for: what the busiest multiprocessor computes and loads.
         waste = math.ceil(share) * area * piece * device.multiprocessors / (m * n * k)
+        loads = waste * (config.tile_m + config.tile_n) / area
+        terms = waste * (config.outputs_m + config.outputs_n) / (area / threads)
+        # How many instructions move a vector along each axis.
+        moves = (config.vector if size % config.vector else 1 for size in (m, n, k))
         return (
-            *(m * n * k, m * n, math.gcd(n, 4), math.gcd(k, 4), area, threads, area / threads),
-            *(share, share * threads, share / _resident_blocks(config), waste),
-            *(piece, piece / config.tile_k, piece * area / threads, m * n * (config.depth - 1) + 1),
+            *(m * n * k, m * n, math.gcd(n, 4), math.gcd(k, 4), *moves),
+            *(area, threads, area / threads, _registers(config), area / threads * config.unroll_k),
+            *(share, share * threads, waves, math.ceil(waves) / waves, waste, loads, terms),
+            *(waste + 16 * loads + terms, math.ceil(waves) * piece / config.tile_k),
+            *(piece, piece * area / threads, (config.depth - 1) / k + 1e-4),
         )
 
     def needs(self, config: ProductConfig) -> Description:
