@@ -51,19 +51,19 @@ def reduction(dim: int, m: int, n: int, _: int) -> None:
 
 # Each with the number of sizes that are measured.
 SWEEPS: dict[str, tuple[Callable[[int, int, int], None], int]] = {
-    "gemm": (gemm, 240),
+    "gemm": (gemm, 200),
     "product-NN": (partial(product, "NN"), 400),
-    "product-NT": (partial(product, "NT"), 120),
-    "product-TN": (partial(product, "TN"), 40),
-    "product-TT": (partial(product, "TT"), 40),
-    "reduce-columns": (partial(reduction, 0), 60),
-    "reduce-rows": (partial(reduction, 1), 60),
+    "product-NT": (partial(product, "NT"), 200),
+    "product-TN": (partial(product, "TN"), 150),
+    "product-TT": (partial(product, "TT"), 150),
+    "reduce-columns": (partial(reduction, 0), 80),
+    "reduce-rows": (partial(reduction, 1), 80),
 }
 MODELS = [name for name in yardstick.WORKLOADS if "smollm2" not in name]
 
 
-def sizes(seed: int, count: int) -> Iterator[list[int]]:
-    dice = random.Random(seed)
+def sizes(name: str, seed: int, count: int) -> Iterator[list[int]]:
+    dice = random.Random(f"{name} {seed}")
     for _ in range(count):
         yield [round(_LEAST * (_MOST / _LEAST) ** dice.random()) for _ in range(3)]
 
@@ -86,7 +86,7 @@ def measure(name: str, seconds: float) -> None:
     run, count = SWEEPS[name]
     for side in _CUBES:
         searched(Session(6 * seconds, keeps_measured=True), partial(run, side, side, side))
-    for size in sizes(_FITTING_SEED, count):
+    for size in sizes(name, _FITTING_SEED, count):
         searched(Session(seconds / 2, keeps_measured=True), partial(run, *size))
 
 
@@ -94,7 +94,7 @@ def judge(name: str, seconds: float) -> None:
     """Nothing is stored, so each size is new to the predictor."""
     findings = [
         finding
-        for size in sizes(_JUDGING_SEED, _JUDGED)
+        for size in sizes(name, _JUDGING_SEED, _JUDGED)
         for finding in searched(Session(4 * seconds, stores=False), partial(SWEEPS[name][0], *size))
     ]
     ratios = [x.microseconds_before / x.microseconds_after for x in findings]

@@ -48,7 +48,9 @@ def tune(
         Options.parse(options)
     device = _tunable_device()
     request = Request(
-        *(device, True, getattr(torch, dtype) if dtype else None),
+        device,
+        True,
+        getattr(torch, dtype) if dtype else None,
         *(batch, length, decode, train, attention, weights, trust_remote_code),
     )
     findings: list[tuning.Finding] = []

@@ -124,9 +124,8 @@ class Choice(Generic[C]):
                 return config, "measured"
         if speeds := self._predictions:
             best = next(iter(speeds))
-            return best if speeds[best] > LEAST_GAIN * speeds[
-                self.default
-            ] else self.default, "predicted"
+            is_clear = speeds[best] > LEAST_GAIN * speeds[self.default]
+            return (best if is_clear else self.default), "predicted"
         return self.default, "heuristic"
 
     @cached_property

@@ -10,16 +10,17 @@ from typing import Any
 from fusedk.lowering.tuning.choice import LEAST_GAIN, C, Choice
 
 _MOST_ENUMERATED, _MOST_EXHAUSTIVE = 4096, 128  # Before and after the invalid are dropped.
-_WINNERS = 24  # Of other sizes, in the first generation.
+_WINNERS, _FAVOURITES = 24, 8  # Of other sizes, in the first generation.
 _GENERATION, _PARENTS = 24, 6
 _ATTEMPTS = 4000  # At a generation's valid offspring.
 _PATIENCE, _PROGRESS = 3, 1.005  # So many generations without such a gain end a search.
 
 
 def first_generation(choice: Choice[C]) -> list[C]:
-    start = choice.config
-    likely = [start, choice.default, *choice.hints(), *choice.neighbours(start)]
-    return _untried(choice, [*likely, *choice.promising()[:_WINNERS]], {})
+    """The likeliest first, since time may run out within it."""
+    start, promising = choice.config, choice.promising()[:_WINNERS]
+    likely = [start, choice.default, *promising[:_FAVOURITES], *choice.hints()]
+    return _untried(choice, [*likely, *choice.neighbours(start), *promising], {})
 
 
 def generations(choice: Choice[C], times: Mapping[C, float], probes: bool) -> Iterator[list[C]]:

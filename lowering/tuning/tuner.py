@@ -144,9 +144,9 @@ def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) ->
         choice.results.store(Result(choice.key, timings))
         if winner != before:
             CONTROLS.forget_plans()
-    problem = choice.family, choice.key.kind, dict(choice.sizes)
+    problem = choice.family, choice.key.kind, dict(choice.sizes), choice.decision[1]
     change = asdict(before), asdict(winner), times[before], times[winner]
-    session.findings.append(Finding(*problem, choice.decision[1], *change, tried))
+    session.findings.append(Finding(*problem, *change, tried))
     log.info("tuned %s from %s to %s: %.1f us, now %.1f us", choice.key, *change)
 
 
