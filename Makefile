@@ -1,4 +1,4 @@
-# Each target sets up what it needs in VENV.
+# Each target sets up what it needs, in VENV or in a temporary folder.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -6,7 +6,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.cu' -o -name '*.h' -o -name '*.c
 # Inductor would start a pool, and test the compiler's vector types, in each process of the tests.
 ONE_CORE_EACH := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format release-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ lint: $(VENV)/installed
 format: $(VENV)/installed
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+release-check:
+	PYTHON=$(PYTHON) tests/release/check.sh
 
 $(VENV)/installed: pyproject.toml setup.py constraints.txt $(wildcard csrc/cpu/* csrc/host/*)
 	$(PYTHON) -m venv $(VENV)
