@@ -28,7 +28,7 @@ def test_the_example_runs(capsys):
 
 def test_the_manual_quotes_the_example():
     manual = (EXAMPLE.parents[1] / "docs" / "extending.md").read_text()
-    assert manual.split("```python\n")[1].partition("```")[0] in EXAMPLE.read_text()
+    assert manual[manual.index("@op\n") :].partition("```")[0] in EXAMPLE.read_text()
 
 
 def test_a_users_pattern_is_missed_falls_back_and_is_switched_off_like_any_other(example):

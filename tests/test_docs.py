@@ -1,0 +1,115 @@
+"""The manual's examples run, and its signatures, links and table of ops are true."""
+
+import inspect
+import logging
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import fusedk
+from fusedk.registry import USER_RULES
+from support.zoo import GROUPED, Architecture
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RAISING = re.compile(r"(?m)^(\S.*)  # Raises (\w+).*")
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(text, kind):
+    return re.findall(rf"(?ms)^```{kind}\n(.*?)^```", text)
+
+
+def given_to(section):
+    """The names that examples take for granted."""
+    names = {"torch": torch, "F": F, "fusedk": fusedk}
+    if "transformers" in section and re.search(r"\.generate\(|labels=ids", section):
+        model, inputs = Architecture("LlamaForCausalLM", GROUPED, {}).build("sdpa", "cpu")
+        return names | {"model": model, "inputs": inputs, "ids": inputs["input_ids"]}
+    return names | {"model": torch.nn.Linear(8, 8), "x": torch.randn(2, 8)}
+
+
+def run_examples(page):
+    """A page's examples run in order, and each sees the names that the earlier ones made."""
+    names = {"__name__": "example", "raises": pytest.raises}
+    for section in page.read_text().split("\n## "):
+        if examples := blocks(section, "python"):
+            names |= given_to(section)
+            exec(RAISING.sub(r"with raises(\2): \1", "\n".join(examples)), names)
+
+
+@pytest.fixture
+def undone(monkeypatch):
+    """What examples do to the process."""
+    monkeypatch.setattr(logging, "basicConfig", lambda: None)
+    yield
+    USER_RULES.clear()
+    logging.getLogger("fusedk").setLevel(logging.NOTSET)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    monkeypatch.setattr("fusedk.handover.hand_over", lambda module, *_, **__: module.forward)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python\n" in page.read_text()], ids=lambda x: x.name
+)
+def test_examples_run(page, undone, request):
+    if page.name != "README.md":  # Inductor would take most of the time.
+        request.getfixturevalue("without_inductor")
+    if page.name == "distributed.md":
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    run_examples(page)
+
+
+def ones(*shape, dtype=None):
+    return torch.ones(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("page", "function", "arguments", "pattern"),
+    [
+        ("patterns", "rmsnorm", [ones(2, 8), 1e-6], "rmsnorm"),
+        ("patterns", "layernorm", [ones(2, 8), 1e-6], "layernorm"),
+        ("patterns", "indexer", [ones(2, 4, 8), ones(3, 8), ones(2, 4)], "indexer"),
+        ("quantised", "to_fp8", [ones(2, 8)], "quantise"),
+        (
+            *("quantised", "layer"),
+            [ones(2, 8), ones(4, 8, dtype=torch.int8), ones(4, 1), ones(4)],
+            "dequantise",
+        ),
+        ("training", "loss", [ones(2, 8), ones(4, 8), ones(2, dtype=int)], "cross_entropy"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_spelling_is_fused(page, function, arguments, pattern):
+    examples = blocks((ROOT / "docs" / f"{page}.md").read_text(), "python")
+    names = given_to("")
+    exec(next(x for x in examples if f"def {function}(" in x), names)
+    assert fusedk.explain(names[function], *arguments).to_dict()["patterns"][pattern]["fused"] == 1
+
+
+@each_page
+def test_signatures_are_true(page):
+    """One that ends in `...` has more parameters."""
+    for line in "".join(blocks(page.read_text(), "python signature")).splitlines():
+        name, listed, more = re.fullmatch(
+            r"(?:.* = )?(\w+)\((.*?)(, \.\.\.|, \*\*\w+)?\)", line
+        ).groups()
+        written = list(inspect.signature(eval(f"lambda {listed}: None")).parameters.values())
+        real = list(inspect.signature(getattr(fusedk.ops, name)).parameters.values())
+        real = real[: len(written)] if more else real
+        assert [(x.name, x.default) for x in written] == [(x.name, x.default) for x in real], name
+
+
+def test_the_table_of_ops_is_current():
+    script = runpy.run_path(ROOT / "docs" / "op_table.py")
+    assert script["PAGE"].read_text() == script["page"](), "run python docs/op_table.py"
