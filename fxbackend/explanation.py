@@ -5,19 +5,20 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.utils._python_dispatch import _pop_mode_temporarily, is_traceable_wrapper_subclass
 
 from fusedk import dynamo
 from fusedk.backend import find_sites, why_untouched
-from fusedk.lowering.graph.nodes import graphs_in, value_of
+from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import name_modules
 from fusedk.lowering.ops.checks import expect, expect_choice
 from fusedk.lowering.passes import lower
 from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.options import Options
 from fusedk.report import Report
-from fusedk.report.costs import Meter, tensors_in
+from fusedk.report.costs import Meter
+from fusedk.report.module_paths import module_paths
 from fusedk.report.operations import Operation, note_late_sites, operations_in
 from fusedk.report.summary import Findings, Graph, summarise
 from fusedk.verification import Verdict, Verifier
@@ -67,9 +68,7 @@ class _Recorder:
     def __init__(
         self, fn: object, options: Options, platform: str | None, verdict: Verdict | None
     ) -> None:
-        model = getattr(fn, "__self__", fn)
-        modules = model.named_modules() if isinstance(model, nn.Module) else ()
-        self._paths = {id(module): path for path, module in modules}
+        self._paths = module_paths(fn)
         self._options, self._platform, self._verdict = options, platform, verdict
         self._graphs: list[Graph] = []
         self._platforms: list[str] = []

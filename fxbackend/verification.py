@@ -17,13 +17,19 @@ from torch._subclasses.fake_tensor import is_fake
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
-from fusedk.lowering.graph.nodes import graphs_in, is_tensor, named_arguments, storages, value_of
+from fusedk.lowering.graph.nodes import (
+    graphs_in,
+    is_tensor,
+    named_arguments,
+    storages,
+    tensors_in,
+    value_of,
+)
 from fusedk.lowering.graph.sites import Site, fused_sites, site_at, sites_in
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.select import select
 from fusedk.lowering.passes.stretches import is_result
-from fusedk.report.costs import tensors_in
 
 _ORIGIN = "fusedk_origin"
 # A row's relative error, by the narrowest dtype involved. Rounding adds up along a whole graph.

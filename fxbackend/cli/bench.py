@@ -12,7 +12,7 @@ from fusedk.backend import backend
 from fusedk.cli.errors import failing_as
 from fusedk.cli.terminal import progress
 from fusedk.cli.workload import Workload
-from fusedk.report.costs import tensors_in
+from fusedk.lowering.graph.nodes import tensors_in
 from fusedk.report.wording import counted
 
 _WARM_UP_CALLS = 3  # CUDA graphs are recorded on the second call.

@@ -88,7 +88,7 @@ def noise(shown: bool) -> Iterator[None]:
             log.setLevel(logging.INFO)
         else:
             warnings.simplefilter("ignore")
-            warnings.filterwarnings("default", "fusedk (ignores|cannot write|has no memory)")
+            warnings.filterwarnings("default", "fusedk ")
             logging.disable(logging.CRITICAL)
         try:
             yield

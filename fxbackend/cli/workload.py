@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from fusedk.cli.errors import refuse_unless
-from fusedk.report.costs import tensors_in
+from fusedk.lowering.graph.nodes import tensors_in
 
 Weights = Literal["none", "random", "pretrained"]
 Attention = Literal["sdpa", "eager"]

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from fusedk.lowering.graph.nodes import aten
+from fusedk.lowering.graph.nodes import aten, tensors_in
 
 # Roughly what a GPU computes while it moves a byte. It serves only to rank ops.
 _FLOPS_PER_BYTE = 100
@@ -89,10 +88,6 @@ def _product_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         weights = sum(w.numel() for w in tensors_in(args) if w.ndim == 2)
         return 2 * x.shape[:-1].numel() * weights + 4 * x.numel() * x.shape[-2]
     return None
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def _is_countable(x: Tensor) -> bool:

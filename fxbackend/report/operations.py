@@ -17,12 +17,13 @@ from fusedk.lowering.graph.nodes import (
     is_view,
     named_arguments,
     storages,
+    tensors_in,
     value_of,
 )
 from fusedk.lowering.graph.sites import Site, fused_sites, module_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.select import in_example
-from fusedk.report.costs import Cost, Meter, tensors_in
+from fusedk.report.costs import Cost, Meter
 
 # The arguments of fusedk's ops that stand for a neighbour which the op has absorbed.
 _ABSORBED = ("bias", "activation", "residual", "mask", "causal", "soft_cap", "sinks")
@@ -57,9 +58,8 @@ def operations_in(module: fx.GraphModule) -> dict[fx.Node, Operation]:
     writers: dict[int, Operation] = {}  # By storage. No edge of the graph leads from a write.
 
     def origins(node: fx.Node) -> list[Operation]:
-        return [writers[storage] for storage in storages([node]) if storage in writers] or makers[
-            node
-        ]
+        written = [writers[storage] for storage in storages([node]) if storage in writers]
+        return written or makers[node]
 
     for node in (node for body in graphs_in(module) for node in body.graph.nodes):
         operands = list(dict.fromkeys(op for n in node.all_input_nodes for op in origins(n)))

@@ -18,11 +18,8 @@ from fusedk.report.wording import (
 
 Data = dict[str, Any]
 _FIGURES = {
-    "tried",
-    "before",
-    "after",
     *("fused", "native", "missed", "sites", "calls", "FLOPs", "memory traffic"),
-    *("first call", "median", "speed-up"),
+    *("first call", "median", "speed-up", "tried", "before", "after"),
 }
 
 

@@ -14,7 +14,8 @@ from fusedk.lowering.graph.nodes import graphs_in
 _FUSED, _MISSED, _MODULE = "fusedk_sites", "fusedk_misses", "fusedk_module"
 _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_VARIABLE = re.compile(r"^(getattr\()*[LG]\['\w+'\]")
+# The variable, and the closures and bound methods through which it leads to a model.
+_VARIABLE = re.compile(r"^(getattr\()*[LG]\['\w+'\](.*\.(cell_contents|__self__))?")
 _SUBSCRIPT = re.compile(r"""(?:\._modules)?\[(['"]?)(.*?)\1\]|, '(.*?)'\)""")
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from fusedk import ops
+from fusedk.cli.terminal import noise
 from fusedk.lowering.runtime.disk_cache import cached
 from fusedk.lowering.runtime.platform import RUNTIMES
 from support import reported
@@ -167,6 +169,13 @@ def test_verbose_shows_the_traceback(cli):
     Path("faulty.py").write_text(FAULTY)
     outcome = cli("report", "faulty.py:raises", "--verbose")
     assert outcome.status == 2 and 'faulty.py", line 4, in raises' in outcome.err
+
+
+def test_only_fusedks_own_warnings_pass(recwarn):
+    with noise(shown=False):
+        warnings.warn("a model's remark", stacklevel=1)
+        warnings.warn("fusedk does not use this cache", stacklevel=1)
+    assert [str(each.message) for each in recwarn] == ["fusedk does not use this cache"]
 
 
 def test_doctor_says_what_is_missing_and_how_to_get_it(cli, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import logging
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -153,6 +154,36 @@ def test_sites_inside_a_checkpoint_are_counted_once():
     wrapped = fusedk.explain(lambda x: checkpoint(block, x, use_reentrant=False), x).to_dict()
     assert wrapped["patterns"] == plain["patterns"]
     assert wrapped["flops"] == plain["flops"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: lambda x: model(x),
+        lambda model: (lambda forward: lambda x: forward(x))(model.forward),
+        lambda model: (lambda inner: lambda x: inner(x))(partial(model)),
+        lambda model: torch.no_grad()(lambda x: model(x)),
+    ],
+    ids=["closure", "method", "partial", "decorated"],
+)
+def test_a_wrapped_model_has_its_own_paths_also_after_a_break(wrap):
+    model, x = sound()
+    model.layers[0].norm.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    modules = [site["module"] for site in data_of(wrap(model), x)["sites"]]
+    assert modules[:3] == ["layers.0.norm", "layers.0.qkv", "layers.0"]
+
+
+def test_several_models_are_named_by_their_variables():
+    first, second = nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8))
+    sites = data_of(lambda x: second(first(x)), torch.ones(2, 8))["sites"]
+    assert [site["module"] for site in sites] == ["first", "second.0"]
+
+
+def test_strict_mode_leaves_closures_out_of_a_path():
+    model, x = wrong_axis()
+    nested = (lambda inner: lambda x: inner(x))(lambda x: model(x))
+    with pytest.raises(RuntimeError, match=r"missed at layers\.\{0-2\}"):
+        torch.compile(nested, backend="fusedk", options={"strict": "misses"})(x)
 
 
 def test_a_function_with_nothing_to_fuse_has_no_coverage():
