@@ -1,10 +1,4 @@
-"""Time single bfloat16 kernels beside their fastest peers.
-
-python benchmarks/kernels.py products epilogues attention masks einsum rows grouped mxfp4
-python benchmarks/kernels.py indexer paged prenorm
-python benchmarks/kernels.py rotary cache-write paged-attention
-python benchmarks/kernels.py elementwise reductions fp32-product
-"""
+"""Time single kernels beside their fastest peers, on a GPU. `--help` lists the suites."""
 
 import argparse
 from collections.abc import Callable, Iterator

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 
 import torch
-from timing import Case
+from timing import Case, compiled
 from torch import Tensor
 
 from fusedk import ops
@@ -37,9 +37,7 @@ def indexer() -> Iterator[Case]:
         operands = _random(queries, HEADS, WIDTH, dtype=dtype), _random(keys, WIDTH, dtype=dtype)
         inputs = *operands, _random(keys).abs(), _random(queries, HEADS), ends if causal else None
         runs = {
-            name: partial(
-                torch.compile(_written_out, backend=name, dynamic=False), torch.bfloat16, *inputs
-            )
+            name: compiled(_written_out, torch.bfloat16, *inputs, backend=name)
             for name in ("fusedk", "inductor")
         }
         pairs = int(ends.sum()) if causal else queries * keys
@@ -49,7 +47,6 @@ def indexer() -> Iterator[Case]:
 
 def paged() -> Iterator[Case]:
     """Work is the keys and scales read. The peer is Inductor on the op's reference."""
-    reference = torch.compile(ops.paged_indexer_logits.reference, dynamic=False)
     for batch, queries, context in [(64, 1, 32768), (64, 2, 32768), (128, 1, 8192), (1, 1, 131072)]:
         pages = batch * context // 64
         parts = _random(pages, 64 * WIDTH, dtype=FP8), _random(pages, 64).abs()
@@ -61,7 +58,7 @@ def paged() -> Iterator[Case]:
         schedule = ops.indexer_schedule(lengths, ops.get_num_sms())
         runs = {
             "fusedk": partial(ops.paged_indexer_logits, *inputs, schedule, clean=False),
-            "inductor": partial(reference, *inputs),
+            "inductor": compiled(ops.paged_indexer_logits.reference, *inputs),
         }
         yield Case(f"{batch} x {queries} x {context}", int(lengths.sum()) * (WIDTH + 4), runs)
 
@@ -74,9 +71,6 @@ def prenorm() -> Iterator[Case]:
 
     for m, k in [(8192, 28672), (4096, 28672), (4096, 16384), (8192, 7168), (16, 28672)]:
         a, b = _random(m, k, dtype=torch.bfloat16), _random(24, k)
-        runs = {
-            name: partial(torch.compile(written_out, backend=name, dynamic=False), a, b)
-            for name in ("fusedk", "inductor")
-        }
+        runs = {name: compiled(written_out, a, b, backend=name) for name in ("fusedk", "inductor")}
         contenders = {**runs, "read": a.view(torch.float32).sum}
         yield Case(f"{m} x 24 x {k}", a.nbytes + b.nbytes, contenders)

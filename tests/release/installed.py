@@ -41,8 +41,10 @@ def check_files():
 @torch.no_grad()
 def check_compiling():
     model, x = build()
+    compiled = torch.compile(model, backend="fusedk", options={"strict": "misses"})
+    compiled(x)  # Profiling the compiler would take minutes.
     with torch.profiler.profile() as profile:
-        y = torch.compile(model, backend="fusedk", options={"strict": "misses"})(x)
+        y = compiled(x)
     assert "fusedk::run" in {event.name for event in profile.events()}
     torch.testing.assert_close(y, model(x))
 
