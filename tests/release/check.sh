@@ -15,7 +15,7 @@ builder/bin/python -m build --outdir dist source >build.log 2>&1 || { cat build.
 user=source/tests/release/installed.py
 [ "$(uname)" = Linux ] && nvrtc="cuda-bindings nvidia-cuda-nvrtc" || nvrtc=
 
-for origin in dist/*.whl dist/*.tar.gz "git+file://$checkout"; do
+for origin in dist/*.whl dist/*.tar.gz "git+file://$work/source"; do
   printf '\n== %s\n' "$origin"
   rm -rf used
   "${PYTHON:-python3}" -m venv used
