@@ -35,7 +35,7 @@ class CudaDriver : public Driver {
   }
 
   std::unique_ptr<Graph> graph_of(const std::vector<Launch>& launches) const override {
-    if (!graphs_.create || !getenv("FUSEDK_TRY_GRAPHS")) return nullptr;
+    if (!graphs_.create) return nullptr;
     const auto encode = [this](const Launch& launch, Words& words) { encode_maps(launch, words); };
     return std::make_unique<CudaGraph>(graphs_, launches, encode);
   }

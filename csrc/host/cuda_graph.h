@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdio>
 #include <functional>
 
 #include "cuda_interface.h"
@@ -29,7 +28,6 @@ class CudaGraph : public Graph {
     refused_ = true;  // Also if an exception leaves the graph half changed.
     int status = executable_ ? update(buffers) : build(buffers);
     if (!status) status = cu_.launch(executable_, stream);
-    if (status) std::fprintf(stderr, "graph status %d after %zu nodes\n", status, nodes_.size());
     buffers_ = buffers;
     refused_ = status != 0;
     return !refused_;

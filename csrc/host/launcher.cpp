@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -31,6 +32,8 @@ class LaunchList {
     }
   }
 
+  std::size_t graph_runs() const { return graph_runs_; }
+
  private:
   // A graph's launches wait for one another, so it serves only the stream that it was made on.
   bool run_as_graph(const Words& buffers, std::uintptr_t stream) {
@@ -39,13 +42,16 @@ class LaunchList {
       graph_ = driver_->graph_of(launches_);
       graph_stream_ = stream;
     }
-    return graph_ && stream == graph_stream_ && graph_->launch(buffers, stream);
+    if (!graph_ || stream != graph_stream_ || !graph_->launch(buffers, stream)) return false;
+    ++graph_runs_;
+    return true;
   }
 
   const std::shared_ptr<Driver> driver_;
   const std::vector<Launch> launches_;
   std::mutex graph_mutex_;
   std::size_t runs_ = 0;
+  std::atomic<std::size_t> graph_runs_ = 0;
   std::unique_ptr<Graph> graph_;
   std::uintptr_t graph_stream_ = 0;
 };
@@ -68,7 +74,8 @@ PYBIND11_MODULE(_C, module) {
                     decltype(Launch::tensor_maps)>());
   py::class_<LaunchList>(module, "LaunchList")
       .def(py::init<std::shared_ptr<Driver>, std::vector<Launch>>())
-      .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>());
+      .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>())
+      .def("graph_runs", &LaunchList::graph_runs);
   py::class_<Survey>(module, "Survey")
       .def(py::init<py::type, std::uintptr_t>())
       .def("__call__", &Survey::operator());

@@ -55,11 +55,6 @@ void cuTensorMapEncodeTiled() {}
 LENGTH, STREAM = 20, 7
 
 
-@pytest.fixture(autouse=True)
-def trying(monkeypatch):
-    monkeypatch.setenv("FUSEDK_TRY_GRAPHS", "1")
-
-
 class Warm:
     """A list that has become a graph. Launch `i` takes buffer `i % 4`, at offset `i`."""
 
@@ -93,6 +88,7 @@ def test_only_the_kernels_whose_tensors_moved_are_updated():
         ([1, 2, 3, 4], 20),
     ):
         assert warm.is_graph(buffers) and warm["updates"].value == updates
+    assert warm.list.graph_runs() == 5
     del warm.list
     assert warm["alive"].value == 0
 
@@ -116,7 +112,9 @@ def test_a_graph_that_the_driver_refuses_is_given_up():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
 @pytest.mark.parametrize("rows", [1, 256])
-def test_threads_with_moving_inputs_get_what_single_launches_gave(own, rows):
+def test_threads_with_moving_inputs_get_what_single_launches_gave(own, monkeypatch, rows):
+    lists, make = [], _C.LaunchList
+    monkeypatch.setattr(_C, "LaunchList", lambda *args: lists.append(make(*args)) or lists[-1])
     weights = [torch.randn(512, 512, device="cuda").bfloat16() / 23 for _ in range(10)]
 
     def model(x):
@@ -139,6 +137,4 @@ def test_threads_with_moving_inputs_get_what_single_launches_gave(own, rows):
     for thread in threads:
         thread.join()
     torch.testing.assert_close(results, [wanted * 20] * 3, rtol=0, atol=0)
-    with torch.profiler.profile() as profile:
-        compiled(inputs[0])
-    assert "cuGraphLaunch" in {event.name for event in profile.events()}
+    assert sum(launches.graph_runs() for launches in lists) > 200
