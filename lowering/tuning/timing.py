@@ -8,6 +8,7 @@ import torch
 
 # Reading it empties any GPU's cache, and lasts while the host queues so many launches.
 _FILLER_BYTES, _LAUNCHES_QUEUED = 2**28, 16
+_LEADS = (1, 8, 32)  # How often it is read, in each attempt to stay ahead of the GPU.
 _MOST_ROUNDS, _MICROSECONDS_EACH = 11, 10_000
 _FEWEST_ROUNDS = 3
 _HOPELESS = 1.2  # A run that is this much slower than the best is not repeated.
@@ -37,17 +38,25 @@ def microseconds(runs: Sequence[Timed], device: torch.device) -> list[float]:
 
 
 def _samples(runs: Sequence[Timed], rounds: int, filler: torch.Tensor) -> list[list[float]]:
+    spans = [[_queued(run, filler) for run in runs] for _ in range(rounds)]
+    torch.get_device_module(filler.device).synchronize()
+    return [
+        [max(1e3 * start.elapsed_time(end), 0.1) for start, end in own]
+        for own in zip(*spans, strict=True)
+    ]
+
+
+def _queued(run: Timed, filler: torch.Tensor) -> tuple[torch.Event, torch.Event]:
+    """Events around a run. If the GPU got there before the host was done, it may have waited."""
     gpu = torch.get_device_module(filler.device)
-    spans: list[list[tuple[torch.Event, torch.Event]]] = [[] for _ in runs]
-    for _ in range(rounds):
-        for run, own in zip(runs, spans, strict=True):
-            start, end = gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)
-            run.rewind()
-            for _ in range(1 + run.launch_count // _LAUNCHES_QUEUED):
-                filler.sum()
-            start.record()
-            run()
-            end.record()
-            own.append((start, end))
-    gpu.synchronize()
-    return [[max(1e3 * start.elapsed_time(end), 0.1) for start, end in own] for own in spans]
+    for lead in _LEADS:
+        start, end = gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)
+        run.rewind()
+        for _ in range(lead * (1 + run.launch_count // _LAUNCHES_QUEUED)):
+            filler.sum()
+        start.record()
+        run()
+        end.record()
+        if not start.query():
+            break
+    return start, end

@@ -31,6 +31,7 @@ log = logging.getLogger("fusedk")
 _AT_ONCE = min(max(os.cpu_count() or 1, 4), 32)  # Candidates between two looks at the clock.
 _FINALISTS = 3
 _GAIN_ALONE, _GAIN_IN_CALL = 1.01, 1.002  # That a winner must show.
+_MOST_DRIFT = 1.15
 _TIMINGS_STORED = 24
 
 
@@ -126,16 +127,13 @@ def _tune_all(
 def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) -> None:
     choice, before = trials.choice, trials.choice.config
     times = _searched(trials, session.probes, has_time)
-    tried = len(times)
-    times = {config: time for config, time in times.items() if time < math.inf}
-    if before not in times:
+    winner = _winner(trials, times) if times[before] < math.inf else before
+    if math.inf in (times[before], times[winner]):
         log.info("%s is not tuned: its results cannot be checked", choice.key)
         return
-    winner = _winner(trials, times)
     # What was faster alone, but not in the call, would mislead the predictor.
-    rest = sorted(
-        (x for x in times if x != winner and times[x] >= times[winner]), key=times.__getitem__
-    )
+    slower = (x for x in times if x != winner and times[winner] <= times[x] < math.inf)
+    rest = sorted(slower, key=times.__getitem__)
     # The runners-up, and a sample of the others.
     near, far = rest[: _TIMINGS_STORED // 2], rest[_TIMINGS_STORED // 2 :]
     stored = winner, *near, *far[:: math.ceil(2 * len(far) / _TIMINGS_STORED) or 1]
@@ -146,7 +144,7 @@ def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) ->
             CONTROLS.forget_plans()
     problem = choice.family, choice.key.kind, dict(choice.sizes), choice.decision[1]
     change = asdict(before), asdict(winner), times[before], times[winner]
-    session.findings.append(Finding(*problem, *change, tried))
+    session.findings.append(Finding(*problem, *change, len(times)))
     log.info("tuned %s from %s to %s: %.1f us, now %.1f us", choice.key, *change)
 
 
@@ -164,8 +162,13 @@ def _measure(trials: Trials, configs: list[Any], times: dict[Any, float]) -> Non
     """Clocks drift, so the best so far runs beside each batch and sets its scale."""
     best = [min(times, key=times.__getitem__)] if times else []
     measured = trials.times_alone([*configs, *best])
-    scale = times[best[0]] / measured[-1] if best and measured[-1] < math.inf else 1
+    scale = _drift(times[best[0]], measured[-1]) if best else 1
     times.update(zip(configs, (time * scale for time in measured), strict=False))
+
+
+def _drift(before: float, now: float) -> float:
+    """More than a little is not the clocks: something disturbed one of the two timings."""
+    return before / now if before / _MOST_DRIFT < now < before * _MOST_DRIFT else 1
 
 
 def _winner(trials: Trials, times: dict[Any, float]) -> Any:
@@ -179,7 +182,8 @@ def _winner(trials: Trials, times: dict[Any, float]) -> Any:
     if not (finalists := better()):
         return before
     again = dict(zip([before, *finalists], trials.times_alone([before, *finalists]), strict=True))
-    times.update({x: time * times[before] / again[before] for x, time in again.items()})
+    scale = _drift(times[before], again[before])
+    times.update({config: time * scale for config, time in again.items()})
     finalists = [x for x in better() if x in again]
     if not finalists or trials.is_whole_call:
         return next(iter(finalists), before)

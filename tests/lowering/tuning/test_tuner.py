@@ -1,5 +1,6 @@
 """The tuner on real kernels. Their times are made up, so that the winner is known."""
 
+import itertools
 import math
 import os
 import signal
@@ -74,6 +75,19 @@ def test_a_broken_candidate_is_dropped(clock, monkeypatch, only_groups, fault):
     assert findings[0].after["groups"] == 1
     assert {launches[0].blocks for launches in timed} == {1, 4, 8, 16, 32}
     torch.testing.assert_close(y, x * 2 + 1)
+
+
+@pytest.mark.parametrize("delay", [100, math.inf])
+def test_one_disturbed_timing_does_not_distort_the_others(clock, runtime, only_groups, delay):
+    kernel, x = only_groups
+    for disturbed in range(1, 10):
+        count = itertools.count()
+        clock(lambda plan, c=count, at=disturbed: best_at(2)(plan) + (next(c) == at and delay))
+        with tuning.search():
+            kernel(x)
+        results._loaded.cache_clear()
+        (result,) = results.results_for(runtime.device, "elementwise 1-D").all()
+        assert 10 <= result.timings[0][1] <= 11
 
 
 def test_an_interrupted_search_keeps_its_findings(clock, launches, only_groups):
