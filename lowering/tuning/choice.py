@@ -10,7 +10,7 @@ import torch
 from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning import predictor
-from fusedk.lowering.tuning.results import Key, Parameters, Result, Results, results_for
+from fusedk.lowering.tuning.results import Key, Parameters, Results, results_for
 
 Family = Literal[
     "attention",
@@ -55,11 +55,17 @@ class Choice(Generic[C]):
     hints: Callable[[], Iterable[C]] = tuple
     # Positive numbers that tell a predictor about a configuration at any sizes of this kind.
     traits: Callable[[Mapping[str, int], C], Iterable[float]] = lambda *_: ()
+    # Changes to `kind` under which the traits hold too, so that one predictor learns from all.
+    kin: Sequence[Mapping[str, Any]] = ({},)
 
     @cached_property
     def key(self) -> Key:
-        words = (_in_words(name, value) for name, value in self.kind.items() if value)
-        return Key(self.family, ", ".join(words), tuple(sorted(self.sizes.items())))
+        return Key(self.family, _in_words(self.kind), tuple(sorted(self.sizes.items())))
+
+    @cached_property
+    def kindred(self) -> tuple[str, ...]:
+        """The kinds that share a predictor with this one."""
+        return tuple(_in_words({**self.kind, **change}) for change in self.kin)
 
     @property
     def config(self) -> C:
@@ -113,12 +119,9 @@ class Choice(Generic[C]):
             values[name] = sorted([*listed, *others]) if others else listed
         return values
 
-    @cached_property
-    def _known(self) -> Mapping[Key, Result]:
-        return self.results.of_kind(self.key.kind)
-
     def _tuned(self) -> tuple[C, Origin]:
-        for parameters, _ in self._known[self.key].timings if self.key in self._known else ():
+        measured = self.results.of_kind(self.key.kind).get(self.key)
+        for parameters, _ in measured.timings if measured else ():
             config = self._adapted(parameters)
             if vars(config) == parameters and self.is_candidate(config):
                 return config, "measured"
@@ -131,7 +134,9 @@ class Choice(Generic[C]):
     @cached_property
     def winners(self) -> list[C]:
         """The rules of thumb, and what has won at other sizes and suits this problem."""
-        winners = (self._adapted(result.timings[0][0]) for result in self._known.values())
+        known = (x for kind in self.kindred for x in self.results.of_kind(kind).values())
+        distinct = dict.fromkeys(tuple(result.timings[0][0].items()) for result in known)
+        winners = (self._adapted(dict(pairs)) for pairs in distinct)
         return list(
             filter(self.is_candidate, dict.fromkeys([self.default, *self.hints(), *winners]))
         )
@@ -160,7 +165,11 @@ class Choice(Generic[C]):
         return config
 
 
-def _in_words(name: str, value: Any) -> str:
+def _in_words(kind: Mapping[str, Any]) -> str:
+    return ", ".join(_phrase(name, value) for name, value in kind.items() if value)
+
+
+def _phrase(name: str, value: Any) -> str:
     if isinstance(value, torch.dtype):  # The two 16-bit formats are equally fast.
         value = f"{8 * value.itemsize}-bit"
     return name if value is True else f"{name} {value}"

@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ _LEAST_SHARE = 0.6  # How much slower the hopeless are is not worth learning.
 _WINNERS_VARIED = 4
 _RANKINGS_KEPT = 256
 Ranking = dict[Any, float]  # Configurations with their predicted speeds.
-_FITTED: WeakKeyDictionary[Results, dict[str, "Model"]] = WeakKeyDictionary()
+_FITTED: WeakKeyDictionary[Results, dict[tuple[str, ...], "Model"]] = WeakKeyDictionary()
 
 
 class Model:
@@ -52,27 +52,27 @@ class Model:
         return self._rankings.keep(choice.key, dict(fastest_first))
 
     def _predicted(self, choice: "Choice[Any]", configs: Sequence[Any]) -> Ranking:
-        features = [_features(choice, choice.sizes, config) for config in configs]
+        features = [_features(choice, choice.key, config) for config in configs]
         with self._alone():
             return dict(zip(configs, self._trees.predict(features) if configs else (), strict=True))
 
 
 def fitted(choice: "Choice[Any]") -> Model | None:
     """None without scikit-learn, or if too few problems like this one were measured."""
-    of_kind = choice.results.of_kind(choice.key.kind)
-    if len(of_kind) < _FEWEST_PROBLEMS:
+    if len(choice.results.of_kind(choice.key.kind)) < _FEWEST_PROBLEMS:
         return None
-    alike = [result for result in of_kind.values() if _fits(result, choice)]
+    known = (x for kind in choice.kindred for x in choice.results.of_kind(kind).values())
+    alike = [result for result in known if _fits(result, choice)]
     if len(alike) < _FEWEST_PROBLEMS or not importlib.util.find_spec("sklearn"):
         return None
     for index, (_, size) in enumerate(choice.key.sizes):
         seen = [result.key.sizes[index][1] for result in alike]
         if not min(seen) <= size * _REACH <= max(seen) * _REACH**2:
             return None
-    models, kind = _FITTED.setdefault(choice.results, {}), choice.key.kind
-    if kind not in models or len(alike) > _GROWTH_TO_REFIT * models[kind].problems:
-        models[kind] = Model(choice, alike)
-    return models[kind]
+    models, kinds = _FITTED.setdefault(choice.results, {}), choice.kindred
+    if kinds not in models or len(alike) > _GROWTH_TO_REFIT * models[kinds].problems:
+        models[kinds] = Model(choice, alike)
+    return models[kinds]
 
 
 def _fits(result: Result, choice: "Choice[Any]") -> bool:
@@ -89,19 +89,20 @@ def _samples(
     choice: "Choice[Any]", results: Sequence[Result]
 ) -> Iterator[tuple[list[float], float]]:
     for result in results:
-        sizes, best = dict(result.key.sizes), result.timings[0][1]
+        best = result.timings[0][1]
         for parameters, time in result.timings:
             try:
-                features = _features(choice, sizes, replace(choice.default, **parameters))
+                features = _features(choice, result.key, replace(choice.default, **parameters))
             except (ArithmeticError, LookupError, TypeError, ValueError):
                 continue  # Or other values.
             yield features, max(best / time, _LEAST_SHARE)
 
 
-def _features(choice: "Choice[Any]", sizes: Mapping[str, int], config: Any) -> list[float]:
+def _features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:
+    sizes = dict(key.sizes)
     parameters = [
         list(choice.values_of(name)).index(value) if isinstance(value, str) else value
         for name, value in vars(config).items()
     ]
-    counts = (*(sizes[name] for name in sorted(sizes)), *parameters)
+    counts = (*sizes.values(), *parameters, *(kind == key.kind for kind in choice.kindred[1:]))
     return [*map(math.log1p, counts), *map(math.log, choice.traits(sizes, config))]

@@ -65,6 +65,7 @@ class _Factor:
 
 class Product(Template[ProductConfig]):
     family = "product"
+    kin = tuple({"layout": layout} for layout in ("NN", "NT", "TN", "TT"))
     config_type = ProductConfig
 
     def __init__(self, problem: Problem, a: Tensor, b: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -43,6 +43,7 @@ class Template(ABC, Generic[C]):
     name: str
     family: Family
     kind: Mapping[str, Any]  # What decides the speed, besides the sizes.
+    kin: Sequence[Mapping[str, Any]] = ({},)
     config_type: type[C]
     space: Space
     sizes: Mapping[str, int]
@@ -85,6 +86,7 @@ class Template(ABC, Generic[C]):
             is_sensible=is_sensible,
             hints=lambda: self.hints(device),
             traits=lambda sizes, config: self.traits(sizes, config, device),
+            kin=self.kin,
         )
 
     def plan(self, device: Device) -> list[Launch]:

@@ -6,12 +6,16 @@ import random
 import statistics
 import sys
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import pytest
+import torch
 
+from fusedk import templates
+from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning import results, search
-from fusedk.lowering.tuning.choice import Choice, powers_of_two
+from fusedk.lowering.tuning.choice import Choice, Family, powers_of_two
 from fusedk.lowering.tuning.results import Result
 
 DEVICE = Device(100, name="A test's GPU")
@@ -39,9 +43,9 @@ def cost(size, tile):
     return 1 + abs(math.log2(16 * tile.rows / size)) + (tile.fetch != "strided")
 
 
-def store(size):
+def store(size, key=None):
     tiles = sorted(map(Tile, powers_of_two(1, 1024)), key=lambda tile: cost(size, tile))
-    result = Result(choice(size).key, [(vars(tile), cost(size, tile)) for tile in tiles])
+    result = Result(key or choice(size).key, [(vars(tile), cost(size, tile)) for tile in tiles])
     results.results_for(DEVICE, "gemm").store(result)
     results._loaded.cache_clear()
 
@@ -94,6 +98,19 @@ def test_the_order_of_choices(monkeypatch):
     assert statistics.geometric_mean(cost(n, choice(n).config) for n in unseen) < 1.1
     monkeypatch.setitem(sys.modules, "sklearn", None)
     assert choice(1000).decision == (Tile(4), "heuristic")
+
+
+def test_kindred_kinds_teach_one_another():
+    def of(layout, size, kin):
+        return replace(choice(size), kind={"layout": layout}, kin=kin)
+
+    kin = ({"layout": "a"}, {"layout": "b"})
+    throughout = [round(16 * 1.07**n) for n in range(80)]
+    for layout, sizes in (("a", throughout), ("b", throughout[:12] + throughout[-12:])):
+        for size in sizes:
+            store(size, of(layout, size, kin).key)
+    assert of("b", 256, kin).decision == (Tile(16), "predicted")
+    assert of("b", 256, ({},)).config != Tile(16)
 
 
 def test_a_stored_winner_that_is_no_longer_valid_gives_way():
@@ -154,3 +171,14 @@ def test_shipped_results_yield_to_the_users_and_can_be_switched_off(folder, monk
     monkeypatch.delenv("FUSEDK_SHIPPED_TUNING")
     store(64)
     assert choice(64).decision == (Tile(4), "measured")
+
+
+def test_the_shipped_results_choose_for_an_h100():
+    h100 = cuda.describe((9, 0), 132, "NVIDIA H100 80GB HBM3")
+    folders = list(results.shipped_folder().glob("*/*"))
+    families = [x for x in get_args(Family) if results.results_for(h100, x).all()]
+    assert len(families) == len(folders)
+    for sides, origin in (((4096, 4096), "measured"), ((1000, 300), "predicted")):
+        a = torch.empty(sides, device="meta")
+        _, (launch, *_) = templates.product().plan([a, a.T], None, h100)
+        assert launch.choice.decision[1] == origin
