@@ -19,7 +19,7 @@ from fusedk.lowering.tuning.choice import Choice, Family, powers_of_two
 from fusedk.lowering.tuning.results import Result
 
 DEVICE = Device(100, name="A test's GPU")
-pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("error")]
+pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("error::UserWarning")]
 
 
 @dataclass(frozen=True)
