@@ -90,9 +90,12 @@ def test_one_disturbed_timing_does_not_distort_the_others(clock, runtime, only_g
         assert 10 <= result.timings[0][1] <= 11
 
 
-def test_an_interrupted_search_keeps_its_findings(clock, launches, only_groups):
+def test_an_interrupted_search_keeps_its_findings(clock, launches, only_groups, request):
     kernel, x = only_groups
     once = threading.Lock()
+    # A shell's background jobs start with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def cost(launches):
         if once.acquire(blocking=False):
