@@ -52,12 +52,12 @@ def reduction(dim: int, m: int, n: int, _: int) -> None:
 # Each with the number of sizes that are measured.
 SWEEPS: dict[str, tuple[Callable[[int, int, int], None], int]] = {
     "gemm": (gemm, 200),
-    "product-NN": (partial(product, "NN"), 250),
-    "product-NT": (partial(product, "NT"), 250),
-    "product-TN": (partial(product, "TN"), 200),
-    "product-TT": (partial(product, "TT"), 200),
-    "reduce-columns": (partial(reduction, 0), 100),
-    "reduce-rows": (partial(reduction, 1), 100),
+    "product-NN": (partial(product, "NN"), 200),
+    "product-NT": (partial(product, "NT"), 200),
+    "product-TN": (partial(product, "TN"), 160),
+    "product-TT": (partial(product, "TT"), 160),
+    "reduce-columns": (partial(reduction, 0), 80),
+    "reduce-rows": (partial(reduction, 1), 80),
 }
 MODELS = [name for name in yardstick.WORKLOADS if "smollm2" not in name]
 

@@ -53,9 +53,9 @@ class Choice(Generic[C]):
     is_sensible: Callable[[C], bool] = lambda _: True
     # Good places to start a search, the likeliest first.
     hints: Callable[[], Iterable[C]] = tuple
-    # Positive numbers that tell a predictor about a configuration at any sizes of this kind.
-    traits: Callable[[Mapping[str, int], C], Iterable[float]] = lambda *_: ()
-    # Changes to `kind` under which the traits hold too, so that one predictor learns from all.
+    # Positive numbers that tell a predictor about a configuration, from any sizes and one of `kin`.
+    traits: Callable[[Mapping[str, Any], C], Iterable[float]] = lambda *_: ()
+    # Changes to `kind` that give similar problems. One predictor learns from all.
     kin: Sequence[Mapping[str, Any]] = ({},)
 
     @cached_property

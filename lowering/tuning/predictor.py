@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _FEWEST_PROBLEMS = 24
 _REACH = 2  # Trees cannot extrapolate, so they only speak for sizes this close to those seen.
+_FEWEST_TREES, _MOST_TREES = 200, 600
 _GROWTH_TO_REFIT = 1.25
 _LEAST_SHARE = 0.6  # How much slower the hopeless are is not worth learning.
 _WINNERS_VARIED = 4
@@ -34,8 +35,9 @@ class Model:
         # The work is too small to share, and OpenMP's threads would wait for busy cores.
         self._alone = partial(ThreadpoolController().limit, limits=1, user_api="openmp")
         features, speeds = zip(*_samples(choice, results), strict=True)
+        trees = min(max(self.problems, _FEWEST_TREES), _MOST_TREES)
         self._trees = HistGradientBoostingRegressor(
-            max_iter=300, max_features=0.3, early_stopping=False, random_state=0
+            max_iter=trees, max_features=0.3, early_stopping=False, random_state=0
         )
         with self._alone():
             self._trees.fit(features, speeds)
@@ -99,10 +101,11 @@ def _samples(
 
 
 def _features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:
-    sizes = dict(key.sizes)
+    sizes, kin = dict(key.sizes), choice.kindred.index(key.kind)
     parameters = [
         list(choice.values_of(name)).index(value) if isinstance(value, str) else value
         for name, value in vars(config).items()
     ]
-    counts = (*sizes.values(), *parameters, *(kind == key.kind for kind in choice.kindred[1:]))
-    return [*map(math.log1p, counts), *map(math.log, choice.traits(sizes, config))]
+    counts = (*sizes.values(), *parameters, *(kin == x for x in range(1, len(choice.kin))))
+    traits = choice.traits({**sizes, **choice.kin[kin]}, config)
+    return [*map(math.log1p, counts), *map(math.log, traits)]

@@ -119,7 +119,7 @@ class Product(Template[ProductConfig]):
         )
 
     def traits(
-        self, sizes: Mapping[str, int], config: ProductConfig, device: Device
+        self, sizes: Mapping[str, Any], config: ProductConfig, device: Device
     ) -> Iterable[float]:
         m, n, k = sizes["m"], sizes["n"], sizes["k"]
         area, threads = config.tile_m * config.tile_n, config.threads_m * config.threads_n
@@ -138,6 +138,8 @@ class Product(Template[ProductConfig]):
             *(share, share * threads, waves, math.ceil(waves) / waves, waste, loads, terms),
             *(waste + 16 * loads + terms, math.ceil(waves) * piece / config.tile_k),
             *(piece, piece * area / threads, (config.depth - 1) / k + 1e-4),
+            *(config.tile_m / m, config.tile_n / n, config.tile_k / config.unroll_k),
+            *_staging_traits(sizes, config),
         )
 
     def needs(self, config: ProductConfig) -> Description:
@@ -221,6 +223,20 @@ def _epilogue(problem: Problem, config: ProductConfig) -> tuple[dict[str, Consta
     result = problem.result
     ys, xs = (Axes.of(problem.tensors, [dim], result) for dim in (0, 1))
     return describe_operands(problem, xs, ys, xs.usable(config.vector), piece_stride=result.numel())
+
+
+def _staging_traits(sizes: Mapping[str, Any], config: ProductConfig) -> Iterator[float]:
+    """What bringing the factors into shared memory costs, which depends on the layout."""
+    loads = turned = 0.0
+    k_inner = sizes["layout"][0] == "N", sizes["layout"][1] == "T"
+    for axis, side, turns in zip("mn", (config.tile_m, config.tile_n), k_inner, strict=True):
+        width = 1 if sizes["k" if turns else axis] % config.vector else config.vector
+        loads, turned = loads + side / width, turned + side * turns
+        yield from (side, config.vector / width, 1 + turns)
+    area = config.tile_m * config.tile_n
+    yield loads * config.tile_k / (config.threads_m * config.threads_n)
+    yield from (loads / area, (turned + 1) / area, (loads + turned) / area)
+    yield config.loaders_x * config.vector
 
 
 def _piece_length(k: int, config: ProductConfig) -> int:

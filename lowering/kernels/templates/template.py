@@ -69,7 +69,7 @@ class Template(ABC, Generic[C]):
         """Whether a search should try it."""
 
     @abstractmethod
-    def traits(self, sizes: Mapping[str, int], config: C, device: Device) -> Iterable[float]:
+    def traits(self, sizes: Mapping[str, Any], config: C, device: Device) -> Iterable[float]:
         """For the predictor."""
 
     def hints(self, device: Device) -> Iterable[C]:
