@@ -9,8 +9,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
-from fusedk.lowering.graph.nodes import SYMBOLIC, base_of, named_arguments, storages, value_of
-from fusedk.lowering.graph.sites import fused_sites, set_fused_sites
+from fusedk.lowering.graph.nodes import (
+    SYMBOLIC,
+    base_of,
+    is_tensor,
+    named_arguments,
+    storages,
+    value_of,
+)
+from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
 from fusedk.lowering.kernels.planner import main_kernel, plan
 from fusedk.lowering.kernels.program import stand_in, traced_signature
 from fusedk.lowering.kernels.records import Step, supported
@@ -35,12 +42,22 @@ def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None
     for node in graph.nodes:
         if node.target in OPS:
             node.meta[_PLATFORM] = platform
+            if is_tensor(node) and needs_gradient(node) and written & storages([node]):
+                _hand_out_a_copy(node)
             if OPS[node.target] is ops.linear_cross_entropy:
                 _select_chunks(node, policy)
             elif not (needs_gradient(node) and _select_formula(node, policy, written)):
                 if OPS[node.target] is ops.gated_mlp:  # It has a formula, and no kernel.
                     _select(split_mlp(node), policy)
                 _select(node, policy)
+
+
+def _hand_out_a_copy(node: fx.Node) -> None:
+    """Torch's attention keeps its result for the gradient, and the model's spelling may not."""
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(torch.clone, (node,))
+    copy.meta = origin_of(node)
+    node.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def select_like(node: fx.Node, neighbour: fx.Node, policy: Policy) -> None:

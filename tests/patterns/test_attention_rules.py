@@ -208,6 +208,14 @@ def test_a_fill_that_overflows_hides_a_row_whole(t, row):
     assert (t.fused, bool(result[:, :, 2].isnan().all())) == (ONE, True)
 
 
+def test_a_result_that_is_written_before_its_gradient_is_taken(t):
+    def attention(q, k, v):
+        return ((q @ k.mT).softmax(-1) @ v).add_(1)
+
+    t.run(attention, *t.randns(3, 2, 1, 5, 8, grad=True))
+    assert t.fused == ONE
+
+
 def test_softmax_in_place(t):
     def f(q, k, v):
         s = q @ k.mT
