@@ -198,7 +198,7 @@ def absorb_key_scales(indexer: Call, scales: Tensor, result: Tensor) -> Tensor:
     _require_same_rows(indexer, result)
     require_floats(scales, result)
     every = as_shape(expanded(as_dtype(scales, torch.float32), result.shape), shape)
-    require(same(shape[-2], 1) or same(every.stride(-2), 0))
+    require(same(shape[-2], 1) or (same(every.stride(-2), 0) and not same(shape[-2], 0)))
     return _as_result(indexer(key_scales=every.select(-2, 0), scale_last=True), result)
 
 

@@ -46,6 +46,11 @@ def test_fp8_operands_and_scales_are_read_as_they_are_stored(t, row):
     assert arguments["key_scales"] is not None
 
 
+def test_no_queries(t):
+    t.run(scaled_last, *inputs(t, queries=0))
+    assert t.fused["indexer"] == 1
+
+
 @in_both_settings
 def test_as_transformers_writes_it(t, kind, dynamic):
     def indexer(q, k, weights):
