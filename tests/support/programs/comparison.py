@@ -10,6 +10,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.passes import lower
 from support.tensors import BF16, F16, F32, assert_agrees, memory
 from support.trial import Trial, outcome_of, strides_of
@@ -103,17 +104,29 @@ class Comparison:
         torch.manual_seed(run)
         for x in (memory(x) for x in inputs if x.dtype in NUDGES):
             x.copy_(x * (1 + self._step * torch.randn_like(x, dtype=F32)))
-        with _OtherRounding():
+        with _OtherRounding(self._step):
             return self._outcome(self._function, inputs)
 
 
 class _OtherRounding(TorchDispatchMode):
     """Moves each new float32 by a step or so: some, such as constants, follow from no input."""
 
+    def __init__(self, step):
+        super().__init__()
+        self._step = step
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
+        if op is aten._softmax_backward_data.default:
+            # Every fused attention takes each row's sum from its result, which was rounded.
+            incoming, weights, dim, _ = args
+            total = (incoming * weights).abs().sum(dim, keepdim=True)
+            result += self._step * total * torch.randn_like(total) * weights
+        if op is aten.nll_loss_forward.default and args[2] is None:
+            # On a CPU, eager rounds the sum after each term.
+            result[0].copy_(op(args[0].float(), *args[1:])[0])
         is_new = torch.is_tensor(result) and not (op.is_view or op._schema.is_mutable)
-        if is_new and result.dtype == F32 and op is not torch.ops.aten._unsafe_view.default:
+        if is_new and result.dtype == F32 and op is not aten._unsafe_view.default:
             result.mul_(1 - 2**-22 * torch.rand_like(result))
         return result
 
