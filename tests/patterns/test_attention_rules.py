@@ -210,7 +210,9 @@ def test_a_fill_that_overflows_hides_a_row_whole(t, row):
 
 def test_a_result_that_is_written_before_its_gradient_is_taken(t):
     def attention(q, k, v):
-        return ((q @ k.mT).softmax(-1) @ v).add_(1)
+        y = (q @ k.mT).softmax(-1) @ v
+        y[..., :1] = 0
+        return y
 
     t.run(attention, *t.randns(3, 2, 1, 5, 8, grad=True))
     assert t.fused == ONE
