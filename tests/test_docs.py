@@ -36,7 +36,7 @@ def given_to(section):
 
 def run_examples(page):
     """A page's examples run in order, and each sees the names that the earlier ones made."""
-    names = {"__name__": "example", "raises": pytest.raises}
+    names = {"__name__": "__main__", "raises": pytest.raises}
     for section in page.read_text().split("\n## "):
         if examples := blocks(section, "python"):
             names |= given_to(section)

@@ -168,7 +168,7 @@ def test_sites_inside_a_checkpoint_are_counted_once():
 )
 def test_a_wrapped_model_has_its_own_paths_also_after_a_break(wrap):
     model, x = sound()
-    model.layers[0].norm.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    model.layers[0].register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
     modules = [site["module"] for site in data_of(wrap(model), x)["sites"]]
     assert modules[:3] == ["layers.0.norm", "layers.0.qkv", "layers.0"]
 

@@ -222,6 +222,7 @@ def test_a_gated_pair_shares_its_quantiser(t, kernel):
 
 
 def test_the_norm_quantises_in_its_own_pass(t, launches):
+    need_row_scales(t)
     args = mlp_inputs(t)
     if args[0].device != torch.empty(0).device:
         pytest.skip("the kernels run on another device")

@@ -34,9 +34,10 @@ def exactly(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
-def assert_accurate(got, exact, slack=1):
+def assert_accurate(got, exact, slack=1, typical=None):
     tolerance = TOLERANCE[got.dtype] * slack
-    scale = float(exact.nan_to_num(0, 0, 0).abs().mean()) if exact.numel() else 0
+    typical = exact if typical is None else typical
+    scale = float(typical.nan_to_num(0, 0, 0).abs().mean()) if typical.numel() else 0
     torch.testing.assert_close(
         got.double(), exact, rtol=tolerance, atol=tolerance * scale, equal_nan=True
     )
@@ -85,10 +86,10 @@ def check_gradients(op, launches, kernels, *args, slack=4, **kwargs):
         exact = op.reference(**wide)
         wanted = torch.autograd.grad(exact, theirs, seed.double())
     narrowest = max((x.dtype for x in ours), key=TOLERANCE.get)
-    for x, truth in zip((got, *found), (exact, *wanted), strict=True):
-        assert_accurate(
-            x.detach(), truth.detach(), slack * TOLERANCE[narrowest] / TOLERANCE[x.dtype]
-        )
+    for x, truth in zip((got.detach(), *found), (exact.detach(), *wanted), strict=True):
+        room = slack * TOLERANCE[narrowest] / TOLERANCE[x.dtype]
+        # What a mask hides has no gradient, and says nothing about the size of the rest's rounding.
+        assert_accurate(x, truth, room, typical=truth[truth != 0])
 
 
 def misaligned(x):

@@ -57,7 +57,7 @@ def test_a_layer_is_five_chained_launches(launches, config, dtype, batch):
 
 def test_through_inductor_with_written_out_attention(launches):
     options = {"attention": "eager", "remainder": "inductor"}
-    kernels = decode(hf.Qwen3Config(**GROUPED), torch.bfloat16, launches, **options)
+    kernels = decode(hf.Qwen3Config(**GROUPED), torch.float32, launches, **options)
     assert kernels == [*LAYER, *LAYER, "few_rows"]
 
 
