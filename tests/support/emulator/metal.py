@@ -33,7 +33,9 @@ def without_attributes(source):
     if found := UNSUPPORTED.search(source):
         raise SyntaxError(f"Metal does not support '{found[0]}'")
     lines = [f"{line}\n" for line in source.split("\n")]
-    source = _embed_headers(lines, [Path(torch.__file__).parent / "include"], set())
+    headers = Path(torch.__file__).parent / "include"
+    # error.h takes one macro from common.h, whose rest needs far more of Metal's library.
+    source = _embed_headers(lines, [headers], {str(headers / "c10/metal/common.h")})
     source = re.sub(r"#include <metal_\w+>", "", source)
     source = KERNEL.sub(r"kernel void \2\3", source)
     source = BUILT_IN.sub(r"#define \2 static_cast<\1>(attribute::\3())", source)

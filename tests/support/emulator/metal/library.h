@@ -8,6 +8,7 @@
 
 #define __METAL__ 1
 #define __METAL_VERSION__ 320
+#define C10_METAL_CONSTEXPR constant constexpr
 #define INFINITY __builtin_inff()
 #define device __attribute__((opencl_global))
 #define threadgroup __attribute__((opencl_local))
