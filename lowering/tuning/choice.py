@@ -10,7 +10,7 @@ import torch
 from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning import predictor
-from fusedk.lowering.tuning.results import Key, Parameters, Results, results_for
+from fusedk.lowering.tuning.results import Key, Parameters, Result, Results, results_for
 
 Family = Literal[
     "attention",
@@ -110,6 +110,9 @@ class Choice(Generic[C]):
     def results(self) -> Results:
         return results_for(self.device, self.family)
 
+    def kindred_results(self) -> Iterator[Result]:
+        return (x for kind in self.kindred for x in self.results.of_kind(kind).values())
+
     @cached_property
     def _values(self) -> Space:
         suggested, values = [self.default, *self.hints()], {}
@@ -134,8 +137,7 @@ class Choice(Generic[C]):
     @cached_property
     def winners(self) -> list[C]:
         """The rules of thumb, and what has won at other sizes and suits this problem."""
-        known = (x for kind in self.kindred for x in self.results.of_kind(kind).values())
-        distinct = dict.fromkeys(tuple(result.timings[0][0].items()) for result in known)
+        distinct = dict.fromkeys(tuple(x.timings[0][0].items()) for x in self.kindred_results())
         winners = (self._adapted(dict(pairs)) for pairs in distinct)
         return list(
             filter(self.is_candidate, dict.fromkeys([self.default, *self.hints(), *winners]))

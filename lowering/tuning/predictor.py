@@ -63,8 +63,7 @@ def fitted(choice: "Choice[Any]") -> Model | None:
     """None without scikit-learn, or if too few problems like this one were measured."""
     if len(choice.results.of_kind(choice.key.kind)) < _FEWEST_PROBLEMS:
         return None
-    known = (x for kind in choice.kindred for x in choice.results.of_kind(kind).values())
-    alike = [result for result in known if _fits(result, choice)]
+    alike = [result for result in choice.kindred_results() if _fits(result, choice)]
     if len(alike) < _FEWEST_PROBLEMS or not importlib.util.find_spec("sklearn"):
         return None
     for index, (_, size) in enumerate(choice.key.sizes):
