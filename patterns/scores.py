@@ -46,7 +46,7 @@ SCORE_STEP = one_of(
 )
 
 
-def _swallows_scores(number: float, scores: Tensor) -> bool:
+def swallows_scores(number: float, scores: Tensor) -> bool:
     """Whether adding the number to a score is as good as putting it in the score's place.
 
     Gradients would tell the two apart, in a row where all scores are that number.
@@ -54,7 +54,7 @@ def _swallows_scores(number: float, scores: Tensor) -> bool:
     return number == -math.inf or (number < -1e30 and not scores.requires_grad)
 
 
-def _as_stored(number: float, scores: Tensor) -> float:
+def as_stored(number: float, scores: Tensor) -> float:
     """A number too low for the dtype of the scores becomes -inf, which hides a row whole."""
     limits = torch.finfo(scores.dtype)
     return -math.inf if number < limits.min * (1 + limits.eps / 4) else number
@@ -131,8 +131,8 @@ class Scores:
             case {"hide": hide, "fill": fill}:
                 self.restrict(~hide, specialised(fill), result)
             case {"floor": floor}:
-                self.raise_to(_as_stored(specialised(floor), result), result)
-        self.fill = _as_stored(self.fill, result)
+                self.raise_to(as_stored(specialised(floor), result), result)
+        self.fill = as_stored(self.fill, result)
 
     def multiply(self, factor: float) -> None:
         require(self._is_plain() or factor > 0, "masked or capped scores change their sign")
@@ -161,7 +161,7 @@ class Scores:
 
     def raise_to(self, floor: float, result: Tensor) -> None:
         """Only a mask or a bias can take a score below a huge floor."""
-        require(_swallows_scores(floor, result), "the scores are clamped")
+        require(swallows_scores(floor, result), "the scores are clamped")
         if self.mask is not None:
             self.fill = max(self.fill, floor)
         if self.bias is not None:
@@ -169,7 +169,7 @@ class Scores:
 
     def _mask_to_bias(self, result: Tensor, refusal: str) -> None:
         assert self.mask is not None
-        require(_swallows_scores(self.fill, result), refusal)
+        require(swallows_scores(self.fill, result), refusal)
         bias = self.query.new_zeros((), dtype=result.dtype) if self.bias is None else self.bias
         self.bias = as_dtype(bias, result.dtype).masked_fill(~self.mask, self.fill)
         self.mask, self.fill = None, -math.inf

@@ -1,4 +1,4 @@
-"""The copies, scalings and casts in front of attention, which the op does without."""
+"""The copies, scalings, casts and additive masks in front of attention, which it does without."""
 
 import math
 from typing import Any
@@ -21,6 +21,7 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.scores import as_stored, swallows_scores
 from fusedk.patterns.spellings import reshaped, specialised, upcast
 
 query, key, value = tensor("query"), tensor("key"), tensor("value")
@@ -131,4 +132,25 @@ def absorb_upcasts(attention: Call, query: Tensor, key: Tensor, value: Tensor) -
     return attention(query=query, key=key, value=value)
 
 
-ABSORB = (absorb_repeated_heads, absorb_heads_repeated_in_tokens, absorb_scale, absorb_upcasts)
+_WHERES = (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
+_additive_mask = one_of(*(call(op, tensor("keep"), 0, number("fill")) for op in _WHERES))
+
+
+@rule(_attention(bias=_additive_mask.all_shared(), mask=None, causal=False))
+def absorb_additive_mask(attention: Call, keep: Tensor, fill: Any, result: Tensor) -> Any:
+    """Kernels read a mask as bits, and a bias as numbers."""
+    score = as_stored(specialised(fill), attention["bias"])
+    require(swallows_scores(score, result), "a score shows through the bias")
+    if score == -math.inf:
+        return attention(bias=None, mask=keep, masked_score=None)
+    require(attention["nan_if_empty"], "torch's kernels take this bias, but no finite masked score")
+    return attention(bias=None, mask=keep, masked_score=score)
+
+
+ABSORB = (
+    absorb_repeated_heads,
+    absorb_heads_repeated_in_tokens,
+    absorb_scale,
+    absorb_upcasts,
+    absorb_additive_mask,
+)
