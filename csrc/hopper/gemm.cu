@@ -9,6 +9,7 @@
 //
 // Constants: A_TRANSPOSED, B_TRANSPOSED, ALTERNATING, STAGES, STAGED_OUTPUT, and the headers'.
 #include "hopper/copy_engine.h"
+#include "hopper/gemm/rotation.h"
 #include "hopper/ring.h"
 #include "hopper/wgmma.h"
 #include "portable/product/scales.h"
@@ -27,6 +28,7 @@ static_assert(!(SCALED && ALTERNATING) && (!QUANTISES || OUTPUT_COLUMNS == 128))
 struct Params {
   TensorMap a, b[WEIGHTS], y[PARTS + 2 * (GATE_PASS == GatePass::forward)];
   Problem problem;
+  Rotation rotation;
   Quantiser quantiser;
   GateProducts products;
   Index clusters;
@@ -144,7 +146,7 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     for (int strip = 0; strip < STRIPS; ++strip) {
       pin(sums[strip]);
       if constexpr (HEAD_WIDTH > 0)
-        rotate(p.problem, tile, row + 64 * strip, lane, sums[strip], biases);
+        p.rotation.apply(p.problem, tile, row + 64 * strip, lane, sums[strip], biases);
       if constexpr (QUANTISES) {
         consumer.output.store_quantised(p.problem, p.quantiser, p.y[0], tile, row + 64 * strip,
                                         sums[strip], biases);

@@ -18,6 +18,7 @@ from fusedk.lowering.kernels.rows.rotary import Rotation
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 _NORMS = (ops.rms_norm, ops.layer_norm)
+_TURN = (ops.rotary, "x")
 _NEARBY = 4  # How many steps may stand between those for queries, keys and values.
 
 
@@ -64,7 +65,8 @@ def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
             yield partial(_few_rows, linears, before, by_head, flow, device)
     parts = siblings[: gemm.MOST_PARTS]
     if _is_plain(step):
-        yield partial(_rotated_products, parts, flow, device)
+        yield partial(_rotated_products, parts, [(ops.rms_norm, "x"), _TURN], flow, device)
+        yield partial(_rotated_products, parts, [_TURN], flow, device)
     if len(parts) > 1:
         yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
     for quantiser in _quantisers(step, flow):
@@ -77,13 +79,14 @@ def _quantising_product(step: Step, quantiser: Step, device: Device) -> Fusion:
     return _fused([step, quantiser], [step["x"]], launches)
 
 
-def _rotated_products(linears: list[Step], flow: Dataflow, device: Device) -> Fusion:
-    segments = [s for step in linears for s in heads.segments_of(step, flow, [(ops.rotary, "x")])]
+def _rotated_products(
+    linears: list[Step], stages: heads.Stages, flow: Dataflow, device: Device
+) -> Fusion:
+    segments = [segment for step in linears for segment in heads.segments_of(step, flow, stages)]
     supported(segments, "no layer is rotated")
     launches = linear.plan_rotated(linears, segments, device)
-    return _fused(
-        [*linears, *(s.stages[ops.rotary] for s in segments)], [linears[0]["x"]], launches
-    )
+    after = [stage for segment in segments for stage in segment.stages.values()]
+    return _fused([*linears, *after], [linears[0]["x"]], launches)
 
 
 def _few_rows(

@@ -1,10 +1,10 @@
 // What becomes of a product's sums. It is one of
 //   y = activation(sums + bias) + addend
 //   y = gate(first sums + their bias, second sums + their bias)               if GATED
-//   y = sums + bias, with each head turned by rotary embedding                if HEAD_WIDTH > 0
+//   y = sums, once hopper/gemm/rotation.h has added the bias and turned them  if HEAD_WIDTH > 0
 //
-// Constants: BIASED, ADDS, HEAD_WIDTH, FULL_TABLES, PAIRED (y, biases and addend move
-// two columns at a time), and those of the headers.
+// Constants: BIASED, ADDS, HEAD_WIDTH, PAIRED (y, biases and addend move two columns at a time),
+// and those of the headers.
 #pragma once
 #include "portable/product/problem.h"
 
@@ -55,40 +55,6 @@ struct Biases {
     return {shuffle(held.at[0], holder), shuffle(held.at[1], holder)};
   }
 };
-
-// Adds the bias to a warp's 16 rows and turns them, in place. A tile holds whole heads, and a lane
-// both halves of its pairs, so one entry of a table serves every head.
-FK_FUNCTION void rotate(const Problem& p, const Tile& tile, int first_row, int lane, Sums& sums,
-                        const Biases& biases) {
-  FK_UNROLL
-  for (int n = 0; BIASED && n < TILE_COLUMNS / 2; ++n) sums[n] += biases.of(n / 4, lane).at[n % 2];
-  if (!p.parts[tile.part].rotated) return;
-  FK_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const u32 token = smaller<int>(first_row + lane / 4 + 8 * half, p.rows - 1);
-    const u32 outer = token / u32(p.inner_tokens), inner = token % u32(p.inner_tokens);
-    const auto entries = [&](int table, int channel, int member) {
-      const auto& x = p.tables[table];
-      const int entry = channel + lane % 4 * 2 + (FULL_TABLES ? member * HEAD_WIDTH / 2 : 0);
-      return load<2>(x.data + outer * x.outer_stride + inner * x.inner_stride + entry);
-    };
-    FK_UNROLL
-    for (int channel = 0; channel < HEAD_WIDTH / 2; channel += 8) {
-      const Pack<Table, 2> cos[] = {entries(0, channel, 0), entries(0, channel, 1)};
-      const Pack<Table, 2> sin[] = {entries(1, channel, 0), entries(1, channel, 1)};
-      FK_UNROLL
-      for (int column = channel; column < TILE_COLUMNS; column += HEAD_WIDTH) {
-        FK_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          float& a = sums[column / 2 + 2 * half + i];
-          float& b = (&a)[HEAD_WIDTH / 4];
-          const float turned = a * cos[0][i] - b * sin[0][i];
-          b = b * cos[1][i] + a * sin[1][i], a = turned;
-        }
-      }
-    }
-  }
-}
 
 FK_FUNCTION Fragment biased(const Sums& sums, const Biases& biases, int index, int lane) {
   constexpr bool LACKS_BIAS = BIASED && HEAD_WIDTH == 0;

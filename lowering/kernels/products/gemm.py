@@ -23,7 +23,8 @@ from fusedk.lowering.kernels.products import gemm_tiles
 from fusedk.lowering.kernels.products.decoding import scale_params
 from fusedk.lowering.kernels.products.gemm_tiles import Tiling
 from fusedk.lowering.kernels.products.groups import plan_schedule
-from fusedk.lowering.kernels.products.product import Product, Rotation, Scaling
+from fusedk.lowering.kernels.products.product import Product, Scaling
+from fusedk.lowering.kernels.products.rotation import Rotation
 from fusedk.lowering.kernels.products.weights import WHOLE, bias_dtype
 from fusedk.lowering.kernels.records import Launch, TensorMap, supported
 from fusedk.lowering.runtime.platform import Device
@@ -96,6 +97,7 @@ def _kind(product: Product, shape: gemm_tiles.Shape) -> dict[str, Any]:
         "activated": shape.activated,
         "adds": shape.adds,
         "rotated heads": shape.head_width,
+        "normalised heads": product.rotation and product.rotation.normalises,
         "groups by": product.groups and product.groups.form,
         "quantises": product.quantising is not None,
         "gate pass": training and ("backward" if training.gradients else "forward"),
@@ -179,12 +181,7 @@ def _problem(
         "TILE_COLUMNS": tiling.columns,
         "TILE_DEPTH": tile_depth,
         "CLUSTER": tiling.cluster,
-    }
-    rotation = product.rotation or Rotation(0, [a.new_empty(1, 1, 0)] * 2, [False] * len(ys))
-    constants |= {
-        "Table": rotation.tables[0].dtype,
-        "HEAD_WIDTH": rotation.head_width,
-        "FULL_TABLES": rotation.tables[0].shape[2] == rotation.head_width,
+        "HEAD_WIDTH": product.rotation.head_width if product.rotation else 0,
     }
     steps = product.steps(tile_depth)
     sizes = {
@@ -206,8 +203,8 @@ def _problem(
         "splits": tiling.splits,
         "steps_per_split": ceil_div(steps, tiling.splits),
         "parts": [
-            {"y": strided(y, _AXES), "columns": y.shape[4], "first_tile": first, "rotated": rotated}
-            for y, first, rotated in zip(ys, first_tiles, rotation.parts, strict=True)
+            {"y": strided(y, _AXES), "columns": y.shape[4], "first_tile": first}
+            for y, first in zip(ys, first_tiles, strict=True)
         ],
         "schedule": schedule,
         "a_scales": scale_params(product.scaling.a if product.scaling else None),
@@ -217,8 +214,6 @@ def _problem(
         "biases": [strided(bias, _AXES) for bias in biases],
         "gate": product.activation.params,
         "addend": strided(addend, _AXES),
-        "tables": [strided(x if product.rotation else None, _AXES[:2]) for x in rotation.tables],
-        "inner_tokens": rotation.tables[0].shape[1],
     }
 
 
@@ -254,6 +249,8 @@ def _plan_hopper(product: Product, tiling: Tiling, device: Device) -> Launch:
     training = product.gate_products
     kept, gradients = (training.kept, training.gradients) if training else ((), ())
     stages, buffers = gemm_tiles.share_memory(tiling, box, steps, scales)
+    rotation = product.rotation or Rotation.none(a, len(product.ys))
+    constants |= rotation.constants
     constants |= _orientations(product) | {
         "ALTERNATING": tiling.alternating,
         "STAGES": stages,
@@ -283,6 +280,7 @@ def _plan_hopper(product: Product, tiling: Tiling, device: Device) -> Launch:
         "b": [operand(b, tiling.columns // 2) for b in product.bs],
         "y": [TensorMap(y, 16, box) for y in (ys if gradients else (*ys, *kept))],
         "problem": problem,
+        "rotation": rotation.params,
         "quantiser": {
             "scales": scale_params(to.scales if to else None),
             "scaling": to.scaling if to else {"least_peak": 0.0, "given": None},

@@ -167,6 +167,8 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     if tiling.splits > 1:
         splits = 8 * shape.batches * tiling.splits * shape.rows * columns
         total += _LAUNCH_CYCLES + splits / _MEMORY_BYTES_PER_CYCLE / 2
+    if not holds_heads(shape, tiling):  # They are then turned in a pass of their own.
+        total += _LAUNCH_CYCLES + 4 * shape.rows * columns / _MEMORY_BYTES_PER_CYCLE
     # Sharing loads saves power, and under a long load that is what limits a 16-bit product's clock.
     shared = total if shape.scaled else 0.98 * total
     return shared + _CLUSTER_CYCLES if tiling.cluster > 1 else total

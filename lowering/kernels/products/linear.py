@@ -2,22 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.products import few_rows, pointwise
 from fusedk.lowering.kernels.products.gemm import plan_gemm, suits_warpgroups
 from fusedk.lowering.kernels.products.heads import Segment
-from fusedk.lowering.kernels.products.product import Product, Rotation, product_of
+from fusedk.lowering.kernels.products.product import Product, product_of
+from fusedk.lowering.kernels.products.rotation import Rotation
 from fusedk.lowering.kernels.products.weights import Activation, Layer, layer_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rows.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.rows.quantise import Quantising
-from fusedk.lowering.kernels.rows.rotary import rotated_width
 from fusedk.lowering.ops.blocks import FP8, Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
@@ -69,38 +67,13 @@ def plan_rotated(
 ) -> list[Launch]:
     """Layers with one input. Each segment is all of one of them, and is rotated."""
     product, copies = as_product(steps)
-    by_layer = {segment.linear: segment for segment in segments}
-    width = segments[0].source.shape[3]
-    tables = [table for table in segments[0].tables if table is not None]
-    supported(len(by_layer) == len(segments) and width % 16 == 0, "the heads do not suit the tiles")
-    for segment in segments:
-        supported(
-            _is_plain_rotation(segment, width), "the rotation is partial, or pairs neighbours"
-        )
-        supported(_views(segment.tables) == _views(tables), "the layers have different tables")
-        fits = (x is not None and not x.stride(2) and is_vectorised(x, 2) for x in segment.tables)
-        supported(all(fits), "the tables are strided, or vary by head")
+    rotation = Rotation.of(steps, segments)
+    results = {segment.linear: segment.y for segment in segments}
     ys = [
-        by_layer[step].y.as_strided(y.shape, y.stride()) if step in by_layer else y
+        results[step].as_strided(y.shape, y.stride()) if step in results else y
         for step, y in zip(steps, product.ys, strict=True)
     ]
-    rotation = Rotation(width, [x[:, :, 0] for x in tables], [s in by_layer for s in steps])
     return [*copies, *plan_gemm(replace(product, ys=ys, rotation=rotation), device)]
-
-
-def _is_plain_rotation(segment: Segment, width: int) -> bool:
-    rotary = segment.stages.get(ops.rotary)
-    if rotary is None or rotary["cos"].dtype != rotary["sin"].dtype:
-        return False
-    whole = segment.source.numel() == segment.linear.result.numel() and segment.y.is_contiguous()
-    widths = {segment.source.shape[3], rotated_width(rotary)}
-    return whole and widths == {width} and rotary["pairing"] == "halves"
-
-
-def _views(tables: Sequence[Any]) -> list[Any]:
-    """What tells tables apart, whatever their number of heads."""
-    rows = (table[:, :, 0] for table in tables)
-    return [(storage_of(x), x.storage_offset(), x.shape, x.stride()) for x in rows]
 
 
 def plan_linear(step: Step, device: Device) -> list[Launch]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.products.decoding import as_floats, as_pairs, float_scales
 from fusedk.lowering.kernels.products.groups import Groups
+from fusedk.lowering.kernels.products.rotation import Rotation
 from fusedk.lowering.kernels.products.weights import (
     IDENTITY,
     Activation,
@@ -23,15 +24,6 @@ from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.kernels.rows.copies import as_terms
 from fusedk.lowering.kernels.rows.quantise import Quantising
 from fusedk.lowering.ops.blocks import Scaled
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """Rotary embedding of whole heads, by halves. Tables are [outer token, inner token, entry]."""
-
-    head_width: int
-    tables: Sequence[Tensor]
-    parts: Sequence[bool]  # Which results are turned.
 
 
 @dataclass(frozen=True)

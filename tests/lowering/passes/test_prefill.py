@@ -1,12 +1,16 @@
 """Whole forward passes over many tokens, from the model's code to the launches."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers as hf
 
+from fusedk import tuning
 from fusedk.lowering.passes import tables
 from fusedk.patterns.rules import precision
 from support.accuracy import assert_accurate, distance
+from support.tables import each
 
 SIZES = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 GROUPED = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -41,13 +45,25 @@ def test_a_decoder_layer_is_seven_launches(launches, config):
     assert prefill(config(**GROUPED), launches) == ["norm_rows", *BLOCK * 2]
 
 
-def test_heads_are_normalised_and_rotated_in_one_more_launch(launches):
-    kernels = prefill(hf.Qwen3Config(**GROUPED), launches)
+@each(
+    narrow=(32, {}),
+    three_in_a_tile=(64, {"rows": 128, "columns": 192, "alternating": True}),
+    wide=(128, {}),
+)
+def test_heads_are_normalised_and_rotated_in_the_product(launches, row):
+    width, tile = row
+    config = hf.Qwen3Config(**GROUPED | {"head_dim": width}, attention_bias=width == 64)
+    with tuning.force("gemm", **tile) if tile else nullcontext():
+        assert prefill(config, launches) == ["norm_rows", *BLOCK * 2]
+
+
+def test_heads_that_fit_no_tile_are_normalised_and_rotated_in_one_more_launch(launches):
+    kernels = prefill(hf.Qwen3Config(**GROUPED | {"head_dim": 24}), launches)
     assert kernels == ["norm_rows", *["gemm", "rotary", *BLOCK[1:]] * 2]
 
 
 def test_the_rotation_stores_keys_and_values_in_the_cache(launches):
-    kernels = prefill(hf.Qwen3Config(**GROUPED), launches, cached=True)
+    kernels = prefill(hf.Qwen3Config(**GROUPED | {"head_dim": 24}), launches, cached=True)
     assert kernels.count("rotary") == 2 and "copy_rows" not in kernels
 
 
