@@ -125,8 +125,10 @@ def cross_entropy_in_chunks(
     classes, rows = len(weight), _chunk_rows(x, len(weight))
     if len(x) > rows * _FEWEST_CHUNKS:
         of_weight = torch.empty_like(of_weight, dtype=torch.float32)
-    for running_sum in (total, of_weight, of_bias):
+    for running_sum in (total, of_bias):
         running_sum.zero_()
+    if of_weight.dtype != x.dtype or not len(x):  # Otherwise the first chunk overwrites it.
+        of_weight.zero_()
     room = x.new_empty(min(rows, len(x)), classes + -classes % _ROW_UNIT)[:, :classes]
     for start in range(0, len(x), rows):
         chunk = slice(start, start + rows)
@@ -143,7 +145,7 @@ def cross_entropy_in_chunks(
         if wanted[0]:
             torch.mm(logits, weight, out=of_x[chunk])
         if wanted[1] and of_weight.dtype == x.dtype:
-            of_weight.addmm_(logits.T, tokens)
+            of_weight.addmm_(logits.T, tokens, beta=int(start > 0))
         elif wanted[1]:
             vendor_gemm(logits, tokens, of_weight, "tn", of_weight)
         if wanted[2]:
