@@ -22,6 +22,7 @@ from fusedk.lowering.kernels.templates.reduction import reduction_template
 from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.runtime.platform import Device
 
+_CACHED_BYTES = 2**25
 Run = list[str]  # Labels, outermost first, that step through memory as one axis.
 
 
@@ -192,8 +193,14 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
 
 def check_is_faster(step: Step, device: Device) -> None:
     supported(step.result.numel(), "its tensors are empty")
-    products = (part for part in Contraction(step).parts if isinstance(part, Product))
+    parts = Contraction(step).parts
+    products = [part for part in parts if isinstance(part, Product)]
     supported(
         all(suits_warpgroups(product, device) for product in products),
         "the vendor's product is faster, but for aligned 16-bit operands on Hopper",
+    )
+    spills = any(x.ys[0].nbytes > _CACHED_BYTES for x in products if x is not parts[-1])
+    supported(
+        not (spills and isinstance(parts[-1], Template)),
+        "Inductor is faster where a product too large for the cache is only reduced",
     )

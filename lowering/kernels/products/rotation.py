@@ -58,12 +58,12 @@ class Rotation:
 
     @property
     def constants(self) -> dict[str, Constant]:
-        norms = [norm for norm in self.norms if norm] or [None]
+        affines = [affine_type(norm) for norm in self.norms if norm] or [affine_type(None)]
         in_runs = self.head_width % (2 * _RUN) == 0 and self.tables[0].element_size() == 2
         vectors = in_runs and all(is_vectorised(x, _RUN // 4) for x in self.tables)
         return {
             "HEAD_NORM": self.normalises,
-            "HeadAffine": shared(map(affine_type, norms), "their norms"),
+            "HeadAffine": shared(affines, "their norms"),
             "Table": self.tables[0].dtype,
             "FULL_TABLES": self.tables[0].shape[2] == self.head_width,
             "TABLE_VECTOR": _RUN // 4 if vectors else 2,

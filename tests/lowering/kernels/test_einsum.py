@@ -4,7 +4,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fusedk import ops
+from fusedk.lowering.kernels.products import einsum
 from fusedk.lowering.kernels.products.einsum_order import contraction_order
+from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.runtime import cuda
+from fusedk.lowering.runtime.platform import Unsupported
 from support.accuracy import assert_accurate, check
 
 pytestmark = pytest.mark.usefixtures("own")
@@ -50,6 +54,19 @@ def test_a_bilinear_form_is_two_products(launches):
     equation = "bi,oij,bj->bo"
     tensors = operands(equation, torch.float32, b=9, i=8, j=16, o=4)
     check(ops.einsum, launches, ["gemm", "reduce_expression"], equation, tensors)
+
+
+def test_a_large_product_that_is_only_reduced_is_left_to_inductor():
+    def judge(rows):
+        shapes = (rows, 256), (256, 256, 256), (rows, 256)
+        tensors = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
+        arguments = ops.einsum.bind("bi,oij,bj->bo", tensors)
+        step = Step(ops.einsum, arguments, ops.einsum.layout(arguments))
+        einsum.check_is_faster(step, cuda.describe((9, 0), multiprocessors=132))
+
+    judge(rows=64)
+    with pytest.raises(Unsupported, match="too large for the cache"):
+        judge(rows=4096)
 
 
 @pytest.mark.parametrize(
