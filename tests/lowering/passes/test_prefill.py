@@ -57,6 +57,11 @@ def test_heads_are_normalised_and_rotated_in_the_product(launches, row):
         assert prefill(config, launches) == ["norm_rows", *BLOCK * 2]
 
 
+def test_a_norm_that_spans_the_heads_is_a_pass_of_its_own(launches):
+    prefill(hf.Olmo2Config(**GROUPED | {"num_key_value_heads": 2}, eos_token_id=0), launches)
+    assert not any(launch.constants.get("HEAD_NORM") for launch in launches)
+
+
 def test_heads_that_fit_no_tile_are_normalised_and_rotated_in_one_more_launch(launches):
     kernels = prefill(hf.Qwen3Config(**GROUPED | {"head_dim": 24}), launches)
     assert kernels == ["norm_rows", *["gemm", "rotary", *BLOCK[1:]] * 2]

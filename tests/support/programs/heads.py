@@ -108,6 +108,9 @@ def _masked(w, scores):
     if w.chance(0.3):
         keep = w.let(f"torch.ones({scores}.shape[-2:], device={scores}.device).tril() > 0")
     fill = w.pick("-INF", "-1e4", f"torch.finfo({dtype}).min", -3)
+    if w.chance(0.25):
+        zero = f"torch.tensor({w.usually(0.0, 1.0)}, dtype={dtype}, device={scores}.device)"
+        return w.let(f"{scores} + torch.where({keep}, {zero}, {fill})")
     in_place = f"{scores}.masked_fill{w.pick('', '_')}(~{keep}, {fill})"
     return w.let(w.pick(in_place, f"torch.where({keep}, {scores}, {fill})"))
 
