@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import fx
 
-from fusedk.autotune import tuned_on_first_call
+from fusedk.autotune import mode_for_inductor, tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
 from fusedk.lowering.graph.sites import Site, sites_in, source_of
 from fusedk.lowering.passes import lower
@@ -39,7 +40,8 @@ def backend(
     compile_ahead(module)
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
 
-    compiled = compile_in_buckets(module, inputs, partial(hand_over, options=chosen))
+    for_inductor = replace(chosen, mode=mode_for_inductor(chosen.mode, module, sites))
+    compiled = compile_in_buckets(module, inputs, partial(hand_over, options=for_inductor))
     return tuned_on_first_call(compiled) if chosen.mode.startswith("max-autotune") else compiled
 
 

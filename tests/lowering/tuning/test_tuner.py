@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from typer.testing import CliRunner
 
-from fusedk import ops, templates, tuning
+from fusedk import handover, ops, templates, tuning
 from fusedk.cli import app
 from fusedk.lowering.codegen.source import Expression
 from fusedk.lowering.kernels.templates import elementwise, walks
 from fusedk.lowering.tuning import results
+from support.tables import each
 
 
 @pytest.fixture
@@ -155,6 +156,25 @@ def test_max_autotune_leaves_the_models_state_alone(clock, launches, own, in_cal
             torch.testing.assert_close(model.state_dict(), eager.state_dict())
             assert any(len(plan) > 1 for plan in timed) == (step == 0)
             assert teams(launches)[-2:] == [32 if in_call == "faster" else 64] * 2
+
+
+@each(
+    beside_our_products=(F.linear, "reduce-overhead"),
+    with_a_convolution=(lambda x, w: F.conv1d(F.linear(x, w).T, w[..., None]), "max-autotune"),
+    without_products=(lambda x, w: F.rms_norm(x, [64], w[0]), "max-autotune"),
+)
+def test_inductor_searches_only_where_much_is_left_to_it(launches, monkeypatch, row):
+    function, mode = row
+    handed = []
+
+    def hand_over(module, inputs, options):
+        handed.append(options.mode)
+        return lambda *_: [None]
+
+    monkeypatch.setattr(handover, "hand_over", hand_over)
+    x, weight = (torch.randn(rows, 64, dtype=torch.bfloat16) for rows in (4, 64))
+    torch.compile(function, backend="fusedk", mode="max-autotune")(x, weight)
+    assert handed == [mode]
 
 
 def test_max_autotune_reaches_the_backward_pass(clock, runtime, own):
