@@ -28,17 +28,32 @@ FK_FUNCTION u32 contents_of(float level) {
          !(level <= HIDDEN) * UNHIDDEN | (level > HIDDEN / 2) * ANCHOR;
 }
 
-FK_FUNCTION u32 mask_bits(const Row<const bool>& mask, int first_key, int keys) {
+// The whole warp calls this, and each lane gets its 32 of the keys from `start` on.
+FK_FUNCTION u32 mask_bits(const Row<const bool>& mask, int start, int keys, int lane) {
   u32 bits = 0;
-  FK_UNROLL
-  for (int i = 0; i < 32; i += MASK_VECTOR) {
-    if (first_key + i >= keys) continue;
-    if constexpr (MASK_VECTOR == 16) {
-      const auto bytes = load<4>(reinterpret_cast<GLOBAL const u32*>(mask.data + first_key + i));
+  if constexpr (MASK_VECTOR == 16) {
+    FK_UNROLL
+    for (int i = 0; i < 32; i += 16) {
+      const int key = start + 32 * lane + i;
+      if (key >= keys) continue;
+      const auto bytes = load<4>(reinterpret_cast<GLOBAL const u32*>(mask.data + key));
       FK_UNROLL  // The product gathers the low bits of four bytes.
       for (int w = 0; w < 4; ++w) bits |= bytes.words[w] * 0x10204080u >> 28 << (i + 4 * w);
-    } else {
-      bits |= u32(mask.data[(first_key + i) * mask.step]) << i;
+    }
+  } else {
+    // Neighbouring lanes read neighbouring bytes, and each vote is one lane's word.
+    constexpr int AT_ONCE = 16;
+    FK_NO_UNROLL
+    for (int first = 0; first < 32 && start + 32 * first < keys; first += AT_ONCE) {
+      u8 kept[AT_ONCE];
+      FK_UNROLL
+      for (int i = 0; i < AT_ONCE; ++i)
+        kept[i] = mask.data[smaller(start + 32 * (first + i) + lane, keys - 1) * mask.step];
+      FK_UNROLL
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const u32 word = ballot(kept[i]);
+        if (lane == first + i) bits = word;
+      }
     }
   }
   return bits;
@@ -73,7 +88,8 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
   barrier();
 
   u32 of_row[ROWS] = {};
-  for (int first_key = 32 * lane; first_key < key_tiles * KEY_TILE; first_key += 32 * 32) {
+  for (int start = 0; start < keys; start += 32 * 32) {
+    const int first_key = start + 32 * lane;
     const auto query = [&](int row) { return query_tile * QUERY_TILE + row * WARPS + warp; };
     const auto scores = [&](int row) {
       return RowScores(p.scores, batch, head, smaller<int>(query(row), p.queries - 1));
@@ -82,7 +98,8 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
     u32 bits[ROWS], of_tile = ~present ? ALTERED : 0;
     FK_UNROLL
     for (int row = 0; row < ROWS; ++row)
-      bits[row] = MASKED ? mask_bits(scores(row).mask, first_key, keys) : present;
+      bits[row] = MASKED ? mask_bits(scores(row).mask, start, keys, lane) & present : present;
+    if (first_key >= key_tiles * KEY_TILE) continue;
     FK_UNROLL
     for (int row = 0; row < ROWS; ++row) {
       if (MASKED && query(row) < (p.summary.bits.token_stride ? p.queries : 1)) {

@@ -23,6 +23,11 @@ def test_grouped_heads_under_a_padding_mask(launches, policy, dtype):
     check(ops.attention, launches, KERNELS, *operands(20, 144, (32, 32), (4, 2), 2, dtype), mask)
 
 
+@pytest.mark.parametrize("keys", [1061, 1072])
+def test_a_long_mask_whose_rows_are_aligned_or_not(launches, keys):
+    check(ops.attention, launches, KERNELS, *operands(17, keys), torch.rand(17, keys) < 0.1)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_both_sides_of_every_tile_edge(launches, policy, causal):
     for queries, keys in [(127, 129), (128, 128), (129, 127), (257, 385)]:
