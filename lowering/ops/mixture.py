@@ -18,7 +18,7 @@ from fusedk.lowering.ops.checks import (
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.products import ACTIVATIONS, weight_dtypes
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK, rounded_to_fp8
-from fusedk.lowering.ops.ragged import has_grouped_kernel, ragged_product
+from fusedk.lowering.ops.ragged import ends_reached, has_grouped_kernel, ragged_product
 from fusedk.lowering.ops.routing import (
     OUT_OF_RANGE,
     checked,
@@ -100,8 +100,7 @@ def _sorted_linear(
     x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
     """Rows past the last expert's come out as zeros, and get no gradient."""
-    row = torch.arange(x.shape[0], device=x.device, dtype=torch.int32)
-    expert = torch.searchsorted(offsets[1:].contiguous(), row, right=True)
+    expert = ends_reached(offsets[1:], x.shape[0])
     owned = (expert < weight.shape[0])[:, None]
     if has_grouped_kernel(x, weight):  # It leaves the other rows, and their gradients, unwritten.
         y = torch._grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())

@@ -16,6 +16,7 @@ from fusedk.lowering.ops.checks import (
     expect_rows,
     expect_tensor,
 )
+from fusedk.lowering.ops.ragged import ends_reached
 
 # Whether the two channels of a pair are neighbours, in the input and in the result.
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
@@ -206,6 +207,6 @@ def per_row(index: Tensor, x: Tensor) -> Tensor:
 def _within_sequences(boundaries: Tensor, tokens: int) -> Tensor:
     """How far each token is from the start of its sequence; -1 if it is in none."""
     token = torch.arange(tokens, device=boundaries.device)
-    starts = boundaries.long().contiguous()
-    start = starts[torch.searchsorted(starts, token, right=True) - 1]
+    starts = boundaries.long()
+    start = starts[ends_reached(starts, tokens) - 1]
     return torch.where((token >= starts[0]) & (token < starts[-1]), token - start, -1)

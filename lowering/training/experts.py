@@ -14,6 +14,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
 from fusedk.lowering.ops.grouped import ALIGNMENT
+from fusedk.lowering.ops.ragged import ends_reached
 from fusedk.lowering.ops.routing import in_range, sort_by_expert, weighted_sum
 from fusedk.lowering.training.formula import Call
 
@@ -52,7 +53,7 @@ def _padding(call: Call) -> Padding:
     rows = (sorted_rows.view(ids.shape) + shifts[ids]).where(ids < count, -1)
 
     row = torch.arange(ids.numel() + count * ALIGNMENT, device=ids.device, dtype=torch.int32)
-    expert = torch.searchsorted(offsets[1:].clone(), row, right=True).clamp(max=count - 1)
+    expert = ends_reached(offsets[1:], row.shape[0]).clamp(max=count - 1)
     place = row - shifts[expert]
     assignments = order[place.clamp(max=ids.numel() - 1)].where(place < starts[expert + 1], -1)
     return Padding(offsets, rows, assignments)

@@ -71,6 +71,18 @@ def test_biases_a_clamped_gate_and_a_batch_axis(t):
     assert_one_mixture(t, gate="interleaved", activation="gelu_sigmoid", limit=1, up_offset=1)
 
 
+@pytest.mark.inductor
+@pytest.mark.parametrize("kernels", ["auto", "own"])
+def test_inductor_finds_each_rows_expert(t, kernels):
+    """It searches a slice of the offsets, both for stock products and for fusedk's."""
+    if t.device == "cpu":
+        pytest.skip("on a CPU, Inductor leaves the search to torch")
+    biases = t.randn(EXPERTS, 2 * HIDDEN, grad=True), t.randn(EXPERTS, WIDTH, grad=True)
+    options = {"kernels": kernels, "remainder": "inductor"}
+    t.run(by_einsum, *operands(t, 400, grad=True), *biases, options=options)
+    assert_one_mixture(t)
+
+
 def test_a_question_about_the_gpu_between_the_steps(t, monkeypatch):
     """Transformers asks it before each grouped product, and Dynamo leaves it in the graph."""
     if t.device == "cpu":
