@@ -24,6 +24,7 @@ torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 def pytest_addoption(parser):
     parser.addoption("--emulate", choices=EMULATORS, help="the GPU that kernel tests run on")
     parser.addoption("--portable", action="store_true", help="hide what only CUDA has from them")
+    parser.addoption("--inductor", action="store_true", help="end every trial and program in it")
     parser.addoption("--programs", type=int, default=60, help="how many random programs to try")
     parser.addoption("--seed", type=int, default=0, help="that of the first random program")
 
@@ -43,7 +44,8 @@ def device(request):
 @pytest.fixture
 def t(device, request):
     """A `Trial`. Inductor is slow, so it only takes part in the tests that are marked for it."""
-    return Trial(device, "inductor" if request.node.get_closest_marker("inductor") else "aten")
+    wanted = request.node.get_closest_marker("inductor") or request.config.getoption("inductor")
+    return Trial(device, "inductor" if wanted else "aten")
 
 
 def forget_plans():

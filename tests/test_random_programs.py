@@ -7,6 +7,7 @@ shrinks a program that fails, and `--emulate h100` runs the GPU's kernels in pla
 import traceback
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -55,7 +56,10 @@ def test_programs_agree_with_eager(seeds, device, recorded, request):
         return fault_in(comparison_of([program], device), Counter())
 
     for seed in seeds:
-        comparison = comparison_of(drafts(seed, emulated or device), device)
+        programs = drafts(seed, emulated or device)
+        if request.config.getoption("inductor"):
+            programs = (replace(x, remainder="inductor", planned_for=None) for x in programs)
+        comparison = comparison_of(programs, device)
         recorded.clear()
         if error := fault_in(comparison, tally):
             program = comparison.program.shrunk(fails) if len(seeds) == 1 else comparison.program

@@ -109,7 +109,7 @@ def written_out(q, k, v, bias):
     lowest=(written_out, lambda keep: torch.where(keep, torch.tensor(0.0), LOWEST), False, True),
     infinite=(written_out, lambda keep: torch.where(keep, 0.0, -INF), False, True),
     stock=(sdpa, lambda keep: torch.where(keep, 0.0, -INF), False, True),
-    stock_and_finite=(sdpa, lambda keep: torch.where(keep, 0.0, LOWEST), False, False),
+    stock_and_finite=(sdpa, lambda keep: torch.where(keep, 0.0, -1e31), False, False),
     small=(written_out, lambda keep: torch.where(keep, 0.0, -4.0), False, False),
     not_from_zero=(written_out, lambda keep: torch.where(keep, 0.5, LOWEST), False, False),
     in_training=(written_out, lambda keep: torch.where(keep, 0.0, LOWEST), True, False),
