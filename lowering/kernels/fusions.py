@@ -18,7 +18,6 @@ from fusedk.lowering.kernels.rows.rotary import Rotation
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 _NORMS = (ops.rms_norm, ops.layer_norm)
-_TURN = (ops.rotary, "x")
 _NEARBY = 4  # How many steps may stand between those for queries, keys and values.
 
 
@@ -65,8 +64,8 @@ def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
             yield partial(_few_rows, linears, before, by_head, flow, device)
     parts = siblings[: gemm.MOST_PARTS]
     if _is_plain(step):
-        yield partial(_rotated_products, parts, [(ops.rms_norm, "x"), _TURN], flow, device)
-        yield partial(_rotated_products, parts, [_TURN], flow, device)
+        for stages in ([heads.NORM_STAGE, heads.ROTARY_STAGE], [heads.ROTARY_STAGE]):
+            yield partial(_rotated_products, parts, stages, flow, device)
     if len(parts) > 1:
         yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
     for quantiser in _quantisers(step, flow):

@@ -101,18 +101,14 @@ def test_steps_on_the_scores(t, row):
     assert (t.fused, t.missed) == (ONE, [])
 
 
-def written_out(q, k, v, bias):
-    return (scores(q, k) + bias).softmax(-1) @ v
-
-
 @each(
-    lowest=(written_out, lambda keep: torch.where(keep, torch.tensor(0.0), LOWEST), False, True),
-    infinite=(written_out, lambda keep: torch.where(keep, 0.0, -INF), False, True),
+    lowest=(attention, lambda keep: torch.where(keep, torch.tensor(0.0), LOWEST), False, True),
+    infinite=(attention, lambda keep: torch.where(keep, 0.0, -INF), False, True),
     stock=(sdpa, lambda keep: torch.where(keep, 0.0, -INF), False, True),
     stock_and_finite=(sdpa, lambda keep: torch.where(keep, 0.0, -1e31), False, False),
-    small=(written_out, lambda keep: torch.where(keep, 0.0, -4.0), False, False),
-    not_from_zero=(written_out, lambda keep: torch.where(keep, 0.5, LOWEST), False, False),
-    in_training=(written_out, lambda keep: torch.where(keep, 0.0, LOWEST), True, False),
+    small=(attention, lambda keep: torch.where(keep, 0.0, -4.0), False, False),
+    not_from_zero=(attention, lambda keep: torch.where(keep, 0.5, LOWEST), False, False),
+    in_training=(attention, lambda keep: torch.where(keep, 0.0, LOWEST), True, False),
 )
 def test_a_bias_that_only_hides_becomes_a_mask(t, row):
     """One row has no visible key. Its gradient passes through a bias, and not through a mask."""
@@ -134,7 +130,7 @@ def test_a_mask_that_changes_after_its_bias_is_made(t):
         keep = keep.clone()
         bias = torch.where(keep, 0.0, LOWEST)
         keep.logical_not_()
-        return written_out(q, k, v, bias), keep
+        return attention(q, k, v, bias), keep
 
     t.run(f, *t.randns(3, 2, 3, 6, 8), t.keep_mask(6, 6))
     assert (t.fused, t.arguments[0]["mask"]) == (ONE, None)

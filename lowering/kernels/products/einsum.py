@@ -199,7 +199,7 @@ def check_is_faster(step: Step, device: Device) -> None:
         all(suits_warpgroups(product, device) for product in products),
         "the vendor's product is faster, but for aligned 16-bit operands on Hopper",
     )
-    spills = any(x.ys[0].nbytes > _CACHED_BYTES for x in products if x is not parts[-1])
+    spills = any(x.ys[0].nbytes > _CACHED_BYTES for x in products)
     supported(
         not (spills and isinstance(parts[-1], Template)),
         "Inductor is faster where a product too large for the cache is only reduced",

@@ -29,7 +29,8 @@ MOST_SEGMENTS = 4
 _LARGEST_CLUSTER = 8
 # What a head may go through, in this order, and the argument by which it enters.
 Stages = Sequence[tuple[Any, str]]
-_STAGES: Stages = ((ops.rms_norm, "x"), (ops.rotary, "x"), (ops.cache_write, "values"))
+NORM_STAGE, ROTARY_STAGE = (ops.rms_norm, "x"), (ops.rotary, "x")
+_STAGES: Stages = (NORM_STAGE, ROTARY_STAGE, (ops.cache_write, "values"))
 
 # The axes of a tensor that count outer tokens, inner tokens and heads. None where there is one.
 Roles = tuple[int | None, int | None, int | None]

@@ -1,7 +1,5 @@
 """Whole forward passes over many tokens, from the model's code to the launches."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import transformers as hf
@@ -53,7 +51,7 @@ def test_a_decoder_layer_is_seven_launches(launches, config):
 def test_heads_are_normalised_and_rotated_in_the_product(launches, row):
     width, tile = row
     config = hf.Qwen3Config(**GROUPED | {"head_dim": width}, attention_bias=width == 64)
-    with tuning.force("gemm", **tile) if tile else nullcontext():
+    with tuning.force("gemm", **tile):
         assert prefill(config, launches) == ["norm_rows", *BLOCK * 2]
 
 
@@ -70,6 +68,11 @@ def test_heads_that_fit_no_tile_are_normalised_and_rotated_in_one_more_launch(la
 def test_the_rotation_stores_keys_and_values_in_the_cache(launches):
     kernels = prefill(hf.Qwen3Config(**GROUPED | {"head_dim": 24}), launches, cached=True)
     assert kernels.count("rotary") == 2 and "copy_rows" not in kernels
+
+
+def test_heads_that_the_product_rotates_reach_the_cache(launches):
+    kernels = prefill(hf.Qwen3Config(**GROUPED), launches, cached=True)
+    assert kernels == ["norm_rows", *["gemm", "copy_rows", "copy_rows", *BLOCK[1:]] * 2]
 
 
 def test_two_norms_and_the_add_between_them_are_one_pass(launches):
