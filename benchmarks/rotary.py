@@ -1,4 +1,4 @@
-"""Suites of kernels.py for the rotary ops, the fused cache write and paged attention."""
+"""Suites of single_kernels.py for the rotary ops, the fused cache write and paged attention."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

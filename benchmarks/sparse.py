@@ -1,4 +1,4 @@
-"""Suites of kernels.py for the indexer of sparse attention, and for the pre-norm product."""
+"""Suites of single_kernels.py for the indexer of sparse attention, and for the pre-norm product."""
 
 import math
 from collections.abc import Iterator

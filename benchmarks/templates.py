@@ -1,4 +1,4 @@
-"""Suites of kernels.py for the templates, as a plain call runs them."""
+"""Suites of single_kernels.py for the templates, as a plain call runs them."""
 
 import math
 from collections.abc import Callable, Iterator
