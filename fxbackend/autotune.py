@@ -7,21 +7,40 @@ from typing import Any
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves
 
-from fusedk.lowering.graph.nodes import graphs_in
+from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import Site
+from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.tuning.sessions import compile_time_session, tune_backward_pass, tuning
+from fusedk.options import Mode
 
-_WITHOUT_SEARCH = {"max-autotune": "reduce-overhead", "max-autotune-no-cudagraphs": "default"}
 _PRODUCT_KERNELS = ("hopper/gemm", "portable/few_rows")
 _CONVOLUTION = re.compile(r"conv(\dd|_transpose|olution)")
+# A CUDA graph copies each gradient that it is given. Work that returns so much keeps the GPU busy
+# without one.
+_MOST_GRADIENT_BYTES = 2**30
 
 
-def mode_for_inductor(mode: str, module: fx.GraphModule, sites: Sequence[Site]) -> str:
-    """Its own search takes minutes, and beside fusedk's products only convolutions repay that."""
-    if mode not in _WITHOUT_SEARCH or not any(site.kernel in _PRODUCT_KERNELS for site in sites):
+def mode_for_inductor(mode: Mode, module: fx.GraphModule, sites: Sequence[Site]) -> Mode:
+    """What a tuning mode asks of Inductor, less the parts that would not pay."""
+    if not mode.startswith("max-autotune"):
         return mode
+    graphs = mode == "max-autotune" and _gradient_bytes(module) <= _MOST_GRADIENT_BYTES
+    if _repays_search(module, sites):
+        return "max-autotune" if graphs else "max-autotune-no-cudagraphs"
+    return "reduce-overhead" if graphs else "default"
+
+
+def _repays_search(module: fx.GraphModule, sites: Sequence[Site]) -> bool:
+    """Inductor's takes minutes, and beside fusedk's products only convolutions repay that."""
+    if not any(site.kernel in _PRODUCT_KERNELS for site in sites):
+        return True
     calls = (x for body in graphs_in(module) for x in body.graph.nodes if x.op == "call_function")
-    return mode if any(_CONVOLUTION.search(str(x.target)) for x in calls) else _WITHOUT_SEARCH[mode]
+    return any(_CONVOLUTION.search(str(x.target)) for x in calls)
+
+
+def _gradient_bytes(module: fx.GraphModule) -> int:
+    outputs = tensors_in(value_of(module.graph.output_node().args))
+    return sum((example_size(x.numel()) or 0) * x.itemsize for x in outputs if x.requires_grad)
 
 
 def tuned_on_first_call(compiled: Callable[..., Any]) -> Callable[..., Any]:

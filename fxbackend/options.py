@@ -43,7 +43,7 @@ def _patterns_in(origin: str, given: Any) -> set[str]:
 class Options:
     """Its repr is part of the key of torch's compile caches, so `disable` is kept sorted."""
 
-    mode: str = "default"
+    mode: Mode = "default"
     kernels: Policy = field(default_factory=default_policy)
     precision: Precision = "default"
     remainder: str = "inductor"

@@ -158,23 +158,42 @@ def test_max_autotune_leaves_the_models_state_alone(clock, launches, own, in_cal
             assert teams(launches)[-2:] == [32 if in_call == "faster" else 64] * 2
 
 
+@pytest.fixture
+def handed(monkeypatch):
+    """The modes in which graphs go to Inductor, which is not run."""
+    modes = []
+
+    def hand_over(module, inputs, options):
+        modes.append(options.mode)
+        return lambda *_: [None]
+
+    monkeypatch.setattr(handover, "hand_over", hand_over)
+    return modes
+
+
 @each(
     beside_our_products=(F.linear, "reduce-overhead"),
     with_a_convolution=(lambda x, w: F.conv1d(F.linear(x, w).T, w[..., None]), "max-autotune"),
     without_products=(lambda x, w: F.rms_norm(x, [64], w[0]), "max-autotune"),
 )
-def test_inductor_searches_only_where_much_is_left_to_it(launches, monkeypatch, row):
+def test_inductor_searches_only_where_much_is_left_to_it(launches, handed, row):
     function, mode = row
-    handed = []
-
-    def hand_over(module, inputs, options):
-        handed.append(options.mode)
-        return lambda *_: [None]
-
-    monkeypatch.setattr(handover, "hand_over", hand_over)
     x, weight = (torch.randn(rows, 64, dtype=torch.bfloat16) for rows in (4, 64))
     torch.compile(function, backend="fusedk", mode="max-autotune")(x, weight)
     assert handed == [mode]
+
+
+@each(
+    large_gradient=("max-autotune", 2**24, True, "max-autotune-no-cudagraphs"),
+    small_gradient=("max-autotune", 64, True, "max-autotune"),
+    no_gradient=("max-autotune", 2**24, False, "max-autotune"),
+    graphs_asked_for=("reduce-overhead", 2**24, True, "reduce-overhead"),
+)
+def test_tuning_spares_the_copy_of_a_large_gradient(handed, row):
+    mode, rows, trains, expected = row
+    x = torch.randn(64, requires_grad=trains)
+    torch.compile(lambda: x.expand(rows, 64).sin(), backend="fusedk", mode=mode)()
+    assert handed == [expected]
 
 
 def test_max_autotune_reaches_the_backward_pass(clock, runtime, own):
