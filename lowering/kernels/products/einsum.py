@@ -120,6 +120,8 @@ class Contraction:
         )
 
     def _multiply(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> None:
+        if not y.tensor.numel():
+            return
         # A label that only one operand sums over is repeated along the other.
         summed = dict.fromkeys((n for n in a.strides | b.strides if n not in y.strides), 0)
         a, b = (Operand(x.tensor, summed | x.strides) for x in (a, b))

@@ -56,6 +56,15 @@ def test_a_bilinear_form_is_two_products(launches):
     check(ops.einsum, launches, ["gemm", "reduce_expression"], equation, tensors)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("equation", ["abc,b,cb->ac", "ab,bc,cd->ad", "ab,ab,bc,c->a"])
+def test_a_sum_over_an_empty_axis_is_zero(launches, equation, dtype):
+    sizes = dict.fromkeys("acd", 24)
+    result = ops.einsum(equation, operands(equation, dtype, b=0, **sizes))
+    assert launches
+    assert result.numel() and not result.any()
+
+
 def test_a_large_product_that_is_only_reduced_is_left_to_inductor():
     def judge(rows):
         shapes = (rows, 256), (256, 256, 256), (rows, 256)
