@@ -1,7 +1,7 @@
 """Measure the tuning results that ship with fusedk, and judge the predictor that they feed.
 
     python benchmarks/tuning.py ship        # Measure all, and write the results into the package.
-    python benchmarks/tuning.py measure gemm decode-qwen3      # Only some, into the cache.
+    python benchmarks/tuning.py measure gemm product-NN    # Only some, into the cache.
     python benchmarks/tuning.py judge gemm product-NN
 
 `measure` skips what the cache already holds, so an interrupted `ship` goes on where it stopped.
@@ -16,7 +16,6 @@ from functools import partial
 from typing import get_args
 
 import torch
-import yardstick
 
 from fusedk import ops, templates
 from fusedk.lowering.runtime.platform import Device, runtime_for
@@ -59,7 +58,6 @@ SWEEPS: dict[str, tuple[Callable[[int, int, int], None], int]] = {
     "reduce-columns": (partial(reduction, 0), 80),
     "reduce-rows": (partial(reduction, 1), 80),
 }
-MODELS = [name for name in yardstick.WORKLOADS if "smollm2" not in name]
 
 
 def sizes(name: str, seed: int, count: int) -> Iterator[list[int]]:
@@ -69,7 +67,7 @@ def sizes(name: str, seed: int, count: int) -> Iterator[list[int]]:
 
 
 def searched(session: Session, run: Callable[[], object]) -> list[Finding]:
-    with tuning(session), torch.autograd.set_multithreading_enabled(False):
+    with tuning(session):
         run()
     for x in session.findings:
         times = f"{x.microseconds_before:9.1f} us {x.origin}, {x.microseconds_after:9.1f} us best"
@@ -78,11 +76,6 @@ def searched(session: Session, run: Callable[[], object]) -> list[Finding]:
 
 
 def measure(name: str, seconds: float) -> None:
-    if name in MODELS:
-        job = yardstick.WORKLOADS[name](partial(torch.compile, backend="fusedk"))
-        searched(Session(4 * seconds, keeps_measured=True), job.run)
-        torch.compiler.reset()
-        return
     run, count = SWEEPS[name]
     for side in _CUBES:
         searched(Session(6 * seconds, keeps_measured=True), partial(run, side, side, side))
@@ -119,17 +112,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("action", choices=("ship", "measure", "judge"))
-    parser.add_argument("names", nargs="*", help=", ".join([*SWEEPS, *MODELS]))
+    parser.add_argument("names", nargs="*", help=", ".join(SWEEPS))
     parser.add_argument("--seconds", type=float, default=1, help="scales the time of each search")
     args = parser.parse_args()
-    known = [*SWEEPS] if args.action == "judge" else [*SWEEPS, *MODELS]
-    if unknown := set(args.names).difference(known):
+    if unknown := set(args.names).difference(SWEEPS):
         parser.error(f"unknown: {', '.join(unknown)}")
     if args.action != "judge":
         os.environ["FUSEDK_SHIPPED_TUNING"] = "0"
-    os.environ.setdefault("YARDSTICK_DTYPE", "bfloat16")
     with torch.device("cuda"):
-        for name in args.names or known:
+        for name in args.names or SWEEPS:
             (judge if args.action == "judge" else measure)(name, args.seconds)
     if args.action == "ship":
         write_shipped(runtime_for(default_device()).device)
