@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+import torch
 
 from support.programs.comparison import Comparison
 from support.programs.generation import drafts
@@ -30,6 +31,8 @@ def comparison_of(programs, device):
     for program in programs:
         with suppress(*Comparison.REFUSALS):
             return Comparison(program, device)
+        if device == "cuda":
+            torch.cuda.synchronize()  # Raises after a fault, when eager would refuse them all.
 
 
 def error_of(check):
@@ -56,6 +59,7 @@ def test_programs_agree_with_eager(seeds, device, recorded, request):
         return fault_in(comparison_of([program], device), Counter())
 
     for seed in seeds:
+        print("seed", seed)  # A fault of the GPU shows only later, and ends the batch.
         programs = drafts(seed, emulated or device)
         if request.config.getoption("inductor"):
             programs = (replace(x, remainder="inductor", planned_for=None) for x in programs)

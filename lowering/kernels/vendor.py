@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_true
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.products.einsum_order import (
@@ -26,7 +27,7 @@ def attention(**arguments: Any) -> Tensor:
     exotic = any(arguments[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
     # Stock kernels disagree on a row that a bias hides whole, so only their own callers get them.
     unfit = bias is not None and (nan_if_empty or bias.dtype not in (query.dtype, torch.float32))
-    if exotic or unfit or same(key.numel(), 0):
+    if exotic or unfit or same(key.numel(), 0) or misread_by_stock(query, key, value, bias):
         return ops.attention.reference(**arguments)
 
     if mask is not None or bias is not None:
@@ -42,9 +43,35 @@ def attention(**arguments: Any) -> Tensor:
     result = F.scaled_dot_product_attention(
         query, key, value, given, is_causal=causal, scale=arguments["scale"], enable_gqa=grouped
     )
-    if nan_if_empty and given is not None:
-        result = result * torch.where(given.any(-1, keepdim=True), 1.0, math.nan).to(result.dtype)
+    # cuDNN is given a finite score for a hidden key, so a row with no key does not come out as 0.
+    if bias is None and given is not None and (nan_if_empty or _may_use_cudnn(query)):
+        factors = torch.where(given.any(-1, keepdim=True), 1.0, math.nan if nan_if_empty else 0.0)
+        result = result * factors.to(result.dtype)
     return result
+
+
+def misread_by_stock(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+    """Torch picks a GPU kernel that then faults on these operands, or silently reads amiss."""
+    if not query.is_cuda:
+        return False
+    # Torch itself pads the rows of a bias, and keeps its kernels from heads of an uneven width.
+    if bias is not None and (bias.dtype != query.dtype or _uneven(bias, bias.storage_offset())):
+        return True
+    return any(
+        same(x.stride(3), 1)
+        and not _uneven(x, x.shape[3])
+        and _uneven(x, x.storage_offset(), *x.stride()[:3])
+        for x in (query, key, value)
+    )
+
+
+def _uneven(x: Tensor, *counts: Any) -> bool:
+    """Whether so many elements of `x` can end inside a vector of 16 bytes."""
+    return any(guard_or_true(count * x.element_size() % 16 != 0) for count in counts)
+
+
+def _may_use_cudnn(query: Tensor) -> bool:
+    return query.is_cuda and query.element_size() == 2
 
 
 def _has_grouped_kernel(query: Tensor, mask: Tensor | None) -> bool:

@@ -6,11 +6,14 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch._dynamo.backends.debugging import aot_eager
 from torch._subclasses import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedk.lowering.graph.nodes import aten
+from fusedk.lowering.kernels.vendor import misread_by_stock
 from fusedk.lowering.passes import lower
 from support.tensors import BF16, F16, F32, assert_agrees, memory
 from support.trial import Trial, outcome_of, strides_of
@@ -92,7 +95,8 @@ class Comparison:
         return list(map(strides_of, results))
 
     def _eager(self, length):
-        outcome = self._outcome(self._function, self._inputs(self.trial, length))
+        with _SoundAttentionOnly():
+            outcome = self._outcome(self._function, self._inputs(self.trial, length))
         values = (x for what, x in outcome.items() if what.startswith(("output", "gradient")))
         if any(x.isnan().any() for x in values):
             raise ValueError("a NaN would hide other differences")
@@ -106,6 +110,24 @@ class Comparison:
             x.copy_(x * (1 + self._step * torch.randn_like(x, dtype=F32)))
         with _OtherRounding(self._step):
             return self._outcome(self._function, inputs)
+
+
+class _SoundAttentionOnly(TorchFunctionMode):
+    """Refuses the calls that eager's own GPU kernels get wrong, or fault on."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention and args[0].is_cuda and args[0].ndim == 4:
+            mask = bias = kwargs.get("attn_mask")
+            if mask is not None and mask.dtype == torch.bool:
+                bias = None
+                if (args[0].itemsize == 2 or torch.is_autocast_enabled()) and not mask.any(
+                    -1
+                ).all():
+                    raise ValueError("cuDNN gives no zeros for a query that sees no key")
+            if misread_by_stock(*args, bias):
+                raise ValueError("eager would misread the operands")
+        return function(*args, **kwargs)
 
 
 class _OtherRounding(TorchDispatchMode):

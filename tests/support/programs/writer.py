@@ -164,5 +164,5 @@ class Writer:
     def _run(self, statement):
         try:
             exec(statement, self._namespace)
-        except (RuntimeError, IndexError, ValueError) as error:
+        except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise Refused from error

@@ -1,0 +1,72 @@
+"""Attention that is left to torch avoids what torch's GPU kernels get wrong."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+
+from fusedk import ops
+from fusedk.lowering.kernels.vendor import misread_by_stock
+from support.formulas import attention
+from support.tables import each, in_both_settings
+from support.tensors import BF16, F32, assert_agrees, embedded
+
+sdpa = F.scaled_dot_product_attention
+
+
+def heads(width=16, offset=0, row=None, step=1, dtype=BF16):
+    row = row or width * step
+    buffer = torch.empty(1024, dtype=dtype, device="cuda")
+    return buffer.as_strided((1, 2, 4, width), (8 * row, 4 * row, row, step), offset)
+
+
+@each(
+    dense=({}, False),
+    shifted_by_a_vector=({"offset": 8}, False),
+    with_even_gaps=({"row": 24}, False),
+    shifted=({"offset": 4}, True),
+    shifted_in_float32=({"offset": 4, "dtype": F32}, False),
+    with_uneven_gaps=({"row": 19}, True),
+    uneven_width=({"width": 12}, False),
+    spread=({"offset": 1, "step": 2}, False),
+)
+@pytest.mark.parametrize("place", range(3))
+def test_heads_that_torch_would_misread_are_known(row, place):
+    with FakeTensorMode():
+        operands = [heads(), heads(), heads()]
+        operands[place] = heads(**row[0])
+        assert misread_by_stock(*operands, None) == row[1]
+
+
+@each(
+    uneven_rows=({}, False),
+    shifted=({"offset": 1, "row": 8}, True),
+    wider=({"dtype": F32}, True),
+)
+def test_biases_that_torch_would_misread_are_known(row):
+    with FakeTensorMode():
+        assert misread_by_stock(heads(), heads(), heads(), heads(4, **row[0])) == row[1]
+
+
+@in_both_settings
+@pytest.mark.parametrize("layout", [{"offset": 1}, {"offset": 0, "gap": 3}], ids=str)
+@pytest.mark.parametrize("function", [attention, sdpa])
+def test_misaligned_heads(t, function, layout, kind, dynamic):
+    """With three axes, eager does not take them to a fused kernel."""
+    v = embedded(t.randn(2, 40, 32, dtype=kind["dtype"]), **layout)
+    t.run(lambda *xs: function(*xs), *t.randns(2, 2, 40, 32, **kind), v, dynamic=dynamic)
+    assert t.fused == {"attention": 1}
+
+
+@each(
+    shifted=lambda t: {"bias": embedded(t.randn(40, 40, dtype=BF16))},
+    wider=lambda t: {"bias": t.randn(40, 40)},
+    hidden_row=lambda t: {"mask": t.keep_mask(40, 40) & (t.tensor(range(40)) != 3)[:, None]},
+)
+def test_awkward_masks(t, row):
+    operands, given = t.randns(3, 1, 2, 40, 32, dtype=BF16), row(t)
+    assert_agrees(
+        ops.attention.fallback(ops.attention.bind(*operands, **given)),
+        ops.attention.reference(*operands, **given),
+        ops.attention.reference(*(x.float() for x in operands), **given),
+    )
