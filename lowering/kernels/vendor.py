@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.products.einsum_order import (
@@ -18,6 +18,9 @@ from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.shapes import example_size, same
 from fusedk.lowering.ops.softmax_attention import visible_keys
 
+# Torch's GPU kernels give the batch and the heads an axis of the grid each.
+_LONGEST_GRID_AXIS = 2**16 - 1
+
 
 def attention(**arguments: Any) -> Tensor:
     query, key, value, mask, bias = (
@@ -27,6 +30,8 @@ def attention(**arguments: Any) -> Tensor:
     exotic = any(arguments[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
     # Stock kernels disagree on a row that a bias hides whole, so only their own callers get them.
     unfit = bias is not None and (nan_if_empty or bias.dtype not in (query.dtype, torch.float32))
+    # They scale a score after hiding it, which only a positive scale leaves at -inf.
+    unfit = unfit or (arguments["scale"] is not None and arguments["scale"] <= 0)
     if exotic or unfit or same(key.numel(), 0) or misread_by_stock(query, key, value, bias):
         return ops.attention.reference(**arguments)
 
@@ -54,6 +59,8 @@ def misread_by_stock(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
     """Torch picks a GPU kernel that then faults on these operands, or silently reads amiss."""
     if not query.is_cuda:
         return False
+    if any(guard_or_false(size > _LONGEST_GRID_AXIS) for size in query.shape[:2]):
+        return True
     # Torch itself pads the rows of a bias, and keeps its kernels from heads of an uneven width.
     if bias is not None and (bias.dtype != query.dtype or _uneven(bias, bias.storage_offset())):
         return True

@@ -48,6 +48,18 @@ def test_biases_that_torch_would_misread_are_known(row):
         assert misread_by_stock(heads(), heads(), heads(), heads(4, **row[0])) == row[1]
 
 
+@pytest.mark.parametrize("shape", [(2**16, 1, 4, 16), (1, 2**16, 4, 16)])
+def test_grids_that_torch_cannot_launch_are_known(shape):
+    with FakeTensorMode():
+        x = torch.empty(shape, device="cuda")
+        assert misread_by_stock(x, x, x, None)
+
+
+def test_a_batch_of_many_short_sequences(t):
+    t.run(lambda x: attention(x, x, x), t.randn(2**16, 20, 4))
+    assert t.fused == {"attention": 1}
+
+
 @in_both_settings
 @pytest.mark.parametrize("layout", [{"offset": 1}, {"offset": 0, "gap": 3}], ids=str)
 @pytest.mark.parametrize("function", [attention, sdpa])
@@ -62,8 +74,10 @@ def test_misaligned_heads(t, function, layout, kind, dynamic):
     shifted=lambda t: {"bias": embedded(t.randn(40, 40, dtype=BF16))},
     wider=lambda t: {"bias": t.randn(40, 40)},
     hidden_row=lambda t: {"mask": t.keep_mask(40, 40) & (t.tensor(range(40)) != 3)[:, None]},
+    negative_scale=lambda t: {"causal": True, "scale": -0.2},
+    zero_scale=lambda t: {"causal": True, "scale": 0.0},
 )
-def test_awkward_masks(t, row):
+def test_awkward_arguments(t, row):
     operands, given = t.randns(3, 1, 2, 40, 32, dtype=BF16), row(t)
     assert_agrees(
         ops.attention.fallback(ops.attention.bind(*operands, **given)),
