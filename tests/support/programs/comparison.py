@@ -120,10 +120,8 @@ class _SoundAttentionOnly(TorchFunctionMode):
         if function is F.scaled_dot_product_attention and args[0].is_cuda and args[0].ndim == 4:
             mask = bias = kwargs.get("attn_mask")
             if mask is not None and mask.dtype == torch.bool:
-                bias = None
-                if (args[0].itemsize == 2 or torch.is_autocast_enabled()) and not mask.any(
-                    -1
-                ).all():
+                bias, narrow = None, args[0].itemsize == 2 or torch.is_autocast_enabled()
+                if narrow and not mask.any(-1).all():
                     raise ValueError("cuDNN gives no zeros for a query that sees no key")
             if misread_by_stock(*args, bias):
                 raise ValueError("eager would misread the operands")
