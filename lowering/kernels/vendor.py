@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.products.einsum_order import (
     contraction_order,
     labels_of,
@@ -73,8 +74,8 @@ def misread_by_stock(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
 
 
 def _uneven(x: Tensor, *counts: Any) -> bool:
-    """Whether so many elements of `x` can end inside a vector of 16 bytes."""
-    return any(guard_or_true(count * x.element_size() % 16 != 0) for count in counts)
+    """Whether so many elements of `x` can end inside a vector."""
+    return any(guard_or_true(count * x.element_size() % VECTOR_BYTES != 0) for count in counts)
 
 
 def _may_use_cudnn(query: Tensor) -> bool:
