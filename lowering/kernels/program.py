@@ -2,9 +2,9 @@
 
 import json
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial, reduce
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
@@ -88,25 +88,27 @@ class Program:
     """
 
     def __init__(
-        self, instructions: Sequence[Instruction], outputs: Sequence[Sequence[int]], policy: Policy
+        self,
+        instructions: Sequence[Instruction],
+        outputs: Sequence[Sequence[int]],
+        policy: Policy,
+        tokens_vary: bool = False,
     ) -> None:
-        self.instructions, self.outputs, self.policy = instructions, outputs, policy
+        self.instructions, self.outputs = instructions, outputs
+        self.policy, self.tokens_vary = policy, tokens_vary
         kept = min(_MOST_PLANS, max(_FEWEST_PLANS, _CALLS_KEPT // len(instructions)))
         self._plans: Memo[Any, Executable | None] = Memo(kept)
 
     def text(self) -> str:
         calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]
-        return json.dumps(
-            [calls, self.outputs, self.policy], default=_encode, separators=(",", ":")
-        )
+        parts = [calls, self.outputs, self.policy, self.tokens_vary]
+        return json.dumps(parts, default=_encode, separators=(",", ":"))
 
     @staticmethod
     @lru_cache(4096)
     def parse(text: str) -> "Program":
-        calls, outputs, policy = json.loads(text, object_hook=_decode)
-        return Program(
-            [Instruction(_target(name), *rest) for name, *rest in calls], outputs, policy
-        )
+        calls, *others = json.loads(text, object_hook=_decode)
+        return Program([Instruction(_target(name), *rest) for name, *rest in calls], *others)
 
     def plan(
         self,
@@ -117,7 +119,12 @@ class Program:
     ) -> tuple[list[Step], list[Launch]]:
         """The steps, and the launches that do them, for stand-ins of the tensors and outputs."""
         steps = self._steps(tensors, sizes, outputs)
-        return steps, plan(steps, outputs, device, self.policy)
+        return steps, self._launches(steps, outputs, device)
+
+    def _launches(
+        self, steps: Sequence[Step], outputs: Collection[Tensor], device: Device
+    ) -> list[Launch]:
+        return plan(steps, outputs, replace(device, tokens_vary=self.tokens_vary), self.policy)
 
     def _steps(
         self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
@@ -189,8 +196,7 @@ class Program:
             stand_ins = list(map(_stand_in_for, buffers))
             inputs = len(buffers) - len(self.outputs)
             steps = self._steps(stand_ins[:inputs], sizes, stand_ins[inputs:])
-            planner = partial(plan, policy=self.policy)
-            tune(session, planner, steps, stand_ins[inputs:], stand_ins, buffers)
+            tune(session, self._launches, steps, stand_ins[inputs:], stand_ins, buffers)
 
     def _evaluate(
         self, values: list[Any], apply: Callable[[Op[..., Any], dict[str, Any], int], Any]

@@ -17,7 +17,7 @@ from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.ahead import foresee
 from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_kernel
-from fusedk.lowering.passes.stretches import Stretch, is_result, pays
+from fusedk.lowering.passes.stretches import Stretch, is_result, pays, tokens_vary
 from fusedk.lowering.runtime.platform import Unsupported
 
 _ALONE = "away from fusedk's products and attention, Inductor fuses it better"
@@ -49,7 +49,8 @@ def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
 
     values = {node: Value(i) for i, node in enumerate([*reads, *writes, *numbers, *body])}
     calls = [Instruction.of(node, values) for node in body]
-    program = Program(calls, [(values[op].index, item) for op, item in wanted], policy)
+    places = [(values[op].index, item) for op, item in wanted]
+    program = Program(calls, places, policy, tokens_vary(stretch))
     examples = (
         [in_example(value_of(n)) for n in nodes] for nodes in (reads + writes, numbers, firsts)
     )

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
 from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, value_of
-from fusedk.lowering.kernels.planner import ANCHORS
+from fusedk.lowering.kernels.planner import ANCHORS, CONTESTED
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.select import device_of, needs_gradient
@@ -81,6 +81,11 @@ def pays(stretch: Stretch, policy: Policy) -> bool:
     caches_rotation = platform == "cuda" and used >= {ops.rotary, ops.cache_write}
     always = policy != "auto" or platform in ("hip", "mps")
     return always or caches_rotation or not used.isdisjoint(ANCHORS)
+
+
+def tokens_vary(stretch: Stretch) -> bool:
+    """Of its products or attention. A cache that grows does not count."""
+    return any(free_symbols(value_of(n)) for n in stretch.ops if OPS[n.target] in CONTESTED)
 
 
 def is_result(node: fx.Node) -> bool:

@@ -28,6 +28,7 @@ class Device:
     most_buffers: int = 2**31  # In one launch.
     most_threads: int = 2**41  # Along the grid's first axis.
     compiled_dims: str = ""  # Those of a product's m, n and k that its kernel has as constants.
+    tokens_vary: bool = False  # From call to call, so a kernel should serve many lengths.
     name: str = ""  # Under which its tuning results are kept. An absent device has none.
     forced: Forced = ()
 

@@ -128,7 +128,8 @@ class Choice(Generic[C]):
             config = self._adapted(parameters)
             if vars(config) == parameters and self.is_candidate(config):
                 return config, "measured"
-        if speeds := self._predictions:
+        # Each of a predictor's many favourites would be compiled for a few lengths.
+        if not self.device.tokens_vary and (speeds := self._predictions):
             best = next(iter(speeds))
             is_clear = speeds[best] > LEAST_GAIN * speeds[self.default]
             return (best if is_clear else self.default), "predicted"

@@ -20,6 +20,7 @@ from fusedk.lowering.kernels.layouts import (
     is_vectorised,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
+from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning.choice import Choice, Rules
 
@@ -54,7 +55,8 @@ def _choice(step: Step, device: Device) -> Choice[Tiling]:
         yield fits, "the results and the scores do not fit in registers"
         yield _stages(step, tiling)[0] > 0, "the tiles do not fit in shared memory"
 
-    default = choose_tiling(key_width, value_width, query.shape[2], step["soft_cap"] is not None)
+    queries = count_to_choose_for(query.shape[2], device)
+    default = choose_tiling(key_width, value_width, queries, step["soft_cap"] is not None)
     kind, sizes = scores.kind_of(step), scores.sizes_of(step)
     return Choice("attention", kind, sizes, device, default, _SPACE, rules)
 
@@ -107,7 +109,7 @@ def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Lau
     choice = _choice(step, device) if suits_warpgroups(step, device) else None
     tiling = choice.config if choice else Tiling(64, 32)
     launches: list[Launch] = []
-    summary = summary_of(step, tiling.queries, tiling.keys, summaries, launches)
+    summary = summary_of(step, tiling.queries, tiling.keys, device, summaries, launches)
 
     params = scores.score_params(step)
     factor, fill = params["cap"] or params["scale"], params["masked_score"]

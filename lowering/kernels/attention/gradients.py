@@ -91,13 +91,13 @@ def plan_gradients(step: Step, device: Device, summaries: Summaries) -> list[Lau
     choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
     by_keys, by_queries = (x.config if x else Tiling(64, 32) for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)
-    summary = summary_of(step, by_keys.other, by_keys.own, summaries, launches)
+    summary = summary_of(step, by_keys.other, by_keys.own, device, summaries, launches)
     passes = [
         (True, by_keys, transposed(step, summary, launches)),
         (
             False,
             by_queries,
-            summary_of(step, by_queries.own, by_queries.other, summaries, launches),
+            summary_of(step, by_queries.own, by_queries.other, device, summaries, launches),
         ),
     ]
     for of_keys, tiling, summary in passes:

@@ -12,6 +12,7 @@ from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.runtime.platform import Device
 
 _MOST_KEY_TILES = 4096
 
@@ -38,7 +39,12 @@ def _words(step: Step, *shape: int) -> Tensor:
 
 
 def summary_of(
-    step: Step, query_tile: int, key_tile: int, summaries: Summaries, launches: list[Launch]
+    step: Step,
+    query_tile: int,
+    key_tile: int,
+    device: Device,
+    summaries: Summaries,
+    launches: list[Launch],
 ) -> dict[str, Any]:
     """The `Summary` of portable/attention/summary.h. If it is new, its launch is added."""
     mask, bias = scores.mask_and_bias(step)
@@ -63,7 +69,9 @@ def summary_of(
         "bits": heads_of(bits),
         "counter": _words(step, 1, 1),
     }
-    constants["MASK_VECTOR"] = 16 if mask is not None and is_vectorised(mask, 16) else 1
+    # Few of many lengths would have a use for a kernel that reads vectors.
+    in_vectors = mask is not None and is_vectorised(mask, 16) and not device.tokens_vary
+    constants["MASK_VECTOR"] = 16 if in_vectors else 1
     distinct = _distinct(step)
     params: dict[str, Any] = {"scores": scores.score_params(step), "summary": summary}
     params |= {"heads": distinct[1], "queries": queries, "keys": keys}

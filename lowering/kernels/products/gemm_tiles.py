@@ -1,11 +1,13 @@
 """How a matrix product is cut into tiles: a pure function of its shape and the device."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from fusedk.lowering.kernels.layouts import HOPPER_SHARED_BYTES, ceil_div
+from fusedk.lowering.kernels.spans import Span, samples_of, span_of
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning.choice import MOST_WORKSPACE_BYTES, Choice, Rules, powers_of_two
 
@@ -40,6 +42,11 @@ class Tiling:
 
     def output_columns(self, gated: bool) -> int:
         return self.columns // (2 if gated else 1)
+
+    @property
+    def kernel(self) -> Hashable:
+        """Tilings that agree in this are compiled once."""
+        return self.rows, self.columns, self.alternating, self.cluster, self.splits > 1
 
 
 # Each with the share of the tensor cores' rate that its main loop reaches.
@@ -178,6 +185,19 @@ def choose(shape: Shape, device: Device) -> Tiling:
     return min(candidates(shape, device), key=lambda tiling: cycles(shape, tiling, device))
 
 
+def choose_for_span(shape: Shape, device: Device) -> Tiling:
+    costs = _costs_over(span_of(shape.rows), replace(shape, rows=0), device)
+    return min(candidates(shape, device), key=lambda tiling: costs.get(tiling.kernel, math.inf))
+
+
+@lru_cache(256)
+def _costs_over(span: Span, shape: Shape, device: Device) -> dict[Hashable, float]:
+    """For each kernel, the product of its cycles there: infinite unless it suits all of it."""
+    samples = [replace(shape, rows=rows) for rows in samples_of(span)]
+    costs = [{x.kernel: cycles(at, x, device) for x in candidates(at, device)} for at in samples]
+    return {kernel: math.prod(at.get(kernel, math.inf) for at in costs) for kernel in costs[0]}
+
+
 def choose_portable(shape: Shape, device: Device) -> Tiling:
     tile = _PORTABLE_TILE
     spare = min(2 * device.multiprocessors // _tiles(shape, tile), shape.steps // 16)
@@ -211,8 +231,9 @@ def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choi
         slowness = cycles(other, tiling, device) / fewest
         return fewest, slowness, waves, other.steps / tiling.splits, other.rows / tiling.rows
 
+    default = (choose_for_span if device.tokens_vary else choose)(shape, device)
     return Choice(
-        *("gemm", kind, _sizes(shape), device, choose(shape, device), _SPACE),
+        *("gemm", kind, _sizes(shape), device, default, _SPACE),
         rules=partial(_rules, shape, device),
         is_sensible=partial(_is_sensible, shape, device),
         hints=lambda: sorted(candidates(shape, device), key=lambda x: cycles(shape, x, device))[:6],

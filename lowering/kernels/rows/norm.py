@@ -11,6 +11,7 @@ from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_abov
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rows.pieces import plan_sum_of_pieces
 from fusedk.lowering.kernels.rows.quantise import Quantising
+from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning.choice import Choice, Rules, powers_of_two
@@ -95,7 +96,7 @@ def plan_rows(
     count = rows["shape"]["rows"]
     kind = {"reads": x.dtype, "vector": vector, "adds": add is not None}
     kind |= {"norms": bool(first) + bool(norm), "quantises": quantising and quantising.block}
-    default = choose_team(width // vector, count, device)
+    default = choose_team(width // vector, count_to_choose_for(count, device), device)
     choice = _team_choice(kind, count, width, default, _MOST_THREADS, device)
     team = choice.config.threads
     items = ceil_div(width, vector * team)

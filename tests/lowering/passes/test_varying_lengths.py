@@ -1,0 +1,57 @@
+"""Where the number of tokens varies, the lengths of a span share their kernels."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedk.lowering import ops
+from fusedk.lowering.kernels.planner import plan
+from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.runtime import cuda
+from support.accuracy import assert_accurate
+from support.tables import each
+
+H100 = cuda.describe((9, 0), 132, "NVIDIA H100 80GB HBM3")  # By name, it has a predictor.
+SPANS = [range(17, 257, 13), range(257, 1025, 37), range(1025, 20_000, 501)]
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@each(
+    wide=(ops.linear, lambda n: (meta(n, 1024), meta(6144, 1024))),
+    deep=(ops.linear, lambda n: (meta(n, 8192), meta(1536, 8192))),
+    norm=(ops.rms_norm, lambda n: (meta(n, 2048), meta(2048), 1e-5)),
+    attention=(ops.attention, lambda n: (*meta(3, 1, 8, n, 64), meta(n, n, dtype=torch.bool))),
+)
+def test_a_span_has_one_set_of_kernels(row):
+    op, operands = row
+
+    def kernels(length, device):
+        arguments = op.bind(*operands(length))
+        step = Step(op, arguments, op.layout(arguments))
+        return tuple(launch.source for launch in plan([step], step.results, device, "own"))
+
+    def sets_in_each_span(device):
+        return [len({kernels(length, device) for length in span}) for span in SPANS]
+
+    assert sets_in_each_span(replace(H100, tokens_vary=True)) == [1, 1, 1]
+    assert max(sets_in_each_span(H100)) > 1
+
+
+@pytest.mark.parametrize(("axis_of", "tokens_vary"), [("x", True), ("keys", False), (None, False)])
+def test_only_symbolic_tokens_are_planned_by_span(launches, axis_of, tokens_vary):
+    def model(x, weight, keys):
+        return F.scaled_dot_product_attention(F.linear(x, weight), keys, keys)
+
+    shapes = {"x": (1, 1, 20, 32), "weight": (32, 32), "keys": (1, 1, 24, 32)}
+    given = {name: torch.randn(shape, dtype=torch.bfloat16) / 3 for name, shape in shapes.items()}
+    if axis_of:
+        torch._dynamo.mark_dynamic(given[axis_of], 2)
+    got = torch.compile(model, backend="fusedk", options={"remainder": "aten"})(**given)
+    assert_accurate(got, model(*(x.double() for x in given.values())), slack=4)
+    chosen = [(x.entry, x.choice.device.tokens_vary) for x in launches if x.choice]
+    assert chosen == [("gemm", tokens_vary), ("flash_attention", tokens_vary)]
