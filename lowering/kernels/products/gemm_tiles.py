@@ -84,6 +84,8 @@ _MEMORY_BYTES_PER_CYCLE = 1750
 _LAUNCH_CYCLES = 4000
 _CLUSTER_CYCLES = 2500
 _L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
+# A span's kernel can be slower than this where only its shortest lengths need a split sum.
+_MOST_SPAN_LOSS = 1.6
 
 
 def _tiles(shape: Shape, tiling: Tiling) -> int:
@@ -187,7 +189,10 @@ def choose(shape: Shape, device: Device) -> Tiling:
 
 def choose_for_span(shape: Shape, device: Device) -> Tiling:
     costs = _costs_over(span_of(shape.rows), replace(shape, rows=0), device)
-    return min(candidates(shape, device), key=lambda tiling: costs.get(tiling.kernel, math.inf))
+    shared = min(candidates(shape, device), key=lambda tiling: costs.get(tiling.kernel, math.inf))
+    best = choose(shape, device)
+    is_near = cycles(shape, shared, device) <= _MOST_SPAN_LOSS * cycles(shape, best, device)
+    return shared if is_near else best
 
 
 @lru_cache(256)

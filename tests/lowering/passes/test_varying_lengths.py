@@ -21,9 +21,15 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def planned(op, operands, device):
+    arguments = op.bind(*operands)
+    step = Step(op, arguments, op.layout(arguments))
+    return plan([step], step.results, device, "own")
+
+
 @each(
     wide=(ops.linear, lambda n: (meta(n, 1024), meta(6144, 1024))),
-    deep=(ops.linear, lambda n: (meta(n, 8192), meta(1536, 8192))),
+    deep=(ops.linear, lambda n: (meta(n, 8192), meta(2048, 8192))),
     norm=(ops.rms_norm, lambda n: (meta(n, 2048), meta(2048), 1e-5)),
     attention=(ops.attention, lambda n: (*meta(3, 1, 8, n, 64), meta(n, n, dtype=torch.bool))),
 )
@@ -31,15 +37,19 @@ def test_a_span_has_one_set_of_kernels(row):
     op, operands = row
 
     def kernels(length, device):
-        arguments = op.bind(*operands(length))
-        step = Step(op, arguments, op.layout(arguments))
-        return tuple(launch.source for launch in plan([step], step.results, device, "own"))
+        return tuple(launch.source for launch in planned(op, operands(length), device))
 
     def sets_in_each_span(device):
         return [len({kernels(length, device) for length in span}) for span in SPANS]
 
     assert sets_in_each_span(replace(H100, tokens_vary=True)) == [1, 1, 1]
     assert max(sets_in_each_span(H100)) > 1
+
+
+def test_a_long_sum_with_few_tiles_is_still_split():
+    operands = meta(1100, 16384), meta(192, 16384)
+    launches = planned(ops.linear, operands, replace(H100, tokens_vary=True))
+    assert [launch.entry for launch in launches] == ["gemm", "sum_splits"]
 
 
 @pytest.mark.parametrize(("axis_of", "tokens_vary"), [("x", True), ("keys", False), (None, False)])
