@@ -189,10 +189,10 @@ def choose(shape: Shape, device: Device) -> Tiling:
 
 def choose_for_span(shape: Shape, device: Device) -> Tiling:
     costs = _costs_over(span_of(shape.rows), replace(shape, rows=0), device)
-    shared = min(candidates(shape, device), key=lambda tiling: costs.get(tiling.kernel, math.inf))
-    best = choose(shape, device)
-    is_near = cycles(shape, shared, device) <= _MOST_SPAN_LOSS * cycles(shape, best, device)
-    return shared if is_near else best
+    here = {tiling: cycles(shape, tiling, device) for tiling in candidates(shape, device)}
+    shared = min(here, key=lambda tiling: costs.get(tiling.kernel, math.inf))
+    best = min(here, key=here.__getitem__)
+    return shared if here[shared] <= _MOST_SPAN_LOSS * here[best] else best
 
 
 @lru_cache(256)
