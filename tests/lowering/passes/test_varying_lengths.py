@@ -7,24 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.planner import plan
-from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.runtime import cuda
 from support.accuracy import assert_accurate
+from support.planning import meta, planner_of
 from support.tables import each
 
 H100 = cuda.describe((9, 0), 132, "NVIDIA H100 80GB HBM3")  # By name, it has a predictor.
 SPANS = [range(17, 257, 13), range(257, 1025, 37), range(1025, 20_000, 501)]
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def planned(op, operands, device):
-    arguments = op.bind(*operands)
-    step = Step(op, arguments, op.layout(arguments))
-    return plan([step], step.results, device, "own")
 
 
 @each(
@@ -37,7 +26,7 @@ def test_a_span_has_one_set_of_kernels(row):
     op, operands = row
 
     def kernels(length, device):
-        return tuple(launch.source for launch in planned(op, operands(length), device))
+        return tuple(launch.source for launch in planner_of(op, *operands(length))(device))
 
     def sets_in_each_span(device):
         return [len({kernels(length, device) for length in span}) for span in SPANS]
@@ -48,7 +37,7 @@ def test_a_span_has_one_set_of_kernels(row):
 
 def test_a_long_sum_with_few_tiles_is_still_split():
     operands = meta(1100, 16384), meta(192, 16384)
-    launches = planned(ops.linear, operands, replace(H100, tokens_vary=True))
+    launches = planner_of(ops.linear, *operands)(replace(H100, tokens_vary=True))
     assert [launch.entry for launch in launches] == ["gemm", "sum_splits"]
 
 

@@ -8,21 +8,10 @@ import torch
 
 from fusedk import templates, tuning
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.planner import plan
-from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.tuning import search
 from fusedk.lowering.tuning.choice import Family
+from support.planning import meta, planner_of
 from support.targets import TARGETS
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-def of_op(op, *args, **kwargs):
-    arguments = op.bind(*args, **kwargs)
-    step = Step(op, arguments, op.layout(arguments))
-    return lambda device: plan([step], step.results, device, "own")
 
 
 def of_template(kernel, *args):
@@ -32,24 +21,24 @@ def of_template(kernel, *args):
 def of_gradients(heads):
     sums = meta(*heads.shape[:3], 2, dtype=torch.float32)
     given = dict.fromkeys(("incoming", "result", "query", "key", "value"), heads)
-    return of_op(ops.attention_gradients, log_sum_exp=sums, **given)
+    return planner_of(ops.attention_gradients, log_sum_exp=sums, **given)
 
 
 X, HEADS, CHOSEN = meta(2048, 2048), meta(2, 8, 2048, 64), meta(2, dtype=torch.int64)
 PROBLEMS = {
-    "attention": lambda: of_op(ops.attention, HEADS, HEADS, HEADS),
+    "attention": lambda: planner_of(ops.attention, HEADS, HEADS, HEADS),
     "attention gradients": lambda: of_gradients(HEADS),
-    "decode attention": lambda: of_op(ops.attention, HEADS[:, :, :1], HEADS, HEADS),
+    "decode attention": lambda: planner_of(ops.attention, HEADS[:, :, :1], HEADS, HEADS),
     "elementwise 1-D": lambda: of_template(templates.elementwise(torch.mul), X, X),
     "elementwise 2-D": lambda: of_template(templates.elementwise(torch.mul), X, X.T),
-    "few columns": lambda: of_op(ops.chosen_linear, X[:2], CHOSEN, meta(4, 2048, 512).mT),
-    "few rows": lambda: of_op(ops.linear, X[:2], X),
-    "gemm": lambda: of_op(ops.linear, X[:128], X),
-    "indexer": lambda: of_op(
+    "few columns": lambda: planner_of(ops.chosen_linear, X[:2], CHOSEN, meta(4, 2048, 512).mT),
+    "few rows": lambda: planner_of(ops.linear, X[:2], X),
+    "gemm": lambda: planner_of(ops.linear, X[:128], X),
+    "indexer": lambda: planner_of(
         ops.indexer_logits, meta(8, 8, 64), X[:, :64], None, X[:8, :8].float()
     ),
-    "norm": lambda: of_op(ops.rms_norm, X, None, 1e-5),
-    "pre-norm product": lambda: of_op(ops.prenorm_product, X, X[:8].float()),
+    "norm": lambda: planner_of(ops.rms_norm, X, None, 1e-5),
+    "pre-norm product": lambda: planner_of(ops.prenorm_product, X, X[:8].float()),
     "product": lambda: of_template(templates.product(), X, X),
     "reduce 1-D": lambda: of_template(templates.reduce(torch.mul), X, X),
     "reduce columns": lambda: of_template(templates.reduce(torch.mul, dim=0), X, X),
