@@ -68,11 +68,8 @@ def normalise(graph: fx.Graph) -> None:
         elif node.target is aten.dropout_.default and not is_random(node):
             graph.erase_node(node)
     drop_writes_to_temporaries(graph)
-    for node in list(graph.nodes):
-        if node.target in (aten.add.Tensor, aten.sub.Tensor):
-            _spell_alpha(node)
-        elif node.target is aten.addmm.default:
-            _clean_ignored_addend(node)
+    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        _clean_ignored_addend(node)
     _drop_dead_ops(graph)
     _drop_identities(graph, regions_of(graph))
 
@@ -112,21 +109,8 @@ def _spell_cast(node: fx.Node) -> None:
             erase_unused(others)
 
 
-def _spell_alpha(node: fx.Node) -> None:
-    """Inductor's rewrite of a product and a sum into `addmm` forgets `alpha`."""
-    left, right, alpha = named_arguments(node).values()
-    result = value_of(node)
-    if alpha == 1 or not is_tensor(right) or not result.is_floating_point():
-        return
-    for target, argument in ((aten.to.dtype, result.dtype), (aten.mul.Tensor, alpha)):
-        with node.graph.inserting_before(node):
-            right = node.graph.call_function(target, (right, argument))
-        right.meta = origin_of(node) | {VALUE: replay(right, result.fake_mode)}
-    node.args, node.kwargs = (left, right), {}
-
-
 def _clean_ignored_addend(node: fx.Node) -> None:
-    """On a GPU Inductor multiplies the addend by a `beta` of 0, which would let its NaN through."""
+    """Inductor may multiply the addend by a `beta` of 0, which would let its NaN through."""
     arguments, result = named_arguments(node), value_of(node)
     if arguments["beta"] != 0 or not is_tensor(node) or not result.is_floating_point():
         return
@@ -180,7 +164,7 @@ def _copied_by(node: fx.Node) -> fx.Node | None:
     source, *rest = named_arguments(node).values()
     if node.target in _NEUTRAL:
         unchanged = isinstance(rest[0], int | float) and rest[0] == _NEUTRAL[node.target]
-    elif node.target is aten.dropout.default:
+    elif node.target is aten.dropout.default:  # That within `multi_head_attention_forward`.
         unchanged = not is_random(node)
     else:
         unchanged = node.target is aten.clone.default

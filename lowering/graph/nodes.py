@@ -69,6 +69,11 @@ def is_tensor(argument: Any) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided
 
 
+def has_lazy_sign(value: Any) -> bool:
+    """Whether the value is a view whose memory holds its negative or its conjugate."""
+    return isinstance(value, Tensor) and (value.is_neg() or value.is_conj())
+
+
 def storage_of(tensor: Tensor) -> int:
     """A key that a tensor shares with its views."""
     return int(tensor.untyped_storage()._cdata)
@@ -103,6 +108,11 @@ def base_of(node: fx.Node) -> fx.Node:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def is_stored(node: fx.Node) -> bool:
+    """Whether the node is an input or a view of one, and so costs nothing to compute."""
+    return base_of(node).op in ("placeholder", "get_attr")
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:

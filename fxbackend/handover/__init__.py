@@ -1,0 +1,91 @@
+"""Handing what is left of a graph to AOTAutograd and Inductor.
+
+Inductor is wrong on some ordinary programs, most of them with writes. This package steps in at
+four of its stages, and only while it compiles a graph of fusedk's:
+
+| Stage | Module | What would go wrong |
+|---|---|---|
+| Joint graph | `copies` | A copy is dropped though its source is written, or is an input |
+| Joint graph | `spellings` | A rewrite ignores an argument, such as `alpha` |
+| Lowering | `write_order` | A value is computed from memory that has been overwritten |
+| Scheduling | `write_order` | One kernel reads what other threads of it write |
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+from torch._inductor import compile_fx, config, list_mode_options
+from torch._inductor.exc import InductorError
+from torch._inductor.fx_passes import joint_graph
+from torch._inductor.utils import get_donated_idxs
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from fusedk.handover.copies import copy_what_is_overwritten, outputs_kept_apart, snapshot_inputs
+from fusedk.handover.second_derivatives import refusing_second_derivatives
+from fusedk.handover.size_asserts import fewer_size_asserts
+from fusedk.handover.spellings import respell_for_inductor
+from fusedk.handover.write_order import reads_before_writes
+from fusedk.lowering.passes.outer_products import spell_outer_products
+from fusedk.lowering.runtime.disk_cache import sources_digest
+from fusedk.lowering.runtime.platform import FallbackWarning
+from fusedk.options import Options
+
+
+def hand_over(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    spell_outer_products(module)
+    tag = cache_tag(options)
+
+    def compile_inner(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        """A backward graph gets here at the first backward pass, long after `hand_over`."""
+        copy_what_is_overwritten(part)
+        # Inductor's key leaves out which saved tensors the code is free to overwrite.
+        donated = get_donated_idxs() if kwargs.get("is_backward") else None
+        with _tagged(f"{tag} {donated}"), reads_before_writes(), fewer_size_asserts():
+            return compile_fx.compile_fx_inner(part, *args, **kwargs)
+
+    # Inductor's rewrites before autograd mistake near misses of attention for attention. Those
+    # after it, such as online softmax, stay on, and only the inner compiler runs them.
+    inner = config.patch(pattern_matcher=config.pattern_matcher)(compile_inner)
+    patches = {**list_mode_options(options.mode), "pattern_matcher": False}
+    with (
+        _tagged(tag),
+        patch.object(compile_fx, "joint_graph_passes", _joint_passes),
+        patch.object(joint_graph, "lazy_init"),  # It takes a second to prepare those that are off.
+    ):
+        try:
+            compiled: Any = compile_fx.compile_fx(
+                module, inputs, inner_compile=inner, config_patches=patches
+            )
+        except (GuardOnDataDependentSymNode, InductorError) as error:
+            if GuardOnDataDependentSymNode.__name__ not in repr(error):
+                raise
+            message = "Inductor needs a size that depends on the data, so a graph runs without it"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            return module.forward
+    return refusing_second_derivatives(compiled, module)
+
+
+def _joint_passes(module: fx.GraphModule, *args: Any, **kwargs: Any) -> fx.GraphModule:
+    with outputs_kept_apart(module.graph):
+        joint_graph.joint_graph_passes(module, *args, **kwargs)
+    snapshot_inputs(module.graph)
+    respell_for_inductor(module.graph)
+    module.recompile()
+    return module
+
+
+def _tagged(tag: str) -> AbstractContextManager[None]:
+    return torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined, no-any-return]
+
+
+def cache_tag(options: Options) -> str:
+    """Torch's caches see the graph, but not the formulas behind our ops."""
+    sources = sources_digest("fusedk", "fusedk.patterns", "fusedk.lowering")
+    return f"{torch.compiler.config.cache_key_tag} fusedk {sources} {options}"

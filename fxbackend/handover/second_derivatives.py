@@ -1,0 +1,64 @@
+"""A compiled backward pass has no derivative, and asking for one must be an error.
+
+AOTAutograd raises it only if that pass reads a tensor that needs a gradient. Otherwise it takes
+the first derivative for a constant, and a gradient penalty silently does nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx
+
+from fusedk.lowering.graph.nodes import tensors_in, value_of
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def refusing_second_derivatives(
+    compiled: Callable[..., Any], module: fx.GraphModule
+) -> Callable[..., Any]:
+    results = value_of(module.graph.output_node().args[0])
+    places = [i for i, x in enumerate(results) if any(y.requires_grad for y in tensors_in(x))]
+    if not places:
+        return compiled
+
+    def call(*args: Any) -> Any:
+        outputs = compiled(*args)
+        bases = (x if x._base is None else x._base for x in map(outputs.__getitem__, places))
+        for node in {x.grad_fn for x in bases}:
+            if type(node).__name__ == "CompiledFunctionBackward":  # An output may be an input.
+                node.register_hook(_tie_to_leaves)
+        return outputs
+
+    return call
+
+
+def _tie_to_leaves(gradients: Gradients, _: Gradients) -> Gradients | None:
+    """Under `create_graph`, make the gradients depend on all that is learned."""
+    if not torch.is_grad_enabled():
+        return None
+    leaves = list(_leaves_behind(torch._C._current_autograd_node()))
+    return tuple(x if x is None else _Refusal.apply(x, *leaves) for x in gradients)  # type: ignore[no-untyped-call]
+
+
+def _leaves_behind(first: Any) -> Iterator[Tensor]:
+    pending, seen = [first], {first, None}
+    for node in pending:
+        if hasattr(node, "variable"):
+            yield node.variable
+        pending += (new := {earlier for earlier, _ in node.next_functions} - seen)
+        seen |= new
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *leaves: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "a compiled graph has no double backward: call it outside torch.compile, or with"
+            " fusedk's option remainder='aten'"
+        )

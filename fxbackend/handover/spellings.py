@@ -1,0 +1,66 @@
+"""Other spellings for the calls that Inductor's rewrites, or its code for a GPU, get wrong."""
+
+import operator
+
+import torch
+from torch import fx
+
+from fusedk.handover.functional import SNAPSHOT, base_of, insert_call, is_tensor, value_of
+from fusedk.lowering.graph.nodes import aten, has_lazy_sign, named_arguments
+from fusedk.lowering.ops.definition import LIBRARY
+
+# A `clone` that Inductor leaves to torch.
+LIBRARY.define("resolved(Tensor x) -> Tensor", tags=[torch.Tag.flexible_layout])
+LIBRARY.impl("resolved", torch.clone, "CompositeExplicitAutograd")
+_RESOLVED = torch.ops.fusedk.resolved.default
+_CAST = torch.ops.prims.convert_element_type.default
+_REDUCTIONS = {aten.sum.dim_IntList, aten.prod.dim_int, aten.amax.default, aten.amin.default}
+
+
+def respell_for_inductor(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.op == "placeholder" and has_lazy_sign(value_of(node)):
+            _resolve_sign(node)
+        elif node.target in (aten.add.Tensor, aten.sub.Tensor):
+            _spell_alpha(node)
+        elif node.target is aten.cat.default:
+            _copy_parts(node)
+
+
+def _resolve_sign(given: fx.Node) -> None:
+    """Inductor's kernels would read the view's memory, and miss its sign."""
+    if given.users:
+        resolved = insert_call(min(given.users), given, _RESOLVED, given)
+        given.replace_all_uses_with(resolved, lambda user: user is not resolved)
+
+
+def _spell_alpha(node: fx.Node) -> None:
+    """The rewrite of a product and a sum into `addmm` forgets `alpha`."""
+    left, right, alpha = named_arguments(node).values()
+    if alpha == 1 or not (is_tensor(right) and value_of(node).is_floating_point()):
+        return
+    if value_of(right).dtype != value_of(node).dtype:
+        right = insert_call(node, node, _CAST, right, value_of(node).dtype)
+    node.args, node.kwargs = (left, insert_call(node, node, aten.mul.Tensor, right, alpha)), {}
+
+
+def _copy_parts(cat: fx.Node) -> None:
+    """Inductor has parts written straight into the result, or the result be what was split.
+
+    A sum over rows that shares its kernel with a sum over columns is then never written. And
+    a result that is its operand's memory changes when that is written.
+    """
+    parts: list[fx.Node] = list(cat.args[0])  # type: ignore[arg-type]
+    for place, part in enumerate(parts):
+        if _is_gpu_reduction(base_of(part)) or (place == 0 and _are_one_split(parts)):
+            parts[place] = insert_call(cat, cat, SNAPSHOT, part)
+    cat.update_arg(0, parts)
+
+
+def _is_gpu_reduction(node: fx.Node) -> bool:
+    return node.target in _REDUCTIONS and not value_of(node).is_cpu
+
+
+def _are_one_split(parts: list[fx.Node]) -> bool:
+    splits = {part.args[0] if part.target is operator.getitem else None for part in parts}
+    return [getattr(x, "target", None) for x in splits] == [aten.split_with_sizes.default]

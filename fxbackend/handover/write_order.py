@@ -1,0 +1,60 @@
+"""Making Inductor finish reading a buffer before it writes there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch._inductor import ir
+from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
+from torch._library.utils import zip_schema
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+_lower_call = GraphLowering.call_function
+_may_fuse = Scheduler.fusable_weak_dep
+
+
+@contextmanager
+def reads_before_writes() -> Iterator[None]:
+    with (
+        patch.object(GraphLowering, "call_function", _lower_after_readers),
+        patch.object(Scheduler, "fusable_weak_dep", _may_fuse_read_and_write),
+    ):
+        yield
+
+
+def _lower_after_readers(graph: GraphLowering, target: Any, args: Any, kwargs: Any) -> Any:
+    """Store the values that still have to be computed from what the call writes.
+
+    Inductor computes a cheap value wherever it is used, and stores it only when its source is
+    about to change. For a custom op, such as a launch list, it does so just after the call; for an
+    indexed write, after it has taken the expression of the new values.
+    """
+    if isinstance(target, OpOverload) and target._schema.is_mutable:
+        for parameter, argument in zip_schema(target._schema, args, kwargs):
+            for x in tree_leaves(argument) if parameter.is_write else ():
+                if isinstance(x, ir.TensorBox) and (name := x.maybe_get_name()):
+                    graph.mark_buffer_mutated(name)
+    return _lower_call(graph, target, args, kwargs)
+
+
+def _may_fuse_read_and_write(
+    scheduler: Scheduler, order: WeakDep, reader: BaseSchedulerNode, writer: BaseSchedulerNode
+) -> bool:
+    """A read may share a kernel with a later write only if both are of the same element.
+
+    Inductor looks for such reads under the buffer's first name, but each write renames it.
+    """
+    if not _may_fuse(scheduler, order, reader, writer):
+        return False
+    first_names = scheduler.mutation_real_name
+    [write] = (x for x in writer.read_writes.writes if x.name == order.mutating_buf)
+    assert isinstance(write, MemoryDep)
+    return all(
+        isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
+        for read in reader.read_writes.reads
+        if first_names.get(read.name) == first_names[write.name] and not isinstance(read, WeakDep)
+    )
