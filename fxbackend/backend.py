@@ -10,11 +10,15 @@ from torch import fx
 
 from fusedk.autotune import mode_for_inductor, tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
-from fusedk.lowering.graph.sites import Site, sites_in, source_of
+from fusedk.dynamo import guard_forward_mode
+from fusedk.exemptions import Exemption, exemption_of
+from fusedk.lowering.graph.nodes import graphs_in
+from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
 from fusedk.lowering.passes.ahead import compile_ahead
 from fusedk.options import Options, Strictness
-from fusedk.patterns import first_transform, rewrite
+from fusedk.patterns import rewrite
+from fusedk.patterns.dropout import bypass_inactive_dropout
 from fusedk.registry import USER_RULES
 from fusedk.report.wording import printable, refusals
 
@@ -32,10 +36,13 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse({"mode": mode or "default", **(options or {})})
-    sites = find_sites(module, chosen)
-    sites += lower(module, chosen.kernels, chosen.disable)
-    _tell(module, sites, chosen.strict)
-    if chosen.remainder == "aten":
+    guard_forward_mode()
+    sites, exemption = find_sites(module, chosen)
+    runs_eagerly = exemption is not None and not exemption.has_inductor
+    if not runs_eagerly:
+        sites += lower(module, chosen.kernels, chosen.disable)
+    _tell(sites, exemption, chosen.strict)
+    if chosen.remainder == "aten" or runs_eagerly:
         return module.forward
     compile_ahead(module)
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
@@ -45,29 +52,26 @@ def backend(
     return tuned_on_first_call(compiled) if chosen.mode.startswith("max-autotune") else compiled
 
 
-def find_sites(module: fx.GraphModule, options: Options) -> list[Site]:
+def find_sites(module: fx.GraphModule, options: Options) -> tuple[list[Site], Exemption | None]:
     """Rewrite the module. Lowering it then fills in the op and the kernel of each site."""
-    rewrite(module, options.disable, list(USER_RULES.values()), options.precision == "fp8")
+    for body in graphs_in(module):
+        bypass_inactive_dropout(body.graph)
+    exemption = exemption_of(module)
+    if exemption is None or exemption.has_rules:
+        rewrite(module, options.disable, list(USER_RULES.values()), options.precision == "fp8")
     log.debug("the graph after rewriting:\n%s", module.graph)
-    return sites_in(module)
+    return sites_in(module), exemption
 
 
-def why_untouched(module: fx.GraphModule) -> dict[str, Any] | None:
-    """The reason and its source line, if no rule may be applied to the graph."""
-    if node := first_transform(module):
-        reason = "it uses vmap, grad or jvp, and no pattern is looked for in such a graph"
-        return {"reason": reason, "source": source_of(node)}
-    return None
-
-
-def _tell(module: fx.GraphModule, sites: Sequence[Site], strict: Strictness) -> None:
+def _tell(sites: Sequence[Site], exemption: Exemption | None, strict: Strictness) -> None:
     """Log what was refused, and raise if that is forbidden."""
     missed = [site for site in sites if site.op is None]
     native = sum(site.kernel is not None for site in sites)
     fused = len(sites) - len(missed)
     log.info("sites in a graph: %d fused, %d native, %d missed", fused, native, len(missed))
     misses, fallbacks = refusals(missed), refusals(site for site in sites if site.op)
-    if why := why_untouched(module):
+    if exemption:
+        why = exemption.to_dict()
         misses.append(printable("a graph is left as it is: {reason} ({source})".format_map(why)))
     for line in misses + fallbacks:
         log.info("%s", line)

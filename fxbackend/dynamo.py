@@ -8,6 +8,8 @@ from pathlib import PurePath
 from typing import Any
 from unittest.mock import patch
 
+from torch._guards import TracingContext
+
 from fusedk.expert_loops import advice
 
 _BREAK = re.compile(r"in user code at (?P<path>.*):(?P<line>\d+)\nGraph Break Reason: ")
@@ -52,3 +54,12 @@ def frame_owner() -> object:
     from torch._dynamo.symbolic_convert import InstructionTranslator  # Takes a second to import.
 
     return InstructionTranslator.current_tx().f_locals.get("self")
+
+
+def guard_forward_mode() -> None:
+    """Have the frame compiled again if it is called within another `forward_ad.dual_level`."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    if TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))

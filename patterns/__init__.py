@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 
 from torch import fx
-from torch._ops import HigherOrderOperator
 
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.patterns.layout import drop_invisible_copies
@@ -16,9 +15,6 @@ from fusedk.patterns.rules.prenorm import join_products_and_squares
 from fusedk.patterns.shards import respell_sharded_layers
 from fusedk.patterns.sharing import share_quantised
 
-# Inside vmap, grad or jvp a tensor carries more than its example value shows.
-_TRANSFORMS = ("torch._C._functorch", "torch._functorch", "torch.autograd.forward_ad")
-
 
 def rewrite(
     module: fx.GraphModule,
@@ -30,8 +26,6 @@ def rewrite(
 
     With `fp8`, large layers are then quantised.
     """
-    if first_transform(module):
-        return
     for graph in (body.graph for body in graphs_in(module)):
         if "linear" not in disabled:
             respell_sharded_layers(graph)
@@ -45,14 +39,3 @@ def rewrite(
         if "prenorm" not in disabled:
             join_products_and_squares(graph)
         drop_invisible_copies(graph)
-
-
-def first_transform(module: fx.GraphModule) -> fx.Node | None:
-    """The node, if any, because of which no rule is applied to the module."""
-    nodes = (node for body in graphs_in(module) for node in body.graph.nodes)
-    return next(filter(_is_transform, nodes), None)
-
-
-def _is_transform(node: fx.Node) -> bool:
-    module = getattr(node.target, "__module__", None) or ""
-    return module.startswith(_TRANSFORMS) and not isinstance(node.target, HigherOrderOperator)

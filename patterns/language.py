@@ -12,6 +12,7 @@ from typing import Any
 from torch import fx
 
 from fusedk.lowering.graph.nodes import aten, is_tensor, named_arguments, value_of
+from fusedk.lowering.graph.transforms import is_transformed
 from fusedk.lowering.ops.definition import Op
 from fusedk.patterns.constants import is_near, number_in
 from fusedk.patterns.layout import RELAYOUT
@@ -188,7 +189,7 @@ def call(target: Any, /, *args: Any, keep: str | None = None, **kwargs: Any) -> 
     def match(node: Any, so_far: Match) -> Iterator[Match]:
         while isinstance(node, fx.Node) and node.target is RELAYOUT:
             so_far, node = so_far.including(node), node.args[0]
-        if not isinstance(node, fx.Node) or node.target is not target:
+        if not isinstance(node, fx.Node) or node.target is not target or is_transformed(node):
             return
         arguments = named_arguments(node)
         if any(arguments[name] != default for name, default in defaults.items()):

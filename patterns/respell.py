@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from fusedk.lowering.graph.effects import erase_unused, under_autocast
 from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, is_tensor, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
+from fusedk.lowering.graph.transforms import is_transformed
 from fusedk.lowering.ops.shapes import same_layout
 from fusedk.patterns.recorder import Recorded, adopt, emit, record
 
@@ -40,12 +41,16 @@ _METADATA_WRITERS = {
 
 def respell(graph: fx.Graph) -> None:
     sizes = Sizes(graph)
-    unreliable = {id(value_of(node.args[0])) for node in graph.nodes if _writes_metadata(node)}
+    last_writes = {id(value_of(x.args[0])): x for x in graph.nodes if _writes_metadata(x)}
     for node in list(graph.nodes):
+        if is_transformed(node):
+            continue
         if not node._erased and _is_stock(node):
             _spell_shapes(node, sizes)
-        touched = {id(value_of(n)) for n in (node, *node.all_input_nodes)}
-        if not node._erased and _is_plain(node) and not touched & unreliable:
+        if node._erased or not _is_plain(node):
+            continue
+        touched = last_writes.keys() & {id(value_of(n)) for n in (node, *node.all_input_nodes)}
+        if all(last_writes[key] < node for key in touched):
             with suppress(Inexpressible):
                 _respell(node, sizes)
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fusedk.lowering.ops.checks import ArgumentError, expect
@@ -106,7 +107,12 @@ class Op(Generic[P, R]):
         return f"fusedk.ops.{self.name}"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        call = self.opaque if torch.compiler.is_compiling() else self.direct
+        if torch.compiler.is_compiling():
+            call: Callable[..., Any] = self.opaque
+        elif _has_tangent(args, kwargs):  # An opaque op would drop it in silence.
+            return self.fallback(self.bind(*args, **kwargs), self.reference)  # type: ignore[no-any-return]
+        else:
+            call = self.direct
         absent = {name: None for place, name in self._optional_writes if place >= len(args)}
         result: R = call(*args, **{**absent, **kwargs})
         return result
@@ -131,11 +137,14 @@ class Op(Generic[P, R]):
         """For another op's layout, which puts its own name to an error."""
         self._layout(**arguments)
 
-    def fallback(self, arguments: Arguments) -> Any:
-        """Compute the result with stock PyTorch ops."""
+    def fallback(self, arguments: Arguments, spelling: Callable[..., Any] | None = None) -> Any:
+        """Compute the result with stock PyTorch ops, by default in the vendor's `spelling`.
+
+        Only the reference is sure to have second and forward-mode derivatives.
+        """
         wanted = self.layout(arguments)
         with torch._C._DisableAutocast():  # The op's dtypes follow from its arguments alone.
-            result = self.vendor(**arguments)
+            result = (spelling or self.vendor)(**arguments)
         if isinstance(wanted, tuple):
             return tuple(map(with_strides, result, wanted))
         return None if wanted is None else with_strides(result, wanted)
@@ -150,10 +159,11 @@ class Op(Generic[P, R]):
         """Differentiate the reference, recomputing it."""
         leaves = saved_leaves(context)
         wanted = [i for i, needed in enumerate(context.needed) if needed]
+        spelling = self.reference if torch.is_grad_enabled() else None
         with torch.enable_grad():
             for i in wanted:
                 leaves[i] = leaves[i].view_as(leaves[i])  # One tensor may be two arguments.
-            result = self.fallback(self.bind(*tree_unflatten(leaves, context.structure)))
+            result = self.fallback(self.bind(*tree_unflatten(leaves, context.structure)), spelling)
         pairs = zip(results_in(result), incoming, strict=True)
         results, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
         found = torch.autograd.grad(
@@ -162,6 +172,13 @@ class Op(Generic[P, R]):
         by_leaf = dict(zip(wanted, found, strict=True))
         gradients = tree_unflatten([by_leaf.get(i) for i in range(len(leaves))], context.structure)
         return tuple(gradients[: len(context.needs_input_grad)])
+
+
+def _has_tangent(*arguments: Any) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor))
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 def results_in(result: Any) -> tuple[Tensor, ...]:

@@ -127,6 +127,6 @@ class _Differentiated(torch.autograd.Function):
 def _differentiable_gradients(op: Op[..., Any], call: Call, incoming: Tensor) -> dict[str, Tensor]:
     """For a second derivative. What the forward pass kept would count as constant."""
     leaves = {name: call[name].view_as(call[name]) for name in call.wanted}  # One may be two.
-    result = op.fallback(call.arguments | leaves)
+    result = op.fallback(call.arguments | leaves, op.reference)
     found = torch.autograd.grad(result, list(leaves.values()), incoming, create_graph=True)
     return dict(zip(leaves, found, strict=True))

@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import fusedk
 from fusedk.options import Options
@@ -90,6 +91,17 @@ def test_a_graph_that_no_rule_may_touch_is_reported_and_is_not_strict():
     assert "vmap" in graph["reason"] and graph["source"].startswith("test_control.py:")
     with pytest.raises(RuntimeError, match="left as it is: it uses vmap"):
         run(mapped, x, strict="misses")
+
+
+def test_a_mask_made_under_vmap_is_no_reason_to_report():
+    layer, x = nn.Linear(16, 16), torch.randn(1, 2, 128, 16)
+
+    @torch.no_grad()
+    def attend(x):
+        return flex_attention(layer(x), x, x)
+
+    report = fusedk.explain(attend, x).to_dict()
+    assert (report["untouched_graphs"], report["patterns"]["linear"]["fused"]) == ([], 1)
 
 
 def test_the_logger_tells_of_misses(caplog):

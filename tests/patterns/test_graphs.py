@@ -73,9 +73,25 @@ def test_patterns_in_bodies(t, row):
     assert t.fused == {"rmsnorm": 1}
 
 
-def test_graphs_with_function_transforms_are_left_alone(t):
-    t.run(lambda x, w: torch.vmap(rmsnorm, (0, None))(x, w), t.randn(4, 8), t.randn(8))
-    assert t.fused == {}
+@pytest.mark.inductor
+@each(
+    vmap=lambda x, w: torch.vmap(rmsnorm, (0, None))(x, w),
+    unbatched=lambda x, w: torch.vmap(lambda row: row * rmsnorm(w, w))(x),
+    grad=lambda x, w: torch.func.grad(lambda x: rmsnorm(x, w).sin().sum())(x),
+    jvp=lambda x, w: torch.func.jvp(lambda x: rmsnorm(x, w), (x,), (x.cos(),))[1],
+)
+def test_only_what_is_inside_a_function_transform_is_left_alone(t, row):
+    def f(x, w, weight):
+        return F.linear(row(F.linear(x, weight), w), weight)
+
+    t.run(f, t.randn(4, 8), t.randn(8), t.randn(8, 8))
+    assert t.fused == {"linear": 2}
+
+
+@torch.no_grad()
+def test_asking_for_a_gradient_is_no_transform(t):
+    t.run(lambda x, w: rmsnorm((x + 1).requires_grad_(), w), t.randn(4, 8), t.randn(8))
+    assert t.fused == {"rmsnorm": 1}
 
 
 @torch.compiler.allow_in_graph

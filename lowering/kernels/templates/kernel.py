@@ -231,7 +231,7 @@ class _Check(Op[..., Tensor]):
     def __init__(self, stock: Callable[[Sequence[Argument]], Tensor]) -> None:
         self.reference, self.writes = stock, ()
 
-    def fallback(self, arguments: Arguments) -> Tensor:
+    def fallback(self, arguments: Arguments, spelling: Callable[..., Any] | None = None) -> Tensor:
         return self.reference(arguments["given"])
 
 

@@ -1,0 +1,109 @@
+"""The graphs, and parts of graphs, that are left as they are, and why."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd import forward_ad
+
+from fusedk.lowering.graph.effects import all_writes, under_autocast
+from fusedk.lowering.graph.nodes import (
+    graphs_in,
+    has_lazy_sign,
+    is_tensor,
+    storages,
+    tensors_in,
+    value_of,
+)
+from fusedk.lowering.graph.sites import source_of
+from fusedk.lowering.graph.transforms import first_differentiable_gradient, mark_transformed
+from fusedk.lowering.ops.shapes import example_size
+
+# Eager refuses most mixtures of dtypes in these calls, and tracing does not notice.
+_CHOOSY = {
+    *("linear", "matmul", "mm", "mv", "addmm", "layer_norm"),
+    *("index_copy", "index_add", "index_put", "setitem"),
+}
+
+
+@dataclass(frozen=True)
+class Exemption:
+    reason: str
+    node: fx.Node
+    has_rules: bool = False  # Whether patterns are looked for in the rest of the graph.
+    has_inductor: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"reason": self.reason, "source": source_of(self.node)}
+
+
+def exemption_of(module: fx.GraphModule) -> Exemption | None:
+    """Also marks the nodes that rules must pass over."""
+    transformed = mark_transformed(module)
+    if forward_ad._current_level >= 0:
+        reason = "it is called under forward-mode differentiation, so eager PyTorch runs it"
+        return Exemption(reason, _first_call(module))
+    if node := _shared_lazy_input(module):
+        reason = "it writes or returns an input with a lazy sign, so eager PyTorch runs it"
+        return Exemption(reason, next(iter(node.users)))
+    if node := _refused_call(module):
+        return Exemption("eager PyTorch refuses the dtypes of one of its calls", node)
+    if node := first_differentiable_gradient(module):
+        reason = "it may take a second derivative, which fused kernels do not have"
+        return Exemption(reason, node, has_inductor=True)
+    # Masks are often made under vmap, from integers alone, and no pattern is lost there.
+    if node := next(filter(_has_floats, transformed), None):
+        reason = "it uses vmap, grad or jvp, and no pattern is looked for inside those"
+        return Exemption(reason, node, has_rules=True, has_inductor=True)
+    return None
+
+
+def _first_call(module: fx.GraphModule) -> fx.Node:
+    first: fx.Node = next(node for node in module.graph.nodes if node.op != "placeholder")
+    return first
+
+
+def _has_floats(node: fx.Node) -> bool:
+    return any(x.is_floating_point() for x in tensors_in(value_of(node)))
+
+
+def _shared_lazy_input(module: fx.GraphModule) -> fx.Node | None:
+    """Such an input cannot be replaced with a plain copy, as the others are."""
+    graph = module.graph
+    lazy = [node for node in graph.find_nodes(op="placeholder") if has_lazy_sign(value_of(node))]
+    if not lazy:
+        return None
+    shared = all_writes(graph.nodes) | storages(graph.output_node().all_input_nodes)
+    return next((node for node in lazy if node.users and storages([node]) & shared), None)
+
+
+def _refused_call(module: fx.GraphModule) -> fx.Node | None:
+    suspects = {}  # One call stands for all with its name and dtypes.
+    for node in (node for body in graphs_in(module) for node in body.graph.nodes):
+        name = str(getattr(node.target, "__name__", node.target)).split(".")[0].strip("_")
+        operands = node.all_input_nodes
+        if name in _CHOOSY and node.op.startswith("call") and all(map(is_tensor, operands)):
+            dtypes = tuple(x.dtype for x in value_of(operands))
+            if len({x for x in dtypes if x.is_floating_point}) > 1 and not under_autocast(node):
+                suspects[name, dtypes] = node
+    return next(filter(_fails_on_examples, suspects.values()), None)
+
+
+def _fails_on_examples(node: fx.Node) -> bool:
+    """Which mixtures eager takes depends on the device and the layout, so it is asked."""
+
+    def example_for(operand: fx.Node) -> Tensor:
+        x = value_of(operand)
+        layout = ([example_size(n) or 1 for n in sizes] for sizes in (x.shape, x.stride()))
+        room = torch.empty_strided(*layout, dtype=x.dtype, device=x.device)  # type: ignore[call-overload]
+        return room if x.is_floating_point() else room.zero_()
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), example_for)
+    call: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+    try:
+        with torch._C._DisableAutocast():
+            call(*args, **kwargs)
+    except RuntimeError:
+        return True
+    return False
