@@ -28,8 +28,7 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sites import Site, fused_sites, site_at, sites_in
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.select import select
-from fusedk.lowering.passes.stretches import is_result
+from fusedk.lowering.passes.select import is_result, select
 
 _ORIGIN = "fusedk_origin"
 # A row's relative error, by the narrowest dtype involved. Rounding adds up along a whole graph.

@@ -13,7 +13,7 @@ from fusedk.lowering.kernels.program import Instruction, Program, Value, stand_i
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.checks import FLOATS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.stretches import is_result
+from fusedk.lowering.passes.select import is_result
 from fusedk.lowering.runtime.platform import Device
 
 # The shape of a random tensor of the dtype under test, or the tensor itself.

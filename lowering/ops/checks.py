@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering.ops.shapes import same
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 INDICES = (torch.int64, torch.int32)
@@ -48,7 +50,7 @@ def expect_tensor(
 
 def expect_broadcasts(name: str, tensor: Tensor, shape: Sequence[Any]) -> None:
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or not all(n == 1 or n == m for n, m in sizes):
+    if tensor.ndim > len(shape) or not all(same(n, m) or n == 1 or n == m for n, m in sizes):
         raise ArgumentError(
             f"{name} has shape {_text(tensor.shape)}, which does not broadcast to {_text(shape)}"
         )

@@ -16,8 +16,8 @@ from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.formulas import as_op, is_expressible, is_reduction
-from fusedk.lowering.passes.select import device_of, in_example, select_like
-from fusedk.lowering.passes.stretches import Stretch, is_result, key_of, pays
+from fusedk.lowering.passes.select import device_of, in_example, is_result, select_like
+from fusedk.lowering.passes.stretches import Stretch, key_of, pays
 from fusedk.lowering.runtime.platform import Unsupported
 
 POINTWISE = "pointwise"

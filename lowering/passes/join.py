@@ -16,8 +16,8 @@ from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.ahead import foresee
-from fusedk.lowering.passes.select import device_of, dissolve, in_example, note_kernel
-from fusedk.lowering.passes.stretches import Stretch, is_result, pays, tokens_vary
+from fusedk.lowering.passes.select import device_of, dissolve, in_example, is_result, note_kernel
+from fusedk.lowering.passes.stretches import Stretch, pays, tokens_vary
 from fusedk.lowering.runtime.platform import Unsupported
 
 _ALONE = "away from fusedk's products and attention, Inductor fuses it better"

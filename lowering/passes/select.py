@@ -1,10 +1,12 @@
 """For each op: fusedk's kernel, or stock ops that the vendor's libraries and Inductor then run."""
 
+import operator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
@@ -15,6 +17,7 @@ from fusedk.lowering.graph.nodes import (
     is_tensor,
     named_arguments,
     storages,
+    tensors_in,
     value_of,
 )
 from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
@@ -46,6 +49,8 @@ def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None
                 _hand_out_a_copy(node)
             if OPS[node.target] is ops.linear_cross_entropy:
                 _select_chunks(node, policy)
+            elif OPS[node.target] is ops.attention and _has_size_from_data(node):
+                _select_at_run_time(node, policy)
             elif not (needs_gradient(node) and _select_formula(node, policy, written)):
                 if OPS[node.target] is ops.gated_mlp:  # It has a formula, and no kernel.
                     _select(split_mlp(node), policy)
@@ -109,6 +114,18 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
     return True
 
 
+def _has_size_from_data(node: fx.Node) -> bool:
+    return has_free_unbacked_symbols(tensors_in(value_of(node.all_input_nodes)))
+
+
+def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
+    """Never dissolved: Inductor cannot compile attention's products for sizes that may be 1."""
+    op = OPS[node.target]
+    for site in fused_sites(node):
+        site.op, site.reason = op.name, "a size depends on the data, so each call picks a kernel"
+    node.target = (FORMULAS[op] if needs_gradient(node) else op).with_policy[policy]
+
+
 def _select_chunks(node: fx.Node, policy: Policy) -> None:
     """Never dissolved: on any device, only its own loop keeps the logits small."""
     try:
@@ -152,6 +169,12 @@ def note_kernel(node: fx.Node, kernel: str) -> None:
 
 def needs_gradient(node: fx.Node) -> bool:
     return not OPS[node.target].writes and any(x.requires_grad for x in results_in(value_of(node)))
+
+
+def is_result(node: fx.Node) -> bool:
+    """Whether the node takes one of an op's several results."""
+    picks = node.target is operator.getitem and not is_tensor(node.args[0])
+    return picks and node.all_input_nodes[0].target in OPS
 
 
 def device_of(node: fx.Node) -> Device:

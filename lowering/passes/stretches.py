@@ -1,6 +1,5 @@
 """Finding the stretches of ops that can run from one call, and moving other nodes out of them."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +12,8 @@ from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, v
 from fusedk.lowering.kernels.planner import ANCHORS, CONTESTED
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.select import device_of, needs_gradient
+from fusedk.lowering.passes.footprint import Footprint
+from fusedk.lowering.passes.select import device_of, is_result, needs_gradient
 
 
 @dataclass
@@ -47,19 +47,21 @@ class Stretch:
 def find_stretches(graph: fx.Graph) -> list[Stretch]:
     order = dependencies(list(graph.nodes))
     stretches: list[Stretch] = []
-    current = None
+    current, footprint = None, Footprint()
     for node in graph.nodes:
         earlier = set(order.predecessors(node))
         if node.target in OPS and not needs_gradient(node):
-            key = key_of(node)
+            key, footprint = key_of(node), footprint.with_op(node)
             if (
                 not current
                 or key != current.key
                 or earlier & current.blocked
                 or current.aliases(node)
                 or _attends_any_length(current.ops[-1])
+                or footprint.is_wasteful()
             ):
                 stretches.append(current := Stretch(key))
+                footprint = Footprint().with_op(node)
             current.add(node)
         elif is_barrier(node):
             current = None
@@ -86,12 +88,6 @@ def pays(stretch: Stretch, policy: Policy) -> bool:
 def tokens_vary(stretch: Stretch) -> bool:
     """Of its products or attention. A cache that grows does not count."""
     return any(free_symbols(value_of(n)) for n in stretch.ops if OPS[n.target] in CONTESTED)
-
-
-def is_result(node: fx.Node) -> bool:
-    """Whether the node takes one of an op's several results."""
-    picks = node.target is operator.getitem and not is_tensor(node.args[0])
-    return picks and node.all_input_nodes[0].target in OPS
 
 
 def key_of(node: fx.Node) -> Any:

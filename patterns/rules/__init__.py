@@ -15,6 +15,7 @@ from fusedk.patterns.rules import (
     losses,
     mxfp4,
     norm,
+    picked_weights,
     prenorm,
     quantising,
     rotary,
@@ -40,6 +41,8 @@ PHASES = (
     rotary_lookup.ABSORB,
     # Again, since a layer that has absorbed something has lost its note of a near miss.
     (*dequantise.RECOGNISE, *mxfp4.RECOGNISE),
+    # After MXFP4, whose tables need not be computed at all.
+    picked_weights.RULES,
     (*prenorm.RECOGNISE, *losses.RECOGNISE),
     linear.FOR_TRAINING,
     # Last, since a growing cache is known by the attention that reads it.

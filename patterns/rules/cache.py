@@ -12,6 +12,7 @@ from fusedk.lowering.graph.nodes import (
     aten,
     base_of,
     between,
+    is_stored,
     is_tensor,
     is_view,
     named_arguments,
@@ -56,9 +57,8 @@ def _is_attended_to(node: fx.Node) -> bool:
 
 def _is_cache(node: fx.Node) -> bool:
     """A cache outlives the call, and has axes for at least batch or heads, slots and channels."""
-    base = base_of(node)
-    given = base.op in ("placeholder", "get_attr")
-    return value_of(node).ndim >= 3 and (given or (_is_returned(base) and _is_attended_to(base)))
+    base, has_axes = base_of(node), value_of(node).ndim >= 3
+    return has_axes and (is_stored(base) or (_is_returned(base) and _is_attended_to(base)))
 
 
 cache, values, axis = tensor("cache").where(_is_cache), tensor("values"), argument("axis")

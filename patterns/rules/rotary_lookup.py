@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import aten, is_tensor, is_view
+from fusedk.lowering.graph.nodes import aten, is_stored, is_tensor, is_view
 from fusedk.lowering.ops.checks import INDICES
 from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.lowering.ops.turns import Turn
@@ -16,7 +16,8 @@ from fusedk.patterns.matcher import require, rule
 
 def _looked_up(name: str) -> Pattern:
     """Any view of some rows of a table. Only plain indexing counts negative ones from the end."""
-    table, positions = tensor(f"{name}_table"), tensor("positions")
+    # Of a table that the graph computes, Inductor computes only the rows that are looked up.
+    table, positions = tensor(f"{name}_table").where(is_stored), tensor("positions")
     strict = call(aten.index_select.default, table, 0, positions) | call(
         aten.embedding.default, table, positions
     )
