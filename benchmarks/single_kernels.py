@@ -91,7 +91,7 @@ def backward() -> Iterator[Case]:
         batch, heads, length, width = shape
         incoming, *inputs = (random(*shape) for _ in range(4))
         mask = torch.ones(length, length, dtype=torch.bool, device="cuda").tril()
-        ours = attention_for_backward(*inputs, mask)
+        ours = attention_for_backward(*inputs, mask)[:2]
         result, log_sum_exp, *lengths, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
             *inputs, None, True, is_causal=True
         )

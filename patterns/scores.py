@@ -14,6 +14,7 @@ from fusedk.patterns.language import PREVIOUS, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
 from fusedk.patterns.spellings import as_dtype, as_shape, cast, reshaped, specialised
 
+_HUGE = -1e30  # No score shows beside a number below this.
 _fill, _keep = number("fill"), tensor("keep")
 _inverted = one_of(
     call(aten.bitwise_not.default, _keep),
@@ -51,7 +52,7 @@ def swallows_scores(number: float, scores: Tensor) -> bool:
 
     Gradients would tell the two apart, in a row where all scores are that number.
     """
-    return number == -math.inf or (number < -1e30 and not scores.requires_grad)
+    return number == -math.inf or (number < _HUGE and not scores.requires_grad)
 
 
 def as_stored(number: float, scores: Tensor) -> float:
@@ -111,10 +112,10 @@ class Scores:
         width = self.query.shape[-1]
         match step:
             case {"factor": factor}:
-                self.multiply(specialised(factor, width))
+                self.multiply(specialised(factor, width), result)
             case {"divisor": divisor}:
                 require(specialised(divisor, width) != 0, "the scores are divided by zero")
-                self.multiply(1 / specialised(divisor, width))
+                self.multiply(1 / specialised(divisor, width), result)
             case {"factors": factors}:
                 self.query = self.query * self._per_query(factors, result)
             case {"divisors": divisors}:
@@ -134,13 +135,13 @@ class Scores:
                 self.raise_to(as_stored(specialised(floor), result), result)
         self.fill = as_stored(self.fill, result)
 
-    def multiply(self, factor: float) -> None:
+    def multiply(self, factor: float, result: Tensor) -> None:
         require(self._is_plain() or factor > 0, "masked or capped scores change their sign")
         self.scale *= factor
         if not self._is_plain():
             self.fill *= factor
             self.cap = None if self.cap is None else self.cap * factor
-            self.bias = None if self.bias is None else self.bias * factor
+            self.bias = None if self.bias is None else as_dtype(self.bias, result.dtype) * factor
 
     def add(self, bias: Tensor, result: Tensor) -> None:
         if not bias.is_floating_point():
@@ -148,16 +149,23 @@ class Scores:
         self.widened |= bias.dtype != result.dtype
         bias = self.heads.addend(bias, result)
         if self.mask is not None and self.fill != -math.inf:
-            self._mask_to_bias(result, "a bias is added to scores that hold a finite fill")
-        self.bias = bias if self.bias is None else self.bias + bias
+            refusal = "a bias is added to scores that hold a finite fill"
+            require(swallows_scores(self.fill, result), refusal)
+            self._hide_at(self._levels(result) + bias, self.mask, self.fill)
+        else:
+            self.bias = bias if self.bias is None else as_dtype(self.bias, result.dtype) + bias
 
     def restrict(self, keep: Tensor, fill: float, result: Tensor) -> None:
         require(keep.dtype == torch.bool, "the mask is not boolean")
         require(fill < math.inf, f"the mask fills with {fill}")
-        if self.mask is not None and fill != self.fill:
-            self._mask_to_bias(result, "two masks fill with different values")
         keep = self.heads.addend(keep, result)
-        self.mask, self.fill = keep if self.mask is None else self.mask & keep, fill
+        if self.mask is None or fill == self.fill:
+            self.mask, self.fill = keep if self.mask is None else self.mask & keep, fill
+            return
+        lower, higher = sorted((fill, self.fill))
+        exact = higher < _HUGE and swallows_scores(lower, result)
+        require(exact, "two masks fill with different values")
+        self._hide_at(self._levels(result).where(keep, fill), self.mask & keep, higher)
 
     def raise_to(self, floor: float, result: Tensor) -> None:
         """Only a mask or a bias can take a score below a huge floor."""
@@ -167,12 +175,20 @@ class Scores:
         if self.bias is not None:
             self.bias = as_dtype(self.bias, result.dtype).clamp(min=floor)
 
-    def _mask_to_bias(self, result: Tensor, refusal: str) -> None:
+    def _levels(self, result: Tensor) -> Tensor:
+        """The scores so far, if every product were 0."""
         assert self.mask is not None
-        require(swallows_scores(self.fill, result), refusal)
         bias = self.query.new_zeros((), dtype=result.dtype) if self.bias is None else self.bias
-        self.bias = as_dtype(bias, result.dtype).masked_fill(~self.mask, self.fill)
-        self.mask, self.fill = None, -math.inf
+        return as_dtype(bias, result.dtype).masked_fill(~self.mask, self.fill)
+
+    def _hide_at(self, levels: Tensor, kept: Tensor, fill: float) -> None:
+        """The keys that are not `kept` have huge negative `levels`, not all of which are `fill`.
+
+        A bias could hold them all, but only a mask hides a NaN. Their differences count only in a
+        row that has no other key, so the mask hides them everywhere else.
+        """
+        has_key = (kept & (levels > _HUGE)).any(-1, keepdim=True)
+        self.bias, self.mask, self.fill = levels, kept | (~has_key & (levels != fill)), fill
 
     def _is_plain(self) -> bool:
         return self.cap is None and self.bias is None and self.mask is None

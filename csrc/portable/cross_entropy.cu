@@ -8,7 +8,8 @@ struct Params {
   Shape shape;
   Rows<T> logits;
   Rows<const Index> labels;
-  Rows<float> losses, log_sum_exp;  // The second may be null.
+  Rows<float> losses;
+  Rows<float> log_sum_exp;  // The row's maximum, and the rest. Null if it is not wanted.
   Index classes, ignore_index;
   Real gain;
 };
@@ -78,18 +79,21 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
              counts = !ignored && label >= 0 && label < p.classes;
   if (!ignored && !counts && thread_index() == 0) fail("a label is out of range");
   Denominator sum;
-  float loss = 0.0f, log_sum_exp = 0.0f;
+  float loss = 0.0f, peak = 0.0f, rest = 0.0f;
   if (counts) {
     const float chosen = row.load<1>(label)[0];
     for_each_vector(row, p.classes, true, [&](int, const auto& x) { sum.add(x); });
     sum.raise(
         team_reduce<THREADS>(sum.peak, shared.peaks, [](float a, float b) { return fmaxf(a, b); }));
     sum.total = team_sum<THREADS>(sum.total, shared.totals);
-    loss = sum.peak - chosen + logf(sum.total), log_sum_exp = sum.peak + logf(sum.total);
+    peak = sum.peak, rest = logf(sum.total), loss = peak - chosen + rest;
   }
   if (thread_index() == 0) {
     *p.losses.at(place).data = loss;
-    if (p.log_sum_exp.data) *p.log_sum_exp.at(place).data = log_sum_exp;
+    if (p.log_sum_exp.data) {
+      GLOBAL float* terms = p.log_sum_exp.at(place).data;
+      terms[0] = peak, terms[1] = rest;
+    }
   }
   if constexpr (IN_PLACE) {
     for_each_vector(row, p.classes, counts, [&](int first, auto x) {

@@ -1,12 +1,13 @@
 // Fills attention/query_terms.h for each query, and for the spare ones that end the last tile.
 // Eight lanes share a query.
-// Constants: T, VALUE_WIDTH, VECTOR, NAN_IF_EMPTY, THREADS.
+// Constants: T, Result, VALUE_WIDTH, VECTOR, NAN_IF_EMPTY, THREADS.
 #include "portable/attention/query_terms.h"
 
 #include "portable/attention/heads.h"
 
 struct Params {
-  Heads<const T> result, incoming;
+  Heads<const Result> result;
+  Heads<const T> incoming;
   Heads<const float> log_sum_exp;
   Heads<float> sums;
   GLOBAL QueryPair* pairs;

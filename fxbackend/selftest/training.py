@@ -12,7 +12,7 @@ from fusedk.selftest.sample import ints, sample
 @sample(heads=(4, 1, 1, 72, 32), mask=lambda: torch.ones(72, 72, dtype=torch.bool).tril().triu(-20))
 def attention_of_many_queries(heads: Tensor, mask: Tensor) -> Any:
     given = heads[0], heads[1], heads[2], mask
-    result, log_sum_exp = ops.attention_for_backward(*given, scale=1.0)
+    result, log_sum_exp, _ = ops.attention_for_backward(*given, scale=1.0)
     return result, *ops.attention_gradients(heads[3], result, log_sum_exp, *given, scale=1.0)[1:3]
 
 

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_or_true,
+)
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
@@ -17,7 +20,7 @@ from fusedk.lowering.kernels.products.einsum_order import (
 )
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.shapes import example_size, same
-from fusedk.lowering.ops.softmax_attention import visible_keys
+from fusedk.lowering.ops.softmax_attention import needs_scores, visible_keys
 
 # Torch's GPU kernels give the batch and the heads an axis of the grid each.
 _LONGEST_GRID_AXIS = 2**16 - 1
@@ -28,14 +31,16 @@ def attention(**arguments: Any) -> Tensor:
         arguments[n] for n in ("query", "key", "value", "mask", "bias")
     )
     causal, nan_if_empty = arguments["causal"], arguments["nan_if_empty"]
-    exotic = any(arguments[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
     # Stock kernels disagree on a row that a bias hides whole, so only their own callers get them.
     unfit = bias is not None and (nan_if_empty or bias.dtype not in (query.dtype, torch.float32))
     # They scale a score after hiding it, which only a positive scale leaves at -inf.
     unfit = unfit or (arguments["scale"] is not None and arguments["scale"] <= 0)
-    if exotic or unfit or same(key.numel(), 0) or misread_by_stock(query, key, value, bias):
+    unfit = unfit or same(key.numel(), 0)
+    if unfit or needs_scores(arguments) or misread_by_stock(query, key, value, bias):
         return ops.attention.reference(**arguments)
 
+    if mask is not None and nan_if_empty:
+        key = key.where(mask[(None,) * (4 - mask.ndim)].mT, 0)
     if mask is not None or bias is not None:
         mask, causal = visible_keys(query, key, mask, causal), False
     given = mask if bias is None else bias if mask is None else torch.where(mask, bias, -math.inf)
@@ -98,7 +103,7 @@ def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     """Left to itself, torch contracts from left to right unless opt_einsum is installed."""
     shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
     terms, output, sizes = labels_of(equation, shapes)
-    order = contraction_order(list(map(set, terms)), set(output), sizes)
+    order = contraction_order(list(map(set, terms)), set(output), sizes, operands[0].dtype)
     if order == left_to_right(len(operands)):
         return torch.einsum(equation, operands)
     path = [place for pair in order for place in pair]

@@ -9,17 +9,18 @@ from torch import Tensor
 from fusedk.lowering.ops.checks import expect, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.softmax_attention import (
-    attention,
     attention_layout,
     empty_heads,
     scores_of,
     visible_keys,
+    weighted_values,
 )
 
 
-def _forward_layout(**given: Any) -> tuple[Tensor, Tensor]:
+def _forward_layout(wide_softmax: bool = False, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
     result = attention_layout(**given)
-    return result, result.new_empty(*result.shape[:3], 2, dtype=torch.float32)
+    terms = result.new_empty(*result.shape[:3], 2, dtype=torch.float32)
+    return result, terms, terms.new_empty(*result.shape[:3], result.shape[3] if wide_softmax else 0)
 
 
 @op(_forward_layout)
@@ -36,26 +37,30 @@ def attention_for_backward(
     masked_score: float | None = None,
     nan_if_empty: bool = False,
     round_scores: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """`attention`, and the logarithm of each softmax's denominator.
+    wide_softmax: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`attention`, the logarithm of each softmax's denominator, and the result in float32.
 
-    That comes as two terms, itself and what rounding it lost: in a row that a huge bias hides
-    whole, the first is only that bias.
+    The logarithm comes as two terms, itself and what rounding it lost: in a row that a huge bias
+    hides whole, the first is only that bias. Without `wide_softmax`, the last is empty.
     """
     options = (mask, bias, sinks, scale, soft_cap, causal, masked_score)
     scores = scores_of(query, key, *options, round_scores)
     rounded = scores.logsumexp(-1, keepdim=True)
     remainder = (scores - rounded).logsumexp(-1, keepdim=True).where(rounded != -math.inf, 0)
-    result = attention.reference(query, key, value, *options, nan_if_empty, round_scores)
-    return result, torch.cat((rounded, remainder), -1)
+    result = weighted_values(scores, value, nan_if_empty)
+    wide = rounded.new_empty(*rounded.shape[:3], 0)
+    if wide_softmax:
+        wide = weighted_values(scores, value.float(), nan_if_empty)
+    return result, torch.cat((rounded, remainder), -1), wide
 
 
 def _gradients_layout(
     incoming: Tensor, result: Tensor, log_sum_exp: Tensor, of_bias: bool, **given: Any
 ) -> tuple[Tensor, ...]:
-    like, terms = _forward_layout(**given, sinks=None)
+    like, terms, _ = _forward_layout(**given, sinks=None)
     expect_tensor("incoming", incoming, like.shape, [like.dtype])
-    expect_tensor("result", result, like.shape, [like.dtype])
+    expect_tensor("result", result, like.shape, [like.dtype, torch.float32])
     expect_tensor("log_sum_exp", log_sum_exp, terms.shape, [terms.dtype])
     expect(not of_bias or given["bias"] is not None, "of_bias is set, but there is no bias")
     operands, rows = [given[name] for name in ("query", "key", "value")], like.shape[:3]
@@ -83,7 +88,8 @@ def attention_gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Those of the query, the key and the value, and each row's sum of `incoming * result`.
 
-    Last is that of the bias, with the shape of the scores; or without `of_bias`, nothing.
+    Last is that of the bias, with the shape of the scores; or without `of_bias`, nothing. Where
+    one key has nearly all the weight, a kernel's gradients are only as accurate as `result`.
     """
     heads, groups = query.shape[1], key.shape[1]
     scores = scores_of(
@@ -95,8 +101,9 @@ def attention_gradients(
 
     q, gradient = query.float(), incoming.float()
     k, v = (x.float().repeat_interleave(heads // groups, 1) for x in (key, value))
-    sums = (gradient * result.float()).sum(-1)
-    of_scores = weights * (gradient @ v.mT - sums[..., None])
+    of_weights = gradient @ v.mT
+    sums = (weights * of_weights).sum(-1)
+    of_scores = weights * (of_weights - sums[..., None])
     if (visible := visible_keys(query, key, mask, causal)) is not None:
         of_scores = of_scores.where(visible, 0)
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale

@@ -28,16 +28,27 @@ def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
     return torch.arange(logits.shape[-1], device=logits.device) == labels[..., None]
 
 
-@op(lambda **given: (_losses_layout(**given), _losses_layout(**given)))
+def _forward_layout(**given: Any) -> tuple[Tensor, Tensor]:
+    losses = _losses_layout(**given)
+    return losses, losses.new_empty(*losses.shape, 2)
+
+
+@op(_forward_layout)
 def cross_entropy_for_backward(
     logits: Tensor, labels: Tensor, ignore_index: int = -100
 ) -> tuple[Tensor, Tensor]:
-    """`cross_entropy`, and the logarithm of each softmax's denominator. Both are 0 if ignored."""
+    """`cross_entropy`, and the logarithm of each softmax's denominator. Both are 0 if ignored.
+
+    That comes as two terms, the row's maximum and the rest. In a row that a huge bias hides whole,
+    their sum would be only that bias.
+    """
     counts, wide = labels != ignore_index, logits.float()
     labels = checked(labels.where(counts, 0), logits.shape[-1])
-    log_sum_exp = wide.logsumexp(-1)
-    losses = log_sum_exp - wide.where(_is_label(logits, labels), 0).sum(-1)
-    return losses.where(counts, 0), log_sum_exp.where(counts, 0)
+    peak = wide.detach().amax(-1, keepdim=True)
+    shifted = wide - peak
+    rest = shifted.exp().sum(-1, keepdim=True).log()
+    losses = rest[..., 0] - shifted.where(_is_label(logits, labels), 0).sum(-1)
+    return losses.where(counts, 0), torch.cat((peak, rest), -1).where(counts[..., None], 0)
 
 
 @op(_losses_layout)
@@ -49,7 +60,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100) -> T
 def logit_gradients(
     logits: Tensor, labels: Tensor, ignore_index: int, log_sum_exp: Tensor, incoming: Tensor | float
 ) -> Tensor:
-    slopes = (logits.float() - log_sum_exp[..., None]).exp() - _is_label(logits, labels).float()
+    probabilities = (logits.float() - log_sum_exp[..., :1] - log_sum_exp[..., 1:]).exp()
+    slopes = probabilities - _is_label(logits, labels).float()
     return (slopes * incoming).where((labels != ignore_index)[..., None], 0).to(logits.dtype)
 
 
@@ -89,14 +101,16 @@ def linear_cross_entropy(
 
 def gain_for(dtype: torch.dtype) -> float:
     """Float16 would lose the small probabilities, since a loss scale is only applied later."""
-    return 256.0 if dtype == torch.float16 else 1.0
+    return 2.0**15 if dtype == torch.float16 else 1.0
 
 
 def _chunks_layout(
     x: Tensor, weight: Tensor, wanted: list[bool], **rest: Any
 ) -> tuple[Tensor, ...]:
     total = _total_layout(x, weight, **rest)
-    dtypes = (x.dtype, torch.float32 if x.dtype == torch.float16 else x.dtype, torch.float32)
+    # With their gain, the gradients may be beyond float16's range.
+    wide = torch.float32 if x.dtype == torch.float16 else x.dtype
+    dtypes = (wide, wide, torch.float32)
     found = zip((x.shape, weight.shape, weight.shape[:1]), dtypes, wanted, strict=True)
     return total, *(x.new_empty(shape if needed else 0, dtype=d) for shape, d, needed in found)
 
@@ -143,7 +157,7 @@ def cross_entropy_in_chunks(
             continue
         total += cross_entropy_in_place(logits, *given, gain_for(x.dtype)).sum()
         if wanted[0]:
-            torch.mm(logits, weight, out=of_x[chunk])
+            vendor_gemm(logits, weight, of_x[chunk], "nn")
         if wanted[1] and of_weight.dtype == x.dtype:
             of_weight.addmm_(logits.T, tokens, beta=int(start > 0))
         elif wanted[1]:

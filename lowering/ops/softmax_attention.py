@@ -1,6 +1,7 @@
 """Softmax attention."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering.ops.checks import expect, expect_broadcasts, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.shapes import same
 
 
 def attention_layout(
@@ -55,6 +57,20 @@ def visible_keys(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) 
     return earlier if mask is None else mask & earlier
 
 
+def needs_scores(arguments: Mapping[str, Any]) -> bool:
+    """Whether stock attention cannot do this, so that stock ops would write the scores out."""
+    mask = arguments["mask"]
+    # Stock kernels add -inf, which hides no NaN. Keys that no query sees can be cleared instead.
+    fills = arguments["nan_if_empty"] and mask is not None and not hides_whole_keys(mask)
+    extras = any(arguments[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
+    return bool(fills or extras or arguments["wide_softmax"])
+
+
+def hides_whole_keys(mask: Tensor) -> bool:
+    """Whether the mask is the same for all heads and queries."""
+    return all(same(size, 1) for size in mask.shape[-3:-1])
+
+
 def scores_of(
     query: Tensor,
     key: Tensor,
@@ -88,6 +104,16 @@ def scores_of(
     return scores
 
 
+def weighted_values(scores: Tensor, value: Tensor, nan_if_empty: bool) -> Tensor:
+    """`softmax(scores) @ value`. The scores may have one more column, for a sink."""
+    batch, heads, queries, _ = scores.shape
+    groups, keys, width = value.shape[1:]
+    weights = scores.softmax(-1) if nan_if_empty else torch.ops.aten._safe_softmax(scores, -1)
+    rows = (batch, groups, heads // groups * queries)
+    result: Tensor = weights[..., :keys].to(value.dtype).reshape(*rows, keys) @ value
+    return result.reshape(batch, heads, queries, width)
+
+
 @op(attention_layout)
 def attention(
     query: Tensor,
@@ -102,24 +128,19 @@ def attention(
     masked_score: float | None = None,
     nan_if_empty: bool = False,
     round_scores: bool = False,
+    wide_softmax: bool = False,
 ) -> Tensor:
     """`softmax(cap(scale · query @ key.mT) + bias) @ value`, over the keys that `mask` keeps.
 
     A hidden key has the score `masked_score`, or -inf. A row of -inf gives zeros, or NaN with
     `nan_if_empty`. `sinks` holds one more score for each head, with no value. `round_scores`
-    lets scores be held in the dtype of `query`, as written-out attention holds them.
+    lets scores be held in the dtype of `query`, as written-out attention holds them. With
+    `wide_softmax`, gradients are as accurate as those of a softmax in float32.
     """
-    batch, heads, queries, _ = query.shape
-    groups, keys = key.shape[1:3]
     scores = scores_of(
         query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
     )
-    weights = scores.softmax(-1) if nan_if_empty else torch.ops.aten._safe_softmax(scores, -1)
-    result: Tensor = (
-        weights[..., :keys].to(value.dtype).reshape(batch, groups, heads // groups * queries, keys)
-        @ value
-    )
-    return result.reshape(batch, heads, queries, value.shape[3])
+    return weighted_values(scores, value, nan_if_empty)
 
 
 def _cached_layout(

@@ -7,14 +7,14 @@ from fusedk.lowering.training.formula import Call
 
 
 def forward(call: Call) -> tuple[Tensor, ...]:
-    result, log_sum_exp = call.run(ops.attention_for_backward, **call.arguments)
-    return result, result, log_sum_exp
+    result, log_sum_exp, wide = call.run(ops.attention_for_backward, **call.arguments)
+    return result, wide if call["wide_softmax"] else result, log_sum_exp
 
 
 def backward(
     call: Call, incoming: Tensor, result: Tensor, log_sum_exp: Tensor
 ) -> dict[str, Tensor]:
-    given = {name: x for name, x in call.arguments.items() if name != "sinks"}
+    given = {name: x for name, x in call.arguments.items() if name not in ("sinks", "wide_softmax")}
     of_bias = "bias" in call.wanted
     *of_heads, sums, of_scores = call.run(
         ops.attention_gradients, incoming, result, log_sum_exp, **given, of_bias=of_bias

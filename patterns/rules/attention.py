@@ -141,7 +141,7 @@ def recognise_written_out(
     heads = Heads.of(stages)
     scores = Scores(heads.operand(as_dtype(query, product.dtype), product), heads)
     if baddbmm is not None:
-        scores.multiply(specialised(baddbmm["alpha"], query.shape[-1]))
+        scores.multiply(specialised(baddbmm["alpha"], query.shape[-1]), product)
         if (beta := specialised(baddbmm["beta"])) != 0:
             scores.add(baddbmm["self"] if beta == 1 else baddbmm["self"] * beta, product)
     for step in steps:
@@ -169,6 +169,7 @@ def recognise_written_out(
         masked_score=None if scores.fill == -math.inf else scores.fill,
         nan_if_empty=True,
         round_scores=dtype != torch.float32 and not scores.widened,
+        wide_softmax=result.requires_grad and dtype != softmax.result.dtype == torch.float32,
     )
     output = as_shape(as_dtype(output, result.dtype), [*weights.shape[:-1], value.shape[-1]])
     return output if restore is None else Labelled(output, restore[0]).arranged(restore[1])

@@ -129,6 +129,8 @@ def absorb_scale(
     )
 )
 def absorb_upcasts(attention: Call, query: Tensor, key: Tensor, value: Tensor) -> Any:
+    """Not in training, where a 16-bit kernel would round the scores' gradients, which cancel."""
+    require(not attention.result.requires_grad)
     return attention(query=query, key=key, value=value)
 
 

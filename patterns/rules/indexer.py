@@ -119,6 +119,9 @@ def _head_sum(found: dict[str, Any]) -> HeadSum:
     require(not any(depth in x.labels for x in (*a_scales, *b_scales)))
     if product.dtype.itemsize == 2:  # Under autocast, the product rounds wider operands.
         a, b = (x if x.tensor.dtype in FP8 else _cast(x, product.dtype) for x in (a, b))
+    elif a.tensor.dtype in FP8 and b.tensor.dtype in FP8:
+        # The model asks for float32's accuracy, and fp8 tensor cores keep 14 bits of a sum.
+        a, b = (_cast(x, torch.bfloat16) for x in (a, b))
     sums = HeadSum(a, b, depth, scores, product.dtype, [*a_scales, *b_scales])
     for step in inner:
         sums.follow(step, rectified=False)

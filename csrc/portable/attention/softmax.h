@@ -3,7 +3,7 @@
 // With FOLDED, scores stay as the product gave them, and the scale joins the exponent's one fused
 // multiply-add. That needs a positive scale, no bias, and a masked score that hides its key.
 // Constants: QUERY_TILE, KEY_TILE, FOLDED, FILLED (the masked score is finite), BIAS_VECTOR,
-// VALUE_WIDTH, and those of the headers.
+// VALUE_WIDTH, WIDE_RESULT, and those of the headers.
 #pragma once
 #include "portable/attention/fragments.h"
 #include "portable/attention/partial.h"
@@ -20,6 +20,7 @@ struct Problem {
   Summary summary;
   Output output;
   Heads<float> log_sum_exp;  // Rounded, and what that lost. Null if it is not wanted.
+  Heads<float> wide_result;  // With WIDE_RESULT, the result before it is rounded.
   Index batches, heads, group, queries, keys;
 };
 
@@ -28,7 +29,8 @@ struct Softmax {
   // Stands for a finite masked score when FOLDED. A power of two is scaled without rounding.
   static constexpr float FOLDED_FILL = -0x1p60f;
 
-  static constexpr float SLACK = 5.0f;
+  // With none, the highest weight is exactly 1, and loses nothing when it is rounded to T.
+  static constexpr float SLACK = WIDE_RESULT ? 0.0f : 5.0f;
 
   const Problem& p;
   const Job job;
@@ -85,6 +87,7 @@ struct Softmax {
       }
       store_row<VALUE_WIDTH>(p.output.y.at(job.batch, job.head, query(row)).data, weighted, row,
                              all.quotient(), stores, t);
+      if (WIDE_RESULT && stores) store_wide(weighted, row, all.quotient());
     }
   }
 
@@ -92,6 +95,14 @@ struct Softmax {
   // Spare rows repeat the last one; their results are never stored.
   FK_FUNCTION int query(int row) const {
     return smaller<int>(first_query + 8 * row, p.queries - 1);
+  }
+
+  FK_FUNCTION void store_wide(const Weighted& weighted, int row, float factor) const {
+    GLOBAL float* y = p.wide_result.at(job.batch, job.head, query(row)).data + 2 * t;
+    FK_UNROLL
+    for (int i = 0; i < VALUE_COLUMNS / 4; ++i) {
+      if (column(i) + 2 * t < VALUE_WIDTH) y[column(i)] = weighted[place(row, i)] * factor;
+    }
   }
 
   FK_FUNCTION float exponent_scale() const {

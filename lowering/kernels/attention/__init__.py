@@ -4,6 +4,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.attention import decode, flash, gradients, scores
 from fusedk.lowering.kernels.attention.summary import Summaries
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
 _FEW_QUERIES = 16
@@ -36,12 +37,10 @@ def check_is_faster(step: Step, device: Device) -> None:
     supported(
         scores.has_aligned_heads(step), "the vendor's attention is faster for unaligned heads"
     )
-    # No vendor's kernel takes these, and the reference writes the scores out.
-    exotic = any(step[name] is not None for name in ("sinks", "soft_cap", "masked_score"))
-    kernel = gradients if step.op is ops.attention_for_backward else flash
+    kernel = flash if step.op is ops.attention else gradients
     supported(
         _has_few_queries(step)
         or kernel.suits_warpgroups(step, device)
-        or (exotic and step["query"].element_size() == 2),
+        or (needs_scores(step.arguments) and step["query"].element_size() == 2),
         "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
@@ -109,6 +110,8 @@ def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Lau
     choice = _choice(step, device) if suits_warpgroups(step, device) else None
     tiling = choice.config if choice else Tiling(64, 32)
     launches: list[Launch] = []
+    is_training = step.op is ops.attention_for_backward
+    keeps_wide = is_training and step["wide_softmax"]
     summary = summary_of(step, tiling.queries, tiling.keys, device, summaries, launches)
 
     params = scores.score_params(step)
@@ -119,13 +122,15 @@ def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Lau
         "KEY_WIDTH": key_width,
         "FOLDED": step["bias"] is None and hides and 1e-6 < factor < 1e6,
         "FILLED": fill != -math.inf,
+        "WIDE_RESULT": keeps_wide,
         "RESULT_VECTOR": result_vector(step.results[:1]),
     }
     problem = {
         "scores": params,
         "summary": summary,
         "output": scores.output_params(step),
-        "log_sum_exp": heads_of(step.results[1] if len(step.results) > 1 else None),
+        "log_sum_exp": heads_of(step.results[1] if is_training else None),
+        "wide_result": heads_of(step.results[2] if keeps_wide else None),
         "batches": batch,
         "heads": heads,
         "group": heads // key_heads,

@@ -138,6 +138,7 @@ def _query_terms(step: Step, incoming: Tensor, tile: int, launches: list[Launch]
     pairs = incoming.new_empty(batch, heads, padded, _TERM_BYTES, dtype=torch.uint8)
     constants: dict[str, Constant] = {
         "T": incoming.dtype,
+        "Result": step["result"].dtype,
         "VALUE_WIDTH": width,
         "VECTOR": widest_vector([incoming, step["result"]]),
         "NAN_IF_EMPTY": step["nan_if_empty"],

@@ -10,6 +10,7 @@ from fusedk.lowering.kernels.attention.scores import mask_and_bias, score_params
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch, row_of
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
 _KEY_TILE = 128
@@ -74,8 +75,8 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
 
 
 def check_is_faster(step: Step, device: Device) -> None:
-    """Only torch's kernel uses AMX. It has no sinks, soft cap or finite masked score."""
+    """Only torch's kernel uses AMX."""
     query = step["query"]
-    plain = all(step[name] is None for name in ("sinks", "soft_cap", "masked_score"))
+    plain = not needs_scores(step.arguments)
     on_amx = device.tensor_cores and query.dtype == torch.bfloat16 and plain
     supported(not on_amx or query.shape[2] <= _FEW_QUERIES, "torch's attention uses AMX")

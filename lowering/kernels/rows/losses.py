@@ -18,7 +18,7 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
         logits=logits,
         labels=step["labels"][..., None],
         losses=losses[..., None],
-        log_sum_exp=kept[0][..., None] if kept else None,
+        log_sum_exp=kept[0] if kept else None,
     )
     vector = widest_vector(
         [logits[..., : classes - classes % 8]]
