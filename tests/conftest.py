@@ -13,6 +13,7 @@ from support.emulator import EMULATORS
 from support.trial import Trial
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+END_TO_END = ("cases", "faults", "models")  # The folders whose tests run as users' programs do.
 # Pytest gives a handler to each logger that does not propagate, and with one here torch writes out
 # every graph and guard.
 logging.getLogger("torch.__trace").propagate = True
@@ -24,8 +25,8 @@ torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 def pytest_addoption(parser):
     parser.addoption("--emulate", choices=EMULATORS, help="the GPU that kernel tests run on")
     parser.addoption("--portable", action="store_true", help="hide what only CUDA has from them")
-    parser.addoption("--inductor", action="store_true", help="end every trial and program in it")
-    parser.addoption("--programs", type=int, default=60, help="how many random programs to try")
+    parser.addoption("--inductor", action="store_true", help="end every trial in it")
+    parser.addoption("--programs", type=int, default=40, help="how many random programs to try")
     parser.addoption("--seed", type=int, default=0, help="that of the first random program")
 
 
@@ -43,8 +44,9 @@ def device(request):
 
 @pytest.fixture
 def t(device, request):
-    """A `Trial`. Inductor is slow, so it only takes part in the tests that are marked for it."""
-    wanted = request.node.get_closest_marker("inductor") or request.config.getoption("inductor")
+    """A `Trial`. Inductor is slow, so in the tests of single rules it needs a mark."""
+    marked = request.node.get_closest_marker("inductor") or request.config.getoption("inductor")
+    wanted = marked or request.path.parent.name in END_TO_END
     return Trial(device, "inductor" if wanted else "aten")
 
 

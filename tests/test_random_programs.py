@@ -1,5 +1,7 @@
 """Random programs agree with eager in values, writes, strides, aliasing and gradients.
 
+They go through Inductor, for several steps, with their launch lists cut at random places.
+
 `--programs 5000 --seed 100` runs others, in batches that xdist can share out. `--programs 1` also
 shrinks a program that fails, and `--emulate h100` runs the GPU's kernels in place of the CPU's.
 """
@@ -7,7 +9,6 @@ shrinks a program that fails, and `--emulate h100` runs the GPU's kernels in pla
 import traceback
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 import torch
@@ -35,19 +36,24 @@ def comparison_of(programs, device):
             torch.cuda.synchronize()  # Raises after a fault, when eager would refuse them all.
 
 
-def error_of(check):
-    try:
-        check()
-    except Exception:
-        return traceback.format_exc(limit=-4)
-
-
 def fault_in(comparison, tally):
-    error = comparison and error_of(comparison.check_fusedk)
-    if error and error_of(comparison.check_torch):
-        tally["wrong without fusedk too"] += 1
-        return None
-    return error
+    """A wrong result is a fault even if Inductor alone gives it too. Its own crashes are not."""
+    try:
+        comparison and comparison.check_fusedk()
+    except Exception as error:
+        if isinstance(error, AssertionError) or not crashes_inductor(comparison):
+            return traceback.format_exc(limit=-4)
+        tally["crashes Inductor too"] += 1
+        print(traceback.format_exc(limit=-2))
+    return None
+
+
+def crashes_inductor(comparison):
+    try:
+        comparison.check_inductor()
+    except Exception as error:
+        return not isinstance(error, AssertionError)
+    return False
 
 
 def test_programs_agree_with_eager(seeds, device, recorded, request):
@@ -60,10 +66,7 @@ def test_programs_agree_with_eager(seeds, device, recorded, request):
 
     for seed in seeds:
         print("seed", seed)  # A fault of the GPU shows only later, and ends the batch.
-        programs = drafts(seed, emulated or device)
-        if request.config.getoption("inductor"):
-            programs = (replace(x, remainder="inductor", planned_for=None) for x in programs)
-        comparison = comparison_of(programs, device)
+        comparison = comparison_of(drafts(seed, emulated or device), device)
         recorded.clear()
         if error := fault_in(comparison, tally):
             program = comparison.program.shrunk(fails) if len(seeds) == 1 else comparison.program
@@ -76,4 +79,4 @@ def test_programs_agree_with_eager(seeds, device, recorded, request):
         pytest.fail("\n\n".join(failures), pytrace=False)
     if len(seeds) == BATCH:
         assert tally["fused"] >= BATCH / 2 and tally["launched"] >= BATCH / 5
-        assert tally["wrong without fusedk too"] <= BATCH / 5
+        assert tally["crashes Inductor too"] <= BATCH / 10

@@ -1,6 +1,5 @@
 """Attention that a rewrite can get silently wrong."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -16,7 +15,6 @@ def test_attention_scales(t):
     assert (t.fused, t.missed) == ({"attention": 3}, [])
 
 
-@pytest.mark.inductor
 def test_attention_softmax_other_axis(t):
     def f(q, k, v):
         return scores(q, k).softmax(-2) @ v, scores(k, q).softmax(1) @ v
@@ -72,7 +70,6 @@ def test_attention_mask_kinds(t):
     assert (t.fused, t.missed) == ({"attention": 3}, [])
 
 
-@pytest.mark.inductor
 def test_attention_masked_row_infinity(t):
     """Softmax gives NaN for a row of -inf; the built-in attention gives zeros."""
 

@@ -8,7 +8,6 @@ def write(cache, positions, new):
     return cache.sum(2)
 
 
-@pytest.mark.inductor
 def test_kv_write_interleaved_cache(t):
     def f(keys, values, positions, k, v):
         keys.index_copy_(2, positions, k)
@@ -21,7 +20,6 @@ def test_kv_write_interleaved_cache(t):
     assert (t.fused, t.others) == ({"kv_write": 2}, [])
 
 
-@pytest.mark.inductor
 def test_kv_read_before_and_after_write(t):
     def f(cache, positions, new):
         view, old = cache[:, 0], cache[:, :, positions]

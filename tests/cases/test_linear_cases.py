@@ -4,7 +4,6 @@ Here and in the other cases, axes are often of equal length on purpose: a wrong 
 wrong numbers, not a shape error.
 """
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -21,7 +20,6 @@ def test_linear_forms(t):
     assert (t.fused, t.others) == ({"linear": 3}, [])
 
 
-@pytest.mark.inductor
 def test_linear_alpha_beta(t):
     def f(x, y, z, w, b):
         scaled = torch.addmm(b, x, w, beta=0.25, alpha=-3).relu()
@@ -163,7 +161,6 @@ def test_einsum_ellipsis_and_broadcast(t):
     assert (t.fused, t.ops) == ({"einsum": 3}, ["einsum"] * 3)
 
 
-@pytest.mark.inductor
 def test_gated_mlp_gradients(t):
     x, gate, up = t.randn(2, 3, 8, grad=True), t.randn(12, 8, grad=True), t.randn(12, 8)
     t.run(gated_mlp, x, gate, up, t.randn(8, 12, grad=True))
@@ -206,7 +203,6 @@ def test_gated_mlp_odd_width_and_no_tokens(t):
         assert (t.fused, t.others) == ({"linear": 1, "gated_mlp": 1}, [])
 
 
-@pytest.mark.inductor
 def test_results_survive_later_calls(t):
     def f(x, w, v):
         return rmsnorm(x @ w, v)

@@ -1,13 +1,11 @@
 """RMS norms that a rewrite can get silently wrong."""
 
-import pytest
 import torch.nn.functional as F
 
 from support.formulas import rmsnorm
 from support.tensors import BF16, F16, INF, NAN, column_major, embedded
 
 
-@pytest.mark.inductor
 def test_rmsnorm_forms(t):
     def f(x, y, z, w):
         divided = z / ((z * z).mean(-1, keepdim=True) + 1e-3).sqrt() * w

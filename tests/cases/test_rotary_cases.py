@@ -3,7 +3,6 @@
 The tables are random: nothing makes their two halves equal.
 """
 
-import pytest
 import torch
 
 from support.formulas import rotary
@@ -42,7 +41,6 @@ def test_rotary_table_broadcasts(t):
         assert (t.fused, t.others) == ({"rotary": 1}, [])
 
 
-@pytest.mark.inductor
 def test_rotary_partial_single_head(t):
     def f(q, k, cos, sin):
         q, k = q.transpose(1, 2), k.transpose(1, 2)

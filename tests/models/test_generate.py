@@ -8,7 +8,6 @@ from torch._dynamo.utils import counters
 from support.zoo import GROUPED, Architecture
 
 LLAMA = Architecture("LlamaForCausalLM", GROUPED, {})
-OPTIONS = {"remainder": "aten", "kernels": "own"}
 SEARCHES = [{}, {"do_sample": True, "top_k": 5}, {"num_beams": 3}]
 
 
@@ -31,7 +30,7 @@ def llama(device):
 
 
 def test_a_static_cache(llama, recorded):
-    config = transformers.CompileConfig(backend="fusedk", mode=None, options=OPTIONS)
+    config = transformers.CompileConfig(backend="fusedk", mode=None)
     config._compile_all_devices = True
     ours = generated(*llama, SEARCHES[:2], cache_implementation="static", compile_config=config)
     assert ours == generated(*llama, SEARCHES[:2])
@@ -42,7 +41,7 @@ def test_a_static_cache(llama, recorded):
 def test_a_growing_cache(llama, recorded):
     model, _ = llama
     eager = generated(*llama, SEARCHES)
-    model.forward = torch.compile(model.forward, backend="fusedk", options=OPTIONS, dynamic=True)
+    model.forward = torch.compile(model.forward, backend="fusedk", dynamic=True)
     assert generated(*llama, SEARCHES) == eager
     assert ops_in(recorded) >= {"attention", "cache_append", "gated_linear"}
     assert counters["stats"]["unique_graphs"] == 3  # As with `backend="eager"`.

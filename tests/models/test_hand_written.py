@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -148,7 +147,6 @@ def test_every_site_is_fused(t, row, kind, dynamic):
     assert set(t.others) <= leftovers
 
 
-@pytest.mark.inductor
 def test_a_training_step_through_inductor(t):
     t.precise = F64
     t.run(forward, randomise(ClassicBlock()).to(t.device), t.randn(2, 7, WIDTH, grad=True))

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-import transformers
 
+from support.cuts import lists_cut_at_random
+from support.decoding import check_steps
 from support.tensors import BF16
 from support.zoo import ZOO
 
@@ -46,31 +47,27 @@ def test_one_graph_serves_every_length(t):
     assert (t.fused, t.graphs) == (ZOO["phi3"].sites, 1)
 
 
+@torch.no_grad()
+def test_checkpointing_that_is_enabled_costs_evaluation_nothing(t):
+    model, inputs = ZOO["llama"].build("sdpa", t.device)
+    model.gradient_checkpointing_enable()
+    t.run(forward, model, inputs)
+    assert (t.fused, t.missed) == (ZOO["llama"].sites, [])
+
+
 @pytest.mark.parametrize(
-    ("name", "cache", "writes"),
+    ("name", "cache", "writes", "cuts"),
     [
-        ("gpt2", "dynamic", {"cache_append"}),
-        ("llama", "static", {"cache_write", "claim_slots"}),
-        ("mistral", "static", {"cache_roll"}),
+        ("gpt2", "dynamic", {"cache_append"}, 0),
+        ("llama", "static", {"cache_write", "claim_slots"}, 0),
+        ("llama", "static", {"cache_write", "claim_slots"}, 0.2),
+        ("gemma3", "static", {"cache_roll", "cache_write", "claim_slots"}, 0.2),
+        ("mistral", "static", {"cache_roll"}, 0.1),
     ],
 )
-@torch.no_grad()
-def test_decoding(t, name, cache, writes):
-    model, inputs = ZOO[name].build("sdpa", t.device)
-    ids = inputs["input_ids"]
-
-    def decode(call):
-        kind = transformers.StaticCache if cache == "static" else transformers.DynamicCache
-        past = kind(config=model.config, **({"max_cache_len": 16} if cache == "static" else {}))
-        model(ids[:, :10], past_key_values=past)
-        steps = (
-            {"input_ids": token.clone(), "past_key_values": past}
-            for token in ids[:, 10:].split(1, 1)
-        )
-        return [call(forward, model, step).logits for step in steps]
-
-    torch.testing.assert_close(
-        decode(t.call), decode(lambda f, *args: f(*args)), atol=1e-4, rtol=1e-4
-    )
+def test_decoding(t, name, cache, writes, cuts):
+    model, _ = ZOO[name].build("sdpa", t.device)
+    with lists_cut_at_random(cuts, seed=0):
+        check_steps(t, model, batch=2, static=cache == "static")
     assert (t.fused, t.missed) == (ZOO[name].sites, [])
     assert {op for op in t.ops if op.startswith(("cache", "claim"))} == writes

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from support.tables import each
@@ -9,6 +10,7 @@ def route(logits, k):
     return weights / weights.sum(-1, keepdim=True), experts
 
 
+@pytest.mark.inductor
 def test_topk_forms(t):
     def f(a, b, c, d):
         top, experts = c.topk(2)
@@ -20,6 +22,7 @@ def test_topk_forms(t):
     assert t.missed == []
 
 
+@pytest.mark.inductor
 def test_topk_ties_and_nan(t):
     """Tied experts may come in any order, but must be distinct and the best."""
     logits = t.ints(2, 6, 8).float()

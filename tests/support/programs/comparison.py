@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.backends.debugging import aot_eager
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.kernels.vendor import misread_by_stock
 from fusedk.lowering.passes import lower
+from support.cuts import lists_cut_at_random
+from support.memory import assert_as_lean_as_inductor
+from support.programs.program import STEPS
 from support.tensors import BF16, F16, F32, assert_agrees, memory
 from support.trial import Trial, outcome_of, strides_of
 
@@ -32,34 +34,39 @@ class Comparison:
         self.program, self.trial = program, Trial(device)
         self._inputs, self._function = program.load()
         self._step = NUDGES[_narrowest_dtype(program)]
-        first, second = program.lengths
-        self._calls = [(first, self._eager(first))]
-        with suppress(*self.REFUSALS):  # The text may fit only the length it was written for.
-            self._calls.append((second, self._eager(second)))
+        first, *others = program.lengths
+        self._calls = [(first, STEPS, self._eager(first, STEPS))]
+        for length in others:
+            with suppress(*self.REFUSALS):  # The text may fit only the length it was written for.
+                self._calls.append((length, 1, self._eager(length, 1)))
 
     def check_fusedk(self):
         program = self.program
-        remainder = "aten" if program.remainder == "aten" else "inductor"
-        options = {"kernels": program.kernels, "remainder": remainder}
+        options = {} if program.kernels == "auto" else {"kernels": program.kernels}
         settings = {"fullgraph": False, "dynamic": program.dynamic, "options": options}
+        compiled = partial(self.trial.call, self._function, **settings)
         with ExitStack() as stack:
             if program.planned_for:
                 planning = partial(lower, platform=program.planned_for)
                 stack.enter_context(mock.patch("fusedk.backend.lower", planning))
-            if program.remainder == "aot_eager":
-                stack.enter_context(mock.patch("fusedk.handover.hand_over", _without_inductor))
-            self._check(partial(self.trial.call, self._function, **settings))
+            stack.enter_context(lists_cut_at_random(program.cuts, program.seed))
+            self._check(compiled)
+        if program.checks_memory:
+            inputs = self._inputs(self.trial, program.lengths[0])
+            assert_as_lean_as_inductor(compiled, self._function, inputs, self.trial.device)
 
-    def check_torch(self):
-        """The same without fusedk, to tell torch's own faults from ours."""
-        backend = self.program.remainder.replace("aten", "eager")
-        self._check(torch.compile(self._function, backend=backend, dynamic=self.program.dynamic))
+    def check_inductor(self):
+        """The same without fusedk."""
+        self._check(torch.compile(self._function, dynamic=self.program.dynamic))
 
     def _check(self, compiled):
         torch.compiler.reset()
         # All calls come first, so that one which overwrites an earlier result is seen.
-        found = [self._outcome(compiled, self._inputs(self.trial, n)) for n, _ in self._calls]
-        for got, (length, eager) in zip(found, self._calls, strict=True):
+        found = [
+            self._outcome(compiled, self._inputs(self.trial, length), steps)
+            for length, steps, _ in self._calls
+        ]
+        for got, (length, steps, eager) in zip(found, self._calls, strict=True):
             for index, (ours, wanted) in enumerate(
                 zip(got["layout"], eager["layout"], strict=True)
             ):
@@ -73,7 +80,7 @@ class Comparison:
                 with suppress(AssertionError):
                     assert_agrees(value, eager[what], what=what)
                     continue
-                nudged = nudged or [self._nudged(length, run) for run in range(NUDGED_RUNS)]
+                nudged = nudged or [self._nudged(length, steps, run) for run in range(NUDGED_RUNS)]
                 noise = max(_distance(other[what], eager[what]) for other in nudged)
                 # Terms that cancel exactly in eager may leave their rounding here.
                 floor = NUDGES[F32] if eager[what].any() else self._step
@@ -85,8 +92,17 @@ class Comparison:
         with torch.enable_grad(), autocast:
             return function(*inputs)
 
-    def _outcome(self, function, inputs):
-        return outcome_of(inputs, self._call(function, inputs))
+    def _outcome(self, function, inputs, steps):
+        """What each step gives and leaves in memory, and the layout of the first one's results."""
+        outcome = {}
+        for step in range(steps):
+            for what, x in outcome_of(inputs, self._call(function, inputs)).items():
+                if what == "layout":
+                    outcome.setdefault(what, x)
+                else:
+                    outcome[f"{what} in step {step}"] = x.clone() if "memory" in what else x
+            inputs = [x if x.is_leaf else x.detach() for x in inputs]
+        return outcome
 
     def _traced(self, length):
         inputs = self._inputs(self.trial, length)
@@ -94,22 +110,22 @@ class Comparison:
             results = self._call(self._function, list(map(mode.from_tensor, inputs)))
         return list(map(strides_of, results))
 
-    def _eager(self, length):
+    def _eager(self, length, steps):
         with _SoundAttentionOnly():
-            outcome = self._outcome(self._function, self._inputs(self.trial, length))
+            outcome = self._outcome(self._function, self._inputs(self.trial, length), steps)
         values = (x for what, x in outcome.items() if what.startswith(("output", "gradient")))
         if any(x.isnan().any() for x in values):
             raise ValueError("a NaN would hide other differences")
         return outcome
 
-    def _nudged(self, length, run):
+    def _nudged(self, length, steps, run):
         """Eager on slightly other inputs, which makes every rounding fall anew."""
         inputs = self._inputs(self.trial, length)
         torch.manual_seed(run)
         for x in (memory(x) for x in inputs if x.dtype in NUDGES):
             x.copy_(x * (1 + self._step * torch.randn_like(x, dtype=F32)))
         with _OtherRounding(self._step):
-            return self._outcome(self._function, inputs)
+            return self._outcome(self._function, inputs, steps)
 
 
 class _SoundAttentionOnly(TorchFunctionMode):
@@ -149,10 +165,6 @@ class _OtherRounding(TorchDispatchMode):
         if is_new and result.dtype == F32 and op is not aten._unsafe_view.default:
             result.mul_(1 - 2**-22 * torch.rand_like(result))
         return result
-
-
-def _without_inductor(module, inputs, **_):
-    return aot_eager(module, inputs)
 
 
 def _narrowest_dtype(program):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from support.programs import heads, layers
+from support.programs import heads, layers, stacks, state
 from support.programs.program import Program
 from support.programs.writer import LENGTHS, Refused, Writer
 
@@ -26,7 +26,11 @@ RECIPES = {
     heads.attention: 3,
     heads.block: 2,
     heads.indexer: 0.5,
+    state.saved_copy: 5,
+    state.update: 2,
+    state.decoder: 1.5,
 }
+STACKS = 0.02  # The share of programs that are deep and large.
 
 
 def drafts(seed, device):
@@ -34,28 +38,36 @@ def drafts(seed, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     while True:
-        w = Writer(rng)
+        w, is_stack = Writer(rng), rng.random() < STACKS
         with torch.enable_grad():  # A program may switch it off.
-            for recipe in rng.choices(list(RECIPES), RECIPES.values(), k=rng.randint(2, 4)):
-                with suppress(Refused):
-                    w.finish(recipe(w, x := w.operand()))
-                    if w.chance(2 * w.unrest):
-                        w.do(f"{x}.add_(1)")
-        w.return_unused()
-        dynamic = w.pick(*[False] * 10, None, True)
-        # On the CPU, Inductor takes as long as fifty other programs.
-        shares = {"aten": 80, "aot_eager": 20, "inductor": 0.5 if device == "cpu" else 10}
+            _write_stack(w) if is_stack else _write_recipes(w)
+        dynamic = False if is_stack else w.pick(*[False] * 10, None, True)
         program = Program(
             seed,
             tuple(w.inputs),
             tuple(w.lines),
             tuple(w.results),
-            lengths=(w.length, w.length if dynamic is False else w.pick(*LENGTHS)),
+            lengths=(w.length,) if dynamic is False else (w.length, w.pick(*LENGTHS)),
             dynamic=dynamic,
-            autocast=w.chance(0.06),
-            kernels=w.pick("auto", "auto", "own", "own", "portable"),
-            remainder=rng.choices(list(shares), shares.values())[0],
-            planned_for="cuda" if w.chance(0.3) and device == "cpu" else None,
+            autocast=not is_stack and w.chance(0.06),
+            kernels="auto" if is_stack else w.pick(*["auto"] * 8, "own", "portable"),
+            cuts=0 if is_stack else w.pick(0, 0.1, 0.4),
+            checks_memory=is_stack,
+            planned_for="cuda" if w.chance(0.2) and device == "cpu" and not is_stack else None,
         )
         if program.results:
             yield program
+
+
+def _write_stack(w):
+    with suppress(Refused):
+        stacks.stack(w)
+
+
+def _write_recipes(w):
+    for recipe in w.rng.choices(list(RECIPES), RECIPES.values(), k=w.rng.randint(2, 4)):
+        with suppress(Refused):
+            w.finish(recipe(w, x := w.operand()))
+            if w.chance(2 * w.unrest):
+                w.do(f"{x}.add_(1)")
+    w.return_unused()

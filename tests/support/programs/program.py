@@ -11,6 +11,7 @@ from support.tensors import BF16, F16, F32, INF, column_major, embedded
 
 FP8 = torch.float8_e4m3fn
 """
+STEPS = 3  # A program is called so often on the same inputs, which hold its state.
 TEXT = ("results", "lines", "inputs")
 
 
@@ -20,11 +21,12 @@ class Program:
     inputs: tuple[tuple[str, str], ...]  # Names, and expressions of a trial `t` and a length `n`.
     lines: tuple[str, ...]
     results: tuple[str, ...]
-    lengths: tuple[int, ...]  # It is called once for each `n`.
+    lengths: tuple[int, ...]  # It takes its steps for the first `n`, and one for the second.
     dynamic: bool | None
     autocast: bool
     kernels: str
-    remainder: str  # Also "aot_eager": AOTAutograd as for Inductor, at a fraction of the cost.
+    cuts: float  # The chance that a launch list is cut before an op, for no reason.
+    checks_memory: bool
     planned_for: str | None  # The passes may choose as they would for a GPU that is absent.
 
     def __str__(self):

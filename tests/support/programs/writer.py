@@ -13,7 +13,6 @@ NAMES = {F32: "F32", F16: "F16", BF16: "BF16"}
 # Around the widths of vectors and tiles. No width is a length, so lengths can be told in a shape.
 WIDTHS = [1, 2, 4, 6, 8, 8, 12, 15, 16, 16, 24, 31, 32, 32, 40, 64, 64, 66, 72, 128, 136]
 LENGTHS = [5, 7, 11, 17, 35, 67]
-MOST_ELEMENTS = 2**16
 LAYOUTS = [
     "column_major({})",
     "embedded({})",
@@ -24,6 +23,7 @@ LAYOUTS = [
 DISTURBANCES = [
     "{v}.mul_(0.5)",
     "{v}.mul_(-1)",
+    "{v}.add_({u}.flatten()[0], alpha=-0.25)",
     "{v}[0].add_(1)",
     "{v}[..., -1] = {u}.flatten()[0] * 0.5",
     "{v}.mT[..., :1].zero_()",
@@ -34,7 +34,10 @@ DISTURBANCES = [
     "torch._dynamo.graph_break()",
 ]
 OTHER_USES = ["{}", "{}", "{}.mT", "{}[0]", "{} * 1", "{}.clone()", "{}.detach()", "{}.sum(-1)"]
-NO_CHANGES = ["{}.contiguous()", "{}.clone()", "{}[...]", "{} * 1.0", "{0}.view({0}.shape)"]
+NO_CHANGES = [
+    *("{}.contiguous()", "{}.clone()", "{}[...]", "{} * 1.0", "{0}.view({0}.shape)"),
+    "F.dropout({}, 0.1, training=False)",
+]
 
 
 class Refused(Exception):
@@ -51,6 +54,7 @@ class Writer:
         self.learns = self.chance(0.25)
         self.unrest = self.pick(0, 0.04, 0.1, 0.2)  # The chance of a disturbance after a line.
         self.oddness = self.pick(0, 0.05, 0.15)  # That of a near miss, at each place for one.
+        self.most_elements = 2**16
         self.inputs, self.lines, self.results = [], [], []
         self.operands = []  # Tensors of moderate size, which a pattern may start from.
         self._locals = []
@@ -89,12 +93,14 @@ class Writer:
 
     def fresh(self, shape, dtype=None, scale=1, learned=True):
         """A new input, at times in an awkward layout."""
-        if math.prod(shape) > MOST_ELEMENTS:
+        if math.prod(shape) > self.most_elements:
             raise Refused
         dtype = NAMES[dtype or self.dtype]
         text = f"t.randn(*{self.sizes(shape)}, dtype={dtype}, scale={scale:.2g})"
         if shape and 0 not in shape and self.chance(0.2):
             text = self.pick(*LAYOUTS[len(shape) < 2 :]).format(text)
+        elif dtype == "F32" and self.chance(0.01):
+            text = f"torch.complex(*[{text}] * 2).conj().imag"
         return self.given(
             text + ".requires_grad_()" * (learned and self.learns and self.chance(0.6))
         )
@@ -128,7 +134,7 @@ class Writer:
         self._run(f"{name} = {expression}")
         self.lines.append(f"{name} = {expression}")
         self._locals.append(name)
-        if self[name].numel() > MOST_ELEMENTS:
+        if self[name].numel() > self.most_elements:
             raise Refused
         if self.chance(self.unrest):
             with suppress(Refused):

@@ -1,0 +1,62 @@
+"""Second and forward-mode derivatives are right, or are refused."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from fusedk import ops
+from support.formulas import attention, gated_mlp, rmsnorm, rotary
+from support.tables import each
+from support.tensors import F64
+
+SCORES = {
+    "attention": lambda x, w: attention(x, w, x),
+    "layers": lambda x, w: gated_mlp(rmsnorm(rotary(x, w, w), w[0, 0, 0]), *[w[0, 0]] * 3),
+    "loss": lambda x, w: F.cross_entropy(F.linear(x[0, 0], w[0, 0]), x[0, 0].argmax(-1)),
+}
+
+
+@each(**SCORES)
+def test_a_penalty_inside_the_graph(t, row):
+    def f(x, w):
+        (slope,) = torch.autograd.grad(row(x, w).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), w)[0].detach()
+
+    t.precise = F64
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        t.run(f, *t.randns(2, 1, 2, 16, 16, grad=True))
+
+
+@each(loss=SCORES["loss"], computed=lambda x, w: (x + w).exp() + 1)
+def test_a_penalty_outside_the_graph_is_refused(t, row):
+    """Neither backward pass reads a tensor that needs a gradient."""
+    x, w = t.randns(2, 1, 2, 16, 16, grad=True)
+    total = t.call(row, x, w).sum()
+    (slope,) = torch.autograd.grad(total, x, create_graph=True)
+    torch.testing.assert_close(slope, torch.autograd.grad(row(x, w).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(total + slope.square().sum(), w)
+
+
+def test_a_penalty_of_an_op_that_is_called_directly(t):
+    def penalty_gradient(attend):
+        (slope,) = torch.autograd.grad(attend(q, k, v).square().sum(), q, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), k)
+
+    q, k, v = t.randns(3, 1, 2, 16, 16, grad=True)
+    got, wanted = map(penalty_gradient, (ops.attention, attention))
+    torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_forward_mode_through_a_function_that_was_compiled_without_it(t):
+    def f(x):
+        return F.linear(x, w).sin()
+
+    x, direction, w = *t.randns(2, 2, 32), t.randn(32, 32)
+    t.call(f, x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, direction)
+        results = t.call(f, dual), ops.linear(dual, w).sin(), f(dual)
+        compiled, direct, eager = (forward_ad.unpack_dual(y).tangent for y in results)
+    torch.testing.assert_close([compiled, direct], [eager, eager])
