@@ -1,6 +1,7 @@
 """Where torch's own kernels compute an op exactly, and faster than its reference."""
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def attention(**arguments: Any) -> Tensor:
         given = given[(None,) * (4 - given.ndim)]
         given = given.expand(*given.shape[:-1], key.shape[2])
     grouped = not same(query.shape[1], key.shape[1])
-    if grouped and not _has_grouped_kernel(query, given):
+    if grouped and not _has_grouped_kernel(query, key, value, given, causal):
         key, value = (_repeated(x, query.shape[1]) for x in (key, value))
         grouped = False
     result = F.scaled_dot_product_attention(
@@ -82,12 +83,28 @@ def _may_use_cudnn(query: Tensor) -> bool:
     return query.is_cuda and query.element_size() == 2
 
 
-def _has_grouped_kernel(query: Tensor, mask: Tensor | None) -> bool:
+def _has_grouped_kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+) -> bool:
     """Without one, `enable_gqa` falls back to writing out the scores."""
     if query.device.type != "cuda":
         return True
-    cudnn = not torch.version.hip and torch.cuda.get_device_capability(query.device) >= (9, 0)
-    return query.dtype != torch.float32 and (mask is None or cudnn)
+    backends = torch.backends.cuda
+    call = backends.SDPAParams(query, key, value, mask, 0.0, causal, True)
+    return (
+        backends.can_use_flash_attention(call)
+        or backends.can_use_efficient_attention(call)
+        or (backends.can_use_cudnn_attention(call) and _prefers_cudnn(query.device))
+    )
+
+
+def _prefers_cudnn(device: torch.device) -> bool:
+    """Elsewhere torch ranks cuDNN after its math kernel, and so never reaches it."""
+    return (
+        torch.cuda.get_device_capability(device) in ((9, 0), (10, 0), (10, 3))
+        and (torch.backends.cudnn.version() or 0) > 91500
+        and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
+    )
 
 
 def _repeated(x: Tensor, heads: int) -> Tensor:

@@ -1,11 +1,14 @@
 """Attention that is left to torch avoids what torch's GPU kernels get wrong."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from fusedk import ops
+from fusedk.lowering.kernels import vendor
 from fusedk.lowering.kernels.vendor import misread_by_stock
 from support.formulas import attention
 from support.tables import each, in_both_settings
@@ -84,3 +87,39 @@ def test_awkward_arguments(t, row):
         ops.attention.reference(*operands, **given),
         ops.attention.reference(*(x.float() for x in operands), **given),
     )
+
+
+@each(
+    hopper=((9, 0), 91900, "cudnn", True),
+    blackwell=((10, 0), 91900, "cudnn", True),
+    ampere=((8, 0), 91900, "cudnn", False),
+    thor=((11, 0), 91900, "cudnn", False),
+    consumer_blackwell=((12, 0), 91900, "cudnn", False),
+    old_cudnn=((9, 0), 91002, "cudnn", False),
+    no_mask=((12, 0), 91900, "flash", True),
+    no_kernel=((9, 0), 91900, None, False),
+)
+def test_keys_are_repeated_unless_torch_would_pick_a_grouped_kernel(monkeypatch, row):
+    capability, version, able, grouped = row
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+    monkeypatch.setattr(torch.backends.cuda, "SDPAParams", lambda *_: None)
+    for name in ("flash", "efficient", "cudnn"):
+        monkeypatch.setattr(
+            torch.backends.cuda, f"can_use_{name}_attention", lambda _, n=name: n == able
+        )
+    x = SimpleNamespace(device=torch.device("cuda"))
+    assert vendor._has_grouped_kernel(x, x, x, x, False) == grouped
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs torch's GPU kernels")
+@pytest.mark.parametrize("width", [64, 320])
+@pytest.mark.parametrize("masked", [False, True])
+def test_grouped_heads_never_reach_the_math_kernel(width, masked):
+    query, key = (torch.randn(1, n, 128, width, dtype=BF16, device="cuda") for n in (4, 2))
+    mask = torch.ones(128, 128, dtype=torch.bool, device="cuda").tril() if masked else None
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ops.attention.fallback(ops.attention.bind(query, key, key, mask))
+    names = {event.name for event in profile.events()}
+    assert "aten::scaled_dot_product_attention" in names
+    assert "aten::_scaled_dot_product_attention_math" not in names
