@@ -7,6 +7,16 @@
 
 constexpr Index MXFP4_BLOCK = 32;
 
+// The scale for each byte: 2^(byte - 127), but 255 is NaN.
+constexpr struct Ue8m0Table {
+  float values[256] = {0x1p-127f};
+
+  constexpr Ue8m0Table() {
+    for (int byte = 1; byte < 255; ++byte) values[byte] = 2 * values[byte - 1];
+    values[255] = __builtin_nanf("");
+  }
+} UE8M0;
+
 // Contiguous rows of blocks, and of their scales.
 struct Mxfp4Matrix {
   const std::uint8_t *blocks, *scales;
@@ -38,7 +48,7 @@ __attribute__((noinline)) void mxfp4_tiles(Panel x, Mxfp4Matrix w, Index count, 
         const Index row = std::min(first + j * apart, count - 1);
         const Bits bytes = load_bytes(streamed(w.blocks + row * w.block_stride + (k >> 1)));
         const Vec scale =
-            power_of_two(w.scales[row * w.scale_stride + std::size_t(k) / MXFP4_BLOCK]);
+            splat(UE8M0.values[w.scales[row * w.scale_stride + std::size_t(k) / MXFP4_BLOCK]]);
         const Vec even = from_float4(bytes, scale), odd = from_float4(bytes >> 4, scale);
         FK_UNROLL
         for (int i = 0; i < ROWS; ++i)

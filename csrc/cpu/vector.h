@@ -21,8 +21,6 @@ constexpr Index padded(Index count) { return ceil_div(count, LANES) * LANES; }
 
 inline Vec splat(float x) { return x - Vec{}; }
 
-inline Vec power_of_two(std::uint32_t biased) { return Vec((Bits{} + biased) << 23); }
-
 // These two ignore a NaN in `b`.
 inline Vec larger(Vec a, Vec b) { return b > a ? b : a; }
 inline Vec smaller(Vec a, Vec b) { return b < a ? b : a; }

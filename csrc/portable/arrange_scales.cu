@@ -2,6 +2,7 @@
 // the exponent bytes of each four blocks. If SEGMENTED, the blocks are cut into `lengths`, and each
 // of those starts a new word. A thread stores one word.
 // Constants: PACKED, SEGMENTED, ALIGNMENT (the length of a block), THREADS.
+#include "portable/ue8m0.h"
 
 struct Params {
   GLOBAL const u32* scales;
@@ -42,13 +43,14 @@ FK_KERNEL(arrange_scales, THREADS, 1) {
 
   const Blocks blocks = blocks_of(p, line % u32(p.columns));
   GLOBAL const u32* scales = p.scales + group * p.group_stride + row * p.row_stride;
-  u32 word = 0, all_bits = 0;
+  u32 word = 0;
+  bool fits = true;
   FK_UNROLL
   for (int i = 0; i < (PACKED ? 4 : 1); ++i) {
     const u32 bits =
         blocks.first + i < blocks.end ? scales[(blocks.first + i) * p.block_stride] : 0;
-    word |= PACKED ? bits >> 23 << 8 * i : bits, all_bits |= bits;
+    word |= PACKED ? (bits >> 23 & 0xff) << 8 * i : bits, fits &= fits_ue8m0(bits);
   }
-  if (PACKED && all_bits & 0x807fffffu) fail("a scale is not a power of two");
+  if (PACKED && !fits) fail("a scale is not a power of two");
   p.result[line * p.column_stride + row] = word;
 }

@@ -1,5 +1,6 @@
 // MXFP4: four-bit numbers, the even one in a byte's low half, and a power of two for each 32.
 #pragma once
+#include "portable/ue8m0.h"
 
 constexpr int MXFP4_BLOCK = 32;
 
@@ -17,7 +18,7 @@ struct Mxfp4Scales {
 FK_FUNCTION float mxfp4_value(u32 word, int i, u32 scale) {
   const u32 size = word >> 4 * i & 7, sign = word >> 4 * i & 8;
   const u32 bits = size < 2 ? size * 0x3f000000u : (size + 252) << 22;
-  return bits_as_float(bits | sign << 28) * bits_as_float(scale << 23);
+  return bits_as_float(bits | sign << 28) * ue8m0_value(scale);
 }
 
 // Up to this, a scale times 2^126 is still a bfloat16.
@@ -34,5 +35,6 @@ FK_FUNCTION u32 mxfp4_pair(u32 word, int i, u32 scale) {
   const u32 spread = i % 2 ? (bytes & 0x00f000f0u) * 0x104u : (bytes & 0x000f000fu) * 0x1040u;
   const u32 tiny = spread & 0x81c081c0u;
   if (MODEST) return multiply_bf16_pairs(tiny, powers(scale + 126));
-  return multiply_bf16_pairs(multiply_bf16_pairs(tiny, powers(127 + 126)), powers(scale));
+  const u32 factor = ue8m0_float_bits(scale);
+  return multiply_bf16_pairs(multiply_bf16_pairs(tiny, powers(127 + 126)), factor | factor >> 16);
 }

@@ -16,4 +16,4 @@ FK_FUNCTION float narrow_value(u32 word, int i) {
   return bits_as_float(0x4b000000u | ((word ^ 0x80808080u) >> 8 * i & 0xff)) - 8388736.0f;
 }
 
-FK_FUNCTION float to_float(u8 exponent) { return bits_as_float(u32(exponent) << 23); }
+FK_FUNCTION float to_float(u8 exponent) { return ue8m0_value(exponent); }

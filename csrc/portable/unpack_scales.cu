@@ -2,6 +2,7 @@
 // Constants: GROUPED, THREADS.
 #include "portable/product/block_scales.h"
 #include "portable/product/lengths.h"
+#include "portable/ue8m0.h"
 
 struct Params {
   BlockScales<const int> words;
@@ -23,5 +24,5 @@ FK_KERNEL(unpack_scales, THREADS, 1) {
   if (group.length && word >= p.word_count)
     fail("the groups have more words of scales than there are");
   const u32 bits = group.length && word < p.word_count ? *p.words.at(batch, row, word) : 0;
-  *p.scales.at(batch, row, block) = bits_as_float((bits >> within % 4 * 8 & 0xff) << 23);
+  *p.scales.at(batch, row, block) = ue8m0_value(bits >> within % 4 * 8 & 0xff);
 }

@@ -43,7 +43,7 @@ def spread(scales: Tensor, shape: Sequence[Any], block: Sequence[int]) -> Tensor
 
 def powers_in(words: Tensor) -> Tensor:
     exponents = torch.stack([words >> shift & 255 for shift in (0, 8, 16, 24)], -1).flatten(-2)
-    return torch.exp2(exponents - 127.0)
+    return mxfp4.powers(exponents)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """MXFP4 weights: blocks of 32 four-bit numbers in 16 bytes, each block with a power of two."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,5 +24,10 @@ def numbers(packed: Tensor) -> Tensor:
     return values[torch.stack((packed & 15, packed >> 4), -1).flatten(-2).int()]
 
 
+def powers(exponents: Tensor) -> Tensor:
+    """UE8M0 scales, as the OCP's microscaling formats define them. None is zero or infinite."""
+    return torch.exp2(exponents - 127.0).masked_fill(exponents == 255, math.nan)
+
+
 def decode(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return (numbers(blocks) * torch.exp2(scales[..., None] - 127.0)).flatten(-2).to(dtype)
+    return (numbers(blocks) * powers(scales)[..., None]).flatten(-2).to(dtype)

@@ -14,6 +14,7 @@ from fusedk.lowering.ops.grouped import ALIGNMENT
 
 _ALIGNED_BYTES = 16
 _SIGN_AND_MANTISSA = ~0x7F800000
+_LEAST_POWER = 0x00400000  # 2 ** -127, which is subnormal in float32.
 
 
 def aligned_size(count: int, element_size: int) -> int:
@@ -42,8 +43,9 @@ def _column_major(x: Tensor) -> Tensor:
 def _packed(scales: Tensor) -> Tensor:
     """The exponent bytes of each four along the last axis."""
     bits = scales.detach().view(torch.int32)
-    torch._assert_async((bits & _SIGN_AND_MANTISSA == 0).all(), "a scale is not a power of two")
-    exponents = pad(bits >> 23, (0, -bits.shape[-1] % 4))
+    fits = (bits & _SIGN_AND_MANTISSA == 0) | (bits == _LEAST_POWER) | scales.isnan()
+    torch._assert_async(fits.all(), "a scale is not a power of two")
+    exponents = pad(bits >> 23 & 255, (0, -bits.shape[-1] % 4))
     first, second, third, fourth = (exponents[..., i::4] for i in range(4))
     return first | second << 8 | third << 16 | fourth << 24
 

@@ -106,3 +106,13 @@ def test_top_k_with_ties_nan_and_infinities(launches, k, dtype, normalise):
     exact, exact_ids = exactly(ops.top_k_routing.reference, scores, k, normalise, index_dtype=dtype)
     assert_accurate(weights, exact)
     torch.testing.assert_close(ids, exact_ids)
+
+
+def test_every_mxfp4_scale(launches):
+    scales = torch.arange(256).to(torch.uint8).view(1, 256, 1)
+    weight, x = torch.full((1, 256, 1, 16), 0x22, dtype=torch.uint8), torch.eye(1, 32)
+    routes = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, 1)
+    got = ops.experts(x, *routes, torch.eye(32)[None], weight, down_scales=scales)
+    assert [launch.kernel for launch in launches] == MIXTURE
+    wanted = scales[..., 0].view(torch.float8_e8m0fnu).float()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
