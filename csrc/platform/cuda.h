@@ -47,6 +47,9 @@ FK_APPROXIMATE(fast_exp2, "ex2.approx.ftz")
 FK_APPROXIMATE(fast_reciprocal, "rcp.approx.ftz")
 FK_APPROXIMATE(rough_tanh, "tanh.approx")  // Good to 11 bits; the others to 22.
 
+// Keeps a compiler from putting off the work that gives `x`. NVIDIA's needs no telling.
+FK_FUNCTION float computed_here(float x) { return x; }
+
 // Stops the program with a device-side assertion, as PyTorch's own index checks do.
 FK_FUNCTION void fail(const char* message) { __assertfail(message, "fusedk", 0, "kernel", 1); }
 

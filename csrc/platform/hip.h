@@ -55,6 +55,14 @@ FK_FUNCTION float inverse_root(float x) { return rsqrtf(x); }
 FK_FUNCTION float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 FK_FUNCTION float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
+// AMD's compiler would put sums off until the operands of all are loaded, and spill those.
+FK_FUNCTION float computed_here(float x) {
+#ifdef __AMDGCN__
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Printing the message would need PCIe atomics, which not every machine has.
 FK_FUNCTION void fail([[maybe_unused]] const char* message) { abort(); }
 

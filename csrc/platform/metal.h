@@ -71,6 +71,7 @@ FK_FUNCTION int count_bits(u32 bits) { return metal::popcount(bits); }
 FK_FUNCTION float inverse_root(float x) { return metal::precise::rsqrt(x); }
 FK_FUNCTION float fast_exp2(float x) { return metal::exp2(x); }
 FK_FUNCTION float fast_reciprocal(float x) { return 1.0f / x; }
+FK_FUNCTION float computed_here(float x) { return x; }
 FK_FUNCTION float expf(float x) { return metal::precise::exp(x); }
 FK_FUNCTION float logf(float x) { return metal::precise::log(x); }
 FK_FUNCTION float sinf(float x) { return metal::precise::sin(x); }

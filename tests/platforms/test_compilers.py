@@ -3,10 +3,13 @@
 import re
 
 import pytest
+import torch
 
+from fusedk.lowering import ops
 from fusedk.lowering.runtime import cuda, hip
 from fusedk.selftest import SAMPLES
 from support.emulator.hip import WAVES
+from support.planning import meta, planner_of
 from support.targets import launches_of
 from support.toolchains import need_hiprtc, need_nvrtc
 
@@ -56,6 +59,26 @@ def test_hiprtc_for_other_gpus(target, part):
     ]
     code = code_object("".join(in_namespace(*each) for each in enumerate(chosen)), target)
     assert all(f"kernel{i}.kd".encode() in code for i in range(len(chosen)))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "weight", "scales"),
+    [
+        (16, meta(4096, 4096), None),
+        (16, meta(4096, 4096, dtype=torch.float8_e4m3fn), meta(32, 32, dtype=torch.float32)),
+        (4, meta(4096, 128, 16, dtype=torch.uint8), meta(4096, 128, dtype=torch.uint8)),
+    ],
+    ids=["bfloat16", "fp8", "mxfp4"],
+)
+def test_the_gemv_spills_nothing_on_rdna(tokens, weight, scales):
+    need_hiprtc()
+    x = meta(tokens, 4096)
+    call = (
+        (ops.linear, x, weight) if scales is None else (ops.scaled_linear, x, None, weight, scales)
+    )
+    (launch,) = planner_of(*call)(hip.describe(64))
+    code = hip.compile_kernel(hip.hip_source(launch.source), "gfx1201")
+    assert launch.entry == "few_rows" and b".private_segment_fixed_size\0" in code
 
 
 def test_nvrtc_says_why_it_refuses():

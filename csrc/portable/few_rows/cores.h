@@ -20,16 +20,23 @@ struct ScalarCore {
   FK_FUNCTION void multiply(const Prologue& prologue, const Weights (&weights)[TILES][2], int,
                             int k) {
     const auto norm = prologue.load_weights(k);
+    float decoded[2 * TILES][VECTOR];
+    FK_UNROLL
+    for (int row = 0; row < 2 * TILES; ++row) {
+      FK_UNROLL
+      for (int i = 0; i < VECTOR; ++i)
+        decoded[row][i] = computed_here(weights[row / 2][row % 2][i]);
+    }
     FK_UNROLL
     for (int token = 0; token < TOKENS; ++token) {
       float x[VECTOR];
       prologue.normalise(x, prologue.load_raw(token, k), norm, token, k, squares[token]);
       FK_UNROLL
       for (int row = 0; row < 2 * TILES; ++row) {
+        float sum = products[row / 2][row % 2][token];
         FK_UNROLL
-        for (int i = 0; i < VECTOR; ++i) {
-          products[row / 2][row % 2][token] += weights[row / 2][row % 2][i] * x[i];
-        }
+        for (int i = 0; i < VECTOR; ++i) sum += decoded[row][i] * x[i];
+        products[row / 2][row % 2][token] = computed_here(sum);
       }
     }
   }

@@ -61,6 +61,7 @@ inline int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.0f / x; }
+inline float computed_here(float x) { return x; }
 inline float rough_tanh(float x) { return tanhf(x); }
 inline float inverse_root(float x) { return 1.0f / sqrtf(x); }
 inline void fail(const char* message) { emulator::fail(message); }
