@@ -43,9 +43,10 @@ class Executable:
         workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=buffers[0].device)
         buffers, addresses = [*buffers, workspace], [*addresses, workspace.data_ptr()]
         if first_use := self._first_use:
-            if not first_use.has_passed():
+            if first_use.has_passed():
+                self._first_use = None
+            elif not first_use.may_be_skipped():
                 return first_use.run(buffers, addresses)
-            self._first_use = None
         self._run(buffers, addresses)
         return True
 

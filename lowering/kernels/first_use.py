@@ -1,8 +1,10 @@
 """On hardware that fusedk is not tested on, each kernel's first run is compared with stock ops."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,10 +12,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.agreement import Expected, agrees
 from fusedk.lowering.kernels.records import Launch
-from fusedk.lowering.kernels.reference import agrees, expected, needed_from, view_in
-from fusedk.lowering.runtime.platform import Call, Runtime, warn_once
+from fusedk.lowering.kernels.reference import expected, needed_from, view_in
+from fusedk.lowering.runtime.platform import Call, Runtime, is_out_of_memory, warn_once
 
+log = logging.getLogger("fusedk")
+T = TypeVar("T")
 # For each planning storage: which of a run's buffers holds it, and how many bytes from its start.
 Places = dict[int, tuple[int, int]]
 
@@ -38,9 +43,16 @@ class FirstUse:
         self._sources = {call.source for call in calls}
         self._places, self._runtime = places, runtime
         self._verdicts = _VERDICTS.setdefault(runtime, {})
+        self._unchecked: set[str] = set()  # The sources that there was no memory to check.
 
     def has_passed(self) -> bool:
         return all(map(self._verdicts.get, self._sources))
+
+    def may_be_skipped(self) -> bool:
+        return all(map(self._may_run, self._sources))
+
+    def _may_run(self, source: str) -> bool:
+        return self._verdicts.get(source, source in self._unchecked)
 
     def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
         """Leave the right results, or return False and do nothing."""
@@ -55,12 +67,12 @@ class FirstUse:
 
         with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
             for index, (steps, calls) in enumerate(self._fusions):
-                passed = all(self._verdicts.get(call.source) for call in calls)
+                passed = all(self._may_run(call.source) for call in calls)
                 seen = [] if passed else self._seen(index, workspace=len(buffers) - 1)
                 launch = partial(self._runtime.prepare(calls), buffers, addresses)
                 if seen:
-                    wanted = expected(steps, seen, live, buffers[0].device)
-                    self._judge(calls, launch, list(map(live, seen)), wanted)
+                    find_expected = partial(expected, steps, seen, live, buffers[0].device)
+                    self._check(calls, launch, list(map(live, seen)), find_expected)
                 else:
                     launch()
         return True
@@ -71,23 +83,48 @@ class FirstUse:
         needed = needed_from(self._fusions[index][0], later, given)
         return [x for x in needed if storage_of(x) in self._places]
 
-    def _judge(
+    def _check(
         self,
         calls: Sequence[Call],
         launch: Callable[[], None],
         got: list[Tensor],
-        wanted: list[Tensor],
+        find_expected: Callable[[], list[Expected]],
     ) -> None:
+        wanted = self._if_memory_allows(calls, find_expected)
+        if wanted is None:
+            return launch()
         try:
             launch()
-            fault = None if all(map(agrees, got, wanted)) else "gives a wrong result here"
         except RuntimeError as error:
-            fault = f"cannot be launched: {error}"
+            if not is_out_of_memory(error):
+                self._judge(calls, f"cannot be launched: {error}")
+        else:
+            is_right = self._if_memory_allows(calls, lambda: all(map(agrees, got, wanted)))
+            if is_right is not None:
+                self._judge(calls, None if is_right else "gives a wrong result here")
+            if is_right:
+                return
+        for x, right in zip(got, wanted, strict=True):
+            distinct = tuple(slice(None if stride else 1) for stride in x.stride())
+            x[distinct] = right.values[distinct]
+
+    def _if_memory_allows(self, calls: Sequence[Call], work: Callable[[], T]) -> T | None:
+        """A lack of memory says nothing of the kernels. Their next plan checks them again."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        log.info("%s runs unchecked: there is no memory for the check", _names(calls))
+        self._unchecked.update(call.source for call in calls)
+        return None
+
+    def _judge(self, calls: Sequence[Call], fault: str | None) -> None:
         for call in calls:
             self._verdicts[call.source] = not fault and self._verdicts.get(call.source, True)
         if fault:
-            for x, value in zip(got, wanted, strict=True):
-                distinct = tuple(slice(None if stride else 1) for stride in x.stride())
-                x[distinct] = value[distinct]
-            kernels = " or ".join(dict.fromkeys(call.kernel for call in calls))
-            warn_once(self._runtime.device.platform, f"{kernels} {fault}")
+            warn_once(self._runtime.device.platform, f"{_names(calls)} {fault}")
+
+
+def _names(calls: Sequence[Call]) -> str:
+    return " or ".join(dict.fromkeys(call.kernel for call in calls))

@@ -1,4 +1,4 @@
-"""What stock ops give for planned steps, and whether a kernel's results agree with that."""
+"""What stock ops give for planned steps, which a kernel's results are compared with."""
 
 import math
 import threading
@@ -12,13 +12,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.agreement import COARSE_TOLERANCE, TOLERANCE, Expected
 from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.kernels.slices import compute_in_slices
 from fusedk.lowering.ops.definition import Arguments, Op
 
-# Stock ops round more often than a fused kernel. A broken kernel is off by far more than this.
-_TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2}
-_NARROW_TOLERANCE = 1e-1
-_ELEMENTS_AT_ONCE = 2**26  # A comparison makes several float32 copies.
+# The ops whose whole result can cancel to zero, each with the operand that it comes from.
+_CANCELLING: dict[Op[..., Any], str] = {
+    ops.attention_gradients: "incoming",
+    ops.layer_norm: "x",
+    ops.norm_gradients: "incoming",
+}
+_NOISE = 2**-12  # What rounding can leave of zero, relative to the operand.
+_SAMPLED = 16  # Elements along each axis that tell an operand's magnitude.
 
 
 class _State(threading.local):
@@ -40,25 +46,6 @@ def stock_ops() -> Iterator[None]:
 
 def byte_offset(x: Tensor) -> int:
     return int(x.storage_offset()) * x.element_size()
-
-
-def agrees(got: Tensor, wanted: Tensor) -> bool:
-    """Row by row, so that one wrong slot of a cache shows. What should not be finite is ignored."""
-    if wanted.numel() > _ELEMENTS_AT_ONCE:
-        longest = max(range(wanted.ndim), key=wanted.size)
-        return all(map(agrees, got.chunk(2, longest), wanted.chunk(2, longest)))
-    if not wanted.is_floating_point() or not wanted.numel():
-        return torch.equal(got, wanted)
-    exact = wanted.float()
-    exact, error = (x.where(exact.isfinite(), 0) for x in (exact, got.float() - exact))
-    sizes, errors = (torch.atleast_1d(x).abs().mean(-1) for x in (exact, error))
-    floor = torch.finfo(wanted.dtype).tiny  # Some GPUs flush smaller numbers to zero.
-    return bool(
-        (
-            errors
-            <= _TOLERANCE.get(wanted.dtype, _NARROW_TOLERANCE) * (sizes + sizes.mean()) + floor
-        ).all()
-    )
 
 
 def view_in(memory: Tensor, start: int, like: Tensor) -> Tensor:
@@ -87,9 +74,10 @@ def expected(
     seen: Sequence[Tensor],
     live: Callable[[Tensor], Tensor],
     device: torch.device,
-) -> list[Tensor]:
+) -> list[Expected]:
     """What stock ops leave in `seen`. They write copies, so the kernels find inputs intact."""
     copies: dict[int, Tensor] = {}
+    noise = 0.0
 
     def real(x: Tensor) -> Tensor:
         return view_in(copies[storage_of(x)], 0, x) if storage_of(x) in copies else live(x)
@@ -102,20 +90,44 @@ def expected(
                 if storage_of(x) in step.reads:
                     whole = x.as_strided([size // x.element_size() - x.storage_offset()], [1])
                     real(whole).copy_(live(whole))
-        result = _stock_result(step.op, tree_map_only(Tensor, real, step.arguments))
-        for x, value in zip(tree_leaves(step.result), tree_leaves(result), strict=True):
-            if x is not None:
-                real(x).copy_(value)
-    return list(map(real, seen))
+        _compute(step.op, *tree_map_only(Tensor, real, (step.arguments, step.results)))
+        # A later step passes an earlier one's noise on.
+        noise = max(noise, _NOISE * _magnitude(step, real))
+    tolerance = max(map(_tolerance, steps))
+    return [Expected(real(x), tolerance, noise) for x in seen]
 
 
-def _stock_result(op: Op[..., Any], arguments: Arguments) -> Any:
+def _compute(op: Op[..., Any], arguments: Arguments, results: Sequence[Tensor]) -> None:
     """Where an op's contract leaves a choice, stock ops must not be held against the kernel."""
     if op is ops.top_k_routing:
         arguments = arguments | {"stable": True}  # The kernel always breaks ties this way.
+    if arguments.get("round_scores") and arguments["bias"] is None:
+        arguments = arguments | {"round_scores": False}  # The kernel rounds only beside a bias.
     with stock_ops():
-        result = op.fallback(arguments)
+        compute_in_slices(op, arguments, results)
     if op is ops.expert_linear:
-        offsets, row = arguments["offsets"], torch.arange(len(result), device=result.device)
-        result[(row < offsets[0]) | (row >= offsets[-1])] = math.nan  # These are undefined.
-    return result
+        offsets, row = arguments["offsets"], torch.arange(len(results[0]), device=results[0].device)
+        results[0][(row < offsets[0]) | (row >= offsets[-1])] = math.nan  # These are undefined.
+    if op is ops.attention_gradients:  # A hidden key that is not finite may get any gradient.
+        for name in ("key", "value"):
+            results[1].masked_fill_(~arguments[name].isfinite().all(-1, keepdim=True), math.nan)
+
+
+def _tolerance(step: Step) -> float:
+    """A float32 result is no more exact than what was rounded on the way to it."""
+    if step.arguments.get("fp8") or (
+        step.arguments.get("round_scores") and "bias" in step.operands
+    ):
+        return COARSE_TOLERANCE
+    dtypes = [x.dtype for x in (*step.operands.values(), *step.results)]
+    dtypes += [x for x in step.arguments.values() if isinstance(x, torch.dtype)]
+    return max((TOLERANCE.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+
+
+def _magnitude(step: Step, real: Callable[[Tensor], Tensor]) -> float:
+    """That of the operand which cancels, or 0 if there is none."""
+    name = _CANCELLING.get(step.op)
+    if name is None or not step[name].numel():
+        return 0.0
+    sample = real(step[name])[(slice(_SAMPLED),) * step[name].ndim]
+    return float(sample.float().nan_to_num(0, 0, 0).abs().mean())

@@ -1,5 +1,6 @@
 """What the rest of fusedk knows of a device, and how it finds the device's runtime."""
 
+import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -87,6 +88,12 @@ class FallbackWarning(RuntimeWarning):
 
 
 _WARNED: set[str] = set()
+_NO_MEMORY = re.compile("out of memory|allocate memory|ALLOC_FAILED|Invalid buffer size")
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only the CUDA allocator has a class for it. MPS, the drivers and cuBLAS use words."""
+    return isinstance(error, torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def warn_once(platform: str, reason: object) -> None:

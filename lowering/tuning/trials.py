@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.agreement import Expected, agrees
 from fusedk.lowering.kernels.records import Launch, Step
-from fusedk.lowering.kernels.reference import agrees, expected, needed_from
+from fusedk.lowering.kernels.reference import expected, needed_from
 from fusedk.lowering.runtime.platform import Device, Runtime, Unsupported
 from fusedk.lowering.tuning import timing
 from fusedk.lowering.tuning.choice import Choice
@@ -115,5 +116,5 @@ class Trials:
         return Scratch(self._steps, memory, self._needed, job.runtime)
 
     @cached_property
-    def _wanted(self) -> list[Tensor]:
+    def _wanted(self) -> list[Expected]:
         return expected(self._steps, self._needed, self._scratch.live, self._scratch.device)

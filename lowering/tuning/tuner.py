@@ -20,7 +20,7 @@ from torch import Tensor
 from fusedk.lowering.kernels.first_use import is_capturing
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.runtime.controls import CONTROLS
-from fusedk.lowering.runtime.platform import KernelError, Unsupported, runtime_for
+from fusedk.lowering.runtime.platform import KernelError, Unsupported, is_out_of_memory, runtime_for
 from fusedk.lowering.tuning import search
 from fusedk.lowering.tuning.results import Result
 from fusedk.lowering.tuning.scratch import compile_together, memory_of
@@ -120,7 +120,9 @@ def _tune_all(
 
             try:
                 _tune_one(trials, session, has_time)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 warnings.warn(f"fusedk has no memory to tune {trials.choice.key}", stacklevel=1)
 
 

@@ -1,0 +1,206 @@
+"""An op on stock ops, a slice at a time, so that no temporary grows with the whole problem.
+
+References write out what kernels never store: attention's scores, a float32 copy of the logits, or
+a dequantised weight.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.ops.blocks import block_of
+from fusedk.lowering.ops.definition import Arguments, Op, results_in
+from fusedk.lowering.ops.paged import caches_in
+
+MOST_ELEMENTS = 2**24  # In a slice's largest temporary. A reference holds several, in float32.
+ALL = slice(None)
+Box = tuple[slice, ...]
+Results = Sequence[Tensor]
+# The arguments for each slice, and the parts of the results that it gives.
+Slices = Iterator[tuple[Arguments, Results]]
+
+
+def compute_in_slices(op: Op[..., Any], arguments: Arguments, results: Results) -> None:
+    """Store the op's results in `results`."""
+    if op is ops.attention_gradients:
+        return _attention_gradients(arguments, results)
+    slices = _SLICERS[op](arguments, results) if op in _SLICERS else [(arguments, results)]
+    for given, parts in slices:
+        for part, values in zip(parts, results_in(op.fallback(given)), strict=True):
+            part.copy_(values)
+
+
+def _boxes(shape: Sequence[int], cost: int) -> Iterator[Box]:
+    """Cover a shape whose cells each take `cost` elements. Outer axes are cut first."""
+    cells, ranges = MOST_ELEMENTS // max(cost, 1), []
+    for axis, size in enumerate(shape):
+        step = max(cells // max(math.prod(shape[axis + 1 :]), 1), 1)
+        ranges.append([slice(i, min(i + step, size)) for i in range(0, size, step)])
+    return product(*ranges)
+
+
+def _part(x: Tensor, box: Box) -> Tensor:
+    """An axis of one element broadcasts, so it is in every part."""
+    return x[tuple(ALL if size == 1 else cut for cut, size in zip(box, x.shape, strict=False))]
+
+
+def _parts(given: Arguments, box: Box, *names: str) -> Arguments:
+    return {name: _part(given[name], box) for name in names if given.get(name) is not None}
+
+
+def _by_rows(names: Sequence[str], given: Arguments, results: Results) -> Slices:
+    """The named arguments and the results have a row for each of the first argument's."""
+    tensors = [x for x in (*map(given.get, names), *results) if x is not None and x.numel()]
+    shape = given[names[0]].shape[:-1]
+    cost = max((x.numel() for x in tensors), default=0) // max(shape.numel(), 1)
+    for box in _boxes(shape, cost):
+        yield given | _parts(given, box, *names), [_part(x, box) for x in results]
+
+
+def _by_tiles(given: Arguments, results: Results) -> Slices:
+    """For a linear layer. A weight's rows are cut only between its blocks of scales."""
+    weights = [name for name in given if name.endswith("weight")]
+    outputs, depth = len(given[weights[0]]), given["x"].shape[-1]
+    blocks = {
+        name: block_of(name, outputs, len(given[name]))
+        for name in ("scales", "gate_scales")
+        if given.get(name) is not None
+    }
+    unit = max([1, *blocks.values()])
+    biases = [name for name in given if name.endswith("bias")]
+    if "torch_summing" in given:  # Torch's kernel does not take every slice.
+        given = given | {"torch_summing": None}
+    for (units,) in _boxes([ceil_div(outputs, unit)], unit * depth):
+        columns = slice(units.start * unit, units.stop * unit)
+        layer = given | _parts(given, (columns,), *weights, *biases)
+        for name, block in blocks.items():
+            if block:
+                layer[name] = given[name][columns.start // block : columns.stop // block]
+        layer |= {n: given[n][..., columns] for n in ("residual", "y") if given.get(n) is not None}
+        parts = [x[..., columns] for x in results]
+        yield from _by_rows(("x", "x_scales", "residual", "y"), layer, parts)
+
+
+def _by_experts(given: Arguments, results: Results) -> Slices:
+    results[0].zero_()  # The rows that belong to no expert.
+    for expert, (start, end) in enumerate(pairwise(given["offsets"].tolist())):
+        if start < end:
+            rows, own = (slice(start, end),), (slice(expert, expert + 1),)
+            sliced = _parts(given, rows, "x", "x_scales") | _parts(given, own, "weight", "scales")
+            offsets = given["offsets"].new_tensor([0, end - start])
+            yield given | sliced | {"offsets": offsets, "torch_summing": None}, [results[0][rows]]
+
+
+def _attention_boxes(query: Tensor, groups: int, keys: int) -> Iterator[tuple[Box, Box]]:
+    """Parts of the queries, each with the sequences and the heads of keys that it reads."""
+    batch, heads, queries, width = query.shape
+    shared = heads // groups
+    cost = keys * ceil_div(queries + width, max(queries, 1))  # The keys are copied too.
+    for sequences, group, within, rows in _boxes((batch, groups, shared, queries), cost):
+        own = slice(group.start * shared + within.start, (group.stop - 1) * shared + within.stop)
+        yield (sequences, own, rows), (sequences, group)
+
+
+def _attention_slices(given: Arguments) -> Iterator[tuple[Arguments, Box, Box]]:
+    query, (_, groups, keys, _) = given["query"], given["key"].shape
+    names = [name for name in ("mask", "bias") if given[name] is not None]
+    given = given | {name: given[name][(None,) * (4 - given[name].ndim)] for name in names}
+    for box, of_keys in _attention_boxes(query, groups, keys):
+        sliced = given | _parts(given, box, "query", "incoming", "result", "log_sum_exp", *names)
+        sliced |= _parts(given, of_keys, "key", "value") | _parts(given, box[1:2], "sinks")
+        if given["causal"] and (first := box[2].start):
+            earlier = query.new_ones(box[2].stop - first, keys, dtype=torch.bool).tril(first)
+            mask = earlier if sliced["mask"] is None else sliced["mask"] & earlier
+            sliced |= {"mask": mask, "causal": False}
+        yield sliced, box, of_keys
+
+
+def _attention(given: Arguments, results: Results) -> Slices:
+    return ((sliced, [x[box] for x in results]) for sliced, box, _ in _attention_slices(given))
+
+
+def _attention_gradients(given: Arguments, results: Results) -> None:
+    """Every slice of the queries adds to the gradients of its keys and values."""
+    totals, summed = [], None
+    for sliced, box, of_keys in _attention_slices(given):
+        found = ops.attention_gradients.fallback(sliced)
+        for index in (0, 3, 4) if given["of_bias"] else (0, 3):
+            results[index][box] = found[index]
+        if of_keys != summed:
+            totals, summed = [torch.zeros_like(x, dtype=torch.float32) for x in found[1:3]], of_keys
+        for result, total, term in zip(results[1:3], totals, found[1:3], strict=True):
+            result[of_keys] = total.add_(term)
+
+
+def _sink_attention(given: Arguments, results: Results) -> Slices:
+    query, cache, past = given["query"], given["cache"], given["past"]
+    result = results[0].unflatten(1, query.shape[1:])
+    heads_first = query.transpose(0, 1)[None]
+    for (_, heads, rows), (_, group) in _attention_boxes(heads_first, len(cache), cache.shape[1]):
+        sliced = {"query": query[rows, heads], "cache": cache[group], "past": past + rows.start}
+        yield given | sliced | _parts(given, (heads,), "sinks"), [result[rows, heads].flatten(1)]
+
+
+def _paged_attention(given: Arguments, results: Results) -> Slices:
+    query, pages = given["query"], caches_in(given)[0]
+    _, page_size, groups, _ = pages.shape
+    before_heads = (ALL,) * (2 if pages.cache.ndim == 4 else 1)
+    keys = given["block_table"].shape[1] * page_size
+    for box, (sequences, group) in _attention_boxes(query, groups, keys):
+        sliced = _parts(given, (*before_heads, group), "key_cache", "value_cache")
+        sliced |= _parts(given, box, "query") | _parts(given, box[1:2], "sinks")
+        sliced["block_table"] = given["block_table"][sequences]
+        sliced["lengths"] = given["lengths"][sequences] - (query.shape[2] - box[2].stop)
+        yield given | sliced, [results[0][box]]
+
+
+def _indexer(given: Arguments, results: Results) -> Slices:
+    *rows, heads, _ = given["query"].shape
+    for box in _boxes(rows, heads * max(given["keys"].shape[-2], given["max_keys"])):
+        sliced = _parts(given, box, "query", "weights", "starts", "ends")
+        yield given | sliced | _parts(given, box[:-1], "keys", "key_scales"), [results[0][box]]
+
+
+def _paged_indexer(given: Arguments, results: Results) -> Slices:
+    batch, queries, heads, width = given["query"].shape
+    weights, logits = (x.unflatten(0, (batch, queries)) for x in (given["weights"], results[0]))
+    for box in _boxes((batch, queries), (heads + width) * given["max_context"]):
+        sliced = _parts(given, box, "query", "lengths") | _parts(given, box[:1], "table")
+        if given["lengths"].ndim == 1:
+            sliced["lengths"] = sliced["lengths"] - (queries - box[1].stop)
+        sliced["weights"] = weights[box].flatten(0, 1)
+        yield given | sliced, [logits[box].flatten(0, 1)]
+
+
+_ROW_ARGUMENTS: dict[Op[..., Any], Sequence[str]] = {
+    ops.apply_gate: ("h", "separate_gate"),
+    ops.cross_entropy: ("logits", "labels"),
+    ops.cross_entropy_for_backward: ("logits", "labels"),
+    ops.cross_entropy_in_place: ("logits", "labels"),
+    ops.experts: ("x", "ids", "weights", "residual"),
+    ops.gradients_through_gate: ("incoming", "up", "gate"),
+    ops.layer_norm: ("x",),
+    ops.rms_norm: ("x",),
+}
+_SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
+    **{op: partial(_by_rows, names) for op, names in _ROW_ARGUMENTS.items()},
+    ops.accumulate_linear: _by_tiles,
+    ops.attention: _attention,
+    ops.attention_for_backward: _attention,
+    ops.gated_linear: _by_tiles,
+    ops.gated_linear_for_backward: _by_tiles,
+    ops.indexer_logits: _indexer,
+    ops.linear: _by_tiles,
+    ops.paged_attention: _paged_attention,
+    ops.paged_indexer_logits: _paged_indexer,
+    ops.scaled_expert_linear: _by_experts,
+    ops.scaled_linear: _by_tiles,
+    ops.sink_attention: _sink_attention,
+}
