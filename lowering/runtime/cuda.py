@@ -22,6 +22,19 @@ def describe(capability: tuple[int, int], multiprocessors: int, name: str = "") 
     )
 
 
+def architecture_for(capability: tuple[int, int]) -> str:
+    """A GPU that is newer than NVRTC runs the code for the first of its major version."""
+    from cuda.bindings import nvrtc
+
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    major, minor = capability
+    for number in (10 * major + minor, 10 * major):
+        if number in known:
+            return "sm_90a" if capability == (9, 0) else f"sm_{number}"
+    version = "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+    raise Unsupported(f"NVRTC {version} does not know compute capability {major}.{minor}")
+
+
 def compile_kernel(source: str, architecture: str, *more_flags: str) -> bytes:
     """The cubin for a target such as `sm_90a`. Needs no GPU."""
     from cuda.bindings import nvrtc
@@ -50,13 +63,12 @@ def compile_kernel(source: str, architecture: str, *more_flags: str) -> bytes:
 
 class CudaRuntime(DrivenRuntime):
     def __init__(self, index: int) -> None:
-        from cuda.bindings import driver, nvrtc
+        from cuda.bindings import driver
 
-        _checked(nvrtc.nvrtcVersion())
         self._index = index
         properties = torch.cuda.get_device_properties(index)
         capability = (properties.major, properties.minor)
-        self._architecture = "sm_90a" if capability == (9, 0) else "sm_{}{}".format(*capability)
+        self._architecture = architecture_for(capability)
         handle = _checked(driver.cuDeviceGet(index))[0]
         (self._context,) = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         super().__init__(

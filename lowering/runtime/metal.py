@@ -13,6 +13,7 @@ from fusedk.lowering.runtime.platform import Call, Device, KernelError, Run, Uns
 
 _SHARED_BYTES = 32 * 1024
 _WARP = 32
+_ASSUMED_CORES = 8  # An M1's.
 
 
 def describe(cores: int, name: str = "") -> Device:
@@ -82,4 +83,5 @@ def open_runtime(_: torch.device) -> MetalRuntime:
         raise Unsupported("fusedk's Metal kernels need macOS 15 or later")
     if os.environ.get("PYTORCH_MPS_FAST_MATH", "0") != "0":
         raise Unsupported("fusedk's kernels need infinities, which PYTORCH_MPS_FAST_MATH forbids")
-    return MetalRuntime(torch.backends.mps.get_core_count(), torch.mps.compile_shader, name)
+    cores = torch.backends.mps.get_core_count() or _ASSUMED_CORES  # A virtual machine reports 0.
+    return MetalRuntime(cores, torch.mps.compile_shader, name)

@@ -1,5 +1,6 @@
 """Timing launches on a GPU, each from a cold cache."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Protocol
@@ -23,27 +24,35 @@ class Timed(Protocol):
 
 
 def microseconds(runs: Sequence[Timed], device: torch.device) -> list[float]:
-    """Medians. The runs take turns, so that they meet the same clocks."""
+    """Medians, or infinity if a run was never timed. Runs take turns, to meet the same clocks."""
     filler = torch.zeros(_FILLER_BYTES // 4, dtype=torch.float32, device=device)
     # Another process can hold one run up, so the better of two decides what is hopeless.
-    times = [min(pair) for pair in _samples(runs, 2, filler)]
+    times = [min(pair, default=math.inf) for pair in _samples(runs, 2, filler)]
     best = min(times)
-    close = [index for index, time in enumerate(times) if time <= _HOPELESS * best]
+    close = [i for i, time in enumerate(times) if time <= _HOPELESS * best or time == math.inf]
     rounds = min(max(int(_MICROSECONDS_EACH / best), _FEWEST_ROUNDS), _MOST_ROUNDS)
     for index, samples in zip(
         close, _samples([runs[i] for i in close], rounds, filler), strict=True
     ):
-        times[index] = statistics.median(samples)
+        times[index] = statistics.median(samples or [times[index]])
     return times
 
 
 def _samples(runs: Sequence[Timed], rounds: int, filler: torch.Tensor) -> list[list[float]]:
     spans = [[_queued(run, filler) for run in runs] for _ in range(rounds)]
     torch.get_device_module(filler.device).synchronize()
-    return [
-        [max(1e3 * start.elapsed_time(end), 0.1) for start, end in own]
-        for own in zip(*spans, strict=True)
-    ]
+    times = ([_between(*span) for span in own] for own in zip(*spans, strict=True))
+    return [[time for time in own if time > 0] for own in times]
+
+
+def _between(start: torch.Event, end: torch.Event) -> float:
+    """MPS notes an event's time on the host, so two can be reversed. They then measure nothing."""
+    try:
+        return 1e3 * start.elapsed_time(end)
+    except RuntimeError as error:
+        if "was not recorded after" not in str(error):
+            raise
+        return 0.0
 
 
 def _queued(run: Timed, filler: torch.Tensor) -> tuple[torch.Event, torch.Event]:

@@ -1,4 +1,4 @@
-"""What the HIP and Metal runtimes ask of their platforms."""
+"""What the runtimes ask of their platforms."""
 
 import ctypes
 from types import SimpleNamespace
@@ -9,13 +9,16 @@ import torch
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.records import Step
-from fusedk.lowering.runtime import metal
+from fusedk.lowering.runtime import cuda, metal
 from fusedk.lowering.runtime.hip import HipRuntime
+from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.selftest import layers
 from support.emulator import EMULATORS
 from support.emulator.building import drivers
 from support.emulator.hip import EmulatedHip
 from support.emulator.metal import BUFFERS, Pipeline
+from support.planning import meta, planner_of
+from support.toolchains import need_nvrtc
 
 
 def test_hip_launches_on_torchs_stream_and_leaves_the_current_device(outcome_on, monkeypatch):
@@ -58,3 +61,24 @@ def test_a_deep_models_claims_are_split_to_fit_metals_buffers():
     launches = plan(steps, [step.result for step in steps], metal.describe(40), "own")
     assert [len(launch.steps) for launch in launches] == [14, 14, 12]
     assert all(len(launch.tensors) + 2 <= BUFFERS for launch in launches)
+
+
+def test_metal_plans_in_a_virtual_machine_that_reports_no_cores(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "get_name", lambda: "Apple Paravirtual device")
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: True)
+    monkeypatch.setattr(torch.backends.mps, "get_core_count", lambda: 0)
+    device = metal.open_runtime(torch.device("mps")).device
+    (launch,) = planner_of(ops.linear, meta(1, 64), meta(64, 64))(device)
+    assert launch.entry == "few_rows" and launch.blocks > 0
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_gets_the_code_of_its_major_version(monkeypatch):
+    need_nvrtc()
+    from cuda.bindings import nvrtc
+
+    of_12_8 = [75, 80, 86, 87, 89, 90, 100, 101, 120]
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, of_12_8))
+    found = map(cuda.architecture_for, [(8, 9), (9, 0), (10, 0), (10, 3), (12, 1)])
+    assert list(found) == ["sm_89", "sm_90a", "sm_100", "sm_100", "sm_120"]
+    with pytest.raises(Unsupported, match=r"NVRTC .* does not know compute capability 11\.0"):
+        cuda.architecture_for((11, 0))
