@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any
+from urllib.parse import quote, unquote
 
 import torch
 from torch import Tensor, fx
@@ -100,14 +101,16 @@ class Program:
         self._plans: Memo[Any, Executable | None] = Memo(kept)
 
     def text(self) -> str:
+        """JSON in single quotes, and percent-encoded: Inductor puts it into C++ unescaped."""
         calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]
         parts = [calls, self.outputs, self.policy, self.tokens_vary]
-        return json.dumps(parts, default=_encode, separators=(",", ":"))
+        plain = json.dumps(parts, default=_encode, separators=(",", ":"))
+        return quote(plain, safe='"[]{}:,$+').replace('"', "'")
 
     @staticmethod
     @lru_cache(4096)
     def parse(text: str) -> "Program":
-        calls, *others = json.loads(text, object_hook=_decode)
+        calls, *others = json.loads(unquote(text.replace("'", '"')), object_hook=_decode)
         return Program([Instruction(_target(name), *rest) for name, *rest in calls], *others)
 
     def plan(
