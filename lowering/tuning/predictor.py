@@ -2,9 +2,10 @@
 
 import importlib.util
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -22,7 +23,7 @@ _LEAST_SHARE = 0.6  # How much slower the hopeless are is not worth learning.
 _WINNERS_VARIED = 4
 _RANKINGS_KEPT = 256
 Ranking = dict[Any, float]  # Configurations with their predicted speeds.
-_FITTED: WeakKeyDictionary[Results, dict[tuple[str, ...], "Model"]] = WeakKeyDictionary()
+_FITTED: WeakKeyDictionary[Results, dict[tuple[str, ...], "Model | None"]] = WeakKeyDictionary()
 
 
 class Model:
@@ -34,7 +35,9 @@ class Model:
         self._rankings: Memo[Key, Ranking] = Memo(_RANKINGS_KEPT)
         # The work is too small to share, and OpenMP's threads would wait for busy cores.
         self._alone = partial(ThreadpoolController().limit, limits=1, user_api="openmp")
-        features, speeds = zip(*_samples(choice, results), strict=True)
+        if not (samples := list(_samples(choice, results))):
+            raise ValueError(f"no stored result of {choice.family} has valid parameters")
+        features, speeds = zip(*samples, strict=True)
         trees = min(max(self.problems, _FEWEST_TREES), _MOST_TREES)
         self._trees = HistGradientBoostingRegressor(
             max_iter=trees, max_features=0.3, early_stopping=False, random_state=0
@@ -71,9 +74,21 @@ def fitted(choice: "Choice[Any]") -> Model | None:
         if not min(seen) <= size * _REACH <= max(seen) * _REACH**2:
             return None
     models, kinds = _FITTED.setdefault(choice.results, {}), choice.kindred
-    if kinds not in models or len(alike) > _GROWTH_TO_REFIT * models[kinds].problems:
-        models[kinds] = Model(choice, alike)
+    model = models.get(kinds)
+    if kinds not in models or (model and len(alike) > _GROWTH_TO_REFIT * model.problems):
+        try:
+            models[kinds] = Model(choice, alike)
+        except Exception as error:  # A broken or an old scikit-learn can raise anything.
+            models[kinds] = None
+            _warn_once(f"{type(error).__name__}: {error}")
     return models[kinds]
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"fusedk cannot predict kernel parameters with scikit-learn: {reason}", stacklevel=1
+    )
 
 
 def _fits(result: Result, choice: "Choice[Any]") -> bool:
@@ -96,7 +111,7 @@ def _samples(
                 features = _features(choice, result.key, replace(choice.default, **parameters))
             except (ArithmeticError, LookupError, TypeError, ValueError):
                 continue  # Or other values.
-            yield features, max(best / time, _LEAST_SHARE)
+            yield features, min(max(best / time, _LEAST_SHARE), 1.0)
 
 
 def _features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import re
 import warnings
@@ -18,6 +17,7 @@ from fusedk.lowering.runtime.platform import Device
 
 _FORMAT, _VERSION = "fusedk tuning results", 1
 _MOST_FILE_BYTES = 2**25
+_LEAST_MICROSECONDS, _MOST_MICROSECONDS = 1e-3, 1e12  # No clock gives a time outside these.
 Parameters = Mapping[str, Any]
 
 
@@ -139,6 +139,7 @@ def _decoded(item: Any) -> Result:
         } if (
             all(map(_is_count, sizes.values()))
             and all(isinstance(name, str) for name in names)
+            and len(set(names)) == len(names)
             and all(_is_timing(row, len(names)) for row in rows)
         ):
             timings = [(dict(zip(names, row, strict=False)), row[-1]) for row in rows]
@@ -150,11 +151,16 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
+def _is_parameter(value: Any) -> bool:
+    """A count, a flag or a word. A number in quotes is none of these."""
+    return value.isidentifier() if type(value) is str else type(value) is bool or _is_count(value)
+
+
 def _is_timing(row: Any, parameters: int) -> bool:
     return (
         isinstance(row, list)
         and len(row) == parameters + 1
-        and all(type(value) in (bool, str) or _is_count(value) for value in row[:-1])
+        and all(map(_is_parameter, row[:-1]))
         and (type(row[-1]) is float or _is_count(row[-1]))
-        and 0 < row[-1] < math.inf
+        and _LEAST_MICROSECONDS <= row[-1] <= _MOST_MICROSECONDS
     )

@@ -14,7 +14,7 @@ import torch
 from fusedk import templates
 from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning import results, search
+from fusedk.lowering.tuning import predictor, results, search
 from fusedk.lowering.tuning.choice import Choice, Family, powers_of_two
 from fusedk.lowering.tuning.results import Result
 
@@ -151,8 +151,16 @@ def test_version_1_opens(folder, encoding):
         (VERSION_1.replace("1.5", "NaN"), "damaged"),
         (VERSION_1.replace("32,", ""), "damaged"),
         (VERSION_1.replace("64", "[64]"), "damaged"),
+        (VERSION_1.replace("32,", '"32",'), "damaged"),
+        (VERSION_1.replace("32,", "-32,"), "damaged"),
+        (VERSION_1.replace("32,", "32.5,"), "damaged"),
+        (VERSION_1.replace("32,", "null,"), "damaged"),
+        (VERSION_1.replace("1.5", "5e-324"), "damaged"),
+        (VERSION_1.replace("1.5", "1e308"), "damaged"),
+        (VERSION_1.replace("1.5", '"1.5"'), "damaged"),
+        (VERSION_1.replace('"columns"', '"rows"'), "damaged"),
     ],
-    ids=range(9),
+    ids=range(17),
 )
 def test_a_bad_file_is_ignored_with_one_warning(folder, text, reason):
     store(1024)
@@ -160,6 +168,34 @@ def test_a_bad_file_is_ignored_with_one_warning(folder, text, reason):
     with pytest.warns(match=f"ignores the tuning results in .*mine.json.*{reason}") as warned:
         assert [choice(size).decision[1] for size in (64, 1024)] == ["heuristic", "measured"]
     assert len(warned) == 1
+
+
+def assert_one_warning_and_no_prediction(reason):
+    predictor._warn_once.cache_clear()
+    with pytest.warns(match=f"cannot predict kernel parameters.*{reason}") as warned:
+        assert [choice(size).decision for size in (101, 201)] == 2 * [(Tile(4), "heuristic")]
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("changed", [{"rows": "many"}, {"fetch": "unknown"}])
+def test_results_that_teach_nothing_cost_one_warning(changed):
+    for size in range(64, 304, 10):
+        result = Result(choice(size).key, [(vars(Tile(8)) | changed, 9.5)])
+        results.results_for(DEVICE, "gemm").store(result)
+    results._loaded.cache_clear()
+    assert_one_warning_and_no_prediction("no stored result of gemm has valid parameters")
+
+
+@pytest.mark.parametrize("error", ["ImportError", "ValueError"])
+def test_a_broken_scikit_learn_costs_one_warning(monkeypatch, tmp_path, error):
+    for size in range(64, 304, 10):
+        store(size)
+    (tmp_path / "sklearn.py").write_text(f"raise {error}('built for another NumPy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("sklearn", "sklearn.ensemble"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    assert_one_warning_and_no_prediction("built for another NumPy")
+    assert choice(64).decision[1] == "measured"
 
 
 def test_shipped_results_yield_to_the_users_and_can_be_switched_off(folder, monkeypatch):
