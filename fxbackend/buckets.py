@@ -37,5 +37,6 @@ def _cut_unless_ours(cutter: Any, module: fx.GraphModule, *args: Any, **kwargs: 
     return cutter.backend_compile_fn(module, *args, **kwargs)
 
 
-# Dynamo has no hook before the cut. Graphs for other backends take the way they always did.
+# Dynamo calls no hook of a backend's before it takes this method. But `torch.compile` loads the
+# backend first, so only that and `explain` import this module. Other backends' graphs pass through.
 DDPOptimizer.compile_fn = _cut_unless_ours  # type: ignore[assignment, method-assign]

@@ -9,7 +9,6 @@ from torch import fx
 from torch.utils._python_dispatch import _pop_mode_temporarily, is_traceable_wrapper_subclass
 
 from fusedk import dynamo
-from fusedk.backend import find_sites, why_untouched
 from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import name_modules
 from fusedk.lowering.ops.checks import expect, expect_choice
@@ -68,6 +67,9 @@ class _Recorder:
     def __init__(
         self, fn: object, options: Options, platform: str | None, verdict: Verdict | None
     ) -> None:
+        from fusedk import backend  # It wraps Dynamo's DDPOptimizer, which `import fusedk` may not.
+
+        self._backend = backend
         self._paths = module_paths(fn)
         self._options, self._platform, self._verdict = options, platform, verdict
         self._graphs: list[Graph] = []
@@ -79,9 +81,9 @@ class _Recorder:
         for body in graphs_in(module):
             name_modules(body.graph, self._paths, dynamo.frame_owner())
         verifier = self._verifier(module, platforms)
-        sites = find_sites(module, self._options)
+        sites = self._backend.find_sites(module, self._options)
         operations = operations_in(module)
-        graph = Graph(sites, list(operations.values()), why_untouched(module))
+        graph = Graph(sites, list(operations.values()), self._backend.why_untouched(module))
         if verifier:
             verifier.prepare(module, self._options.kernels)
         graph.sites += lower(module, self._options.kernels, self._options.disable, self._platform)
