@@ -9,8 +9,8 @@ import torch
 from support.tensors import BF16, F32, F64, twins
 from support.zoo import ZOO
 
-# A CPU differentiates the references, so there one model says enough.
-ON_A_CPU = ("gpt_oss",)
+# The emulator is slow, so it has these in both dtypes, and the others only in float32.
+EMULATED_IN_BF16 = ("llama", "gpt_oss")
 TOLERANCE = {F32: 1e-4, BF16: 1e-2}
 
 
@@ -41,9 +41,11 @@ def judged_in_float64(t, monkeypatch):
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-def test_every_architecture(t, own, name, dtype):
-    if t.device == "cpu" and (name not in ON_A_CPU or dtype == BF16):
-        pytest.skip("only a GPU has kernels for its gradients")
+def test_every_architecture(t, own, gpu, recorded, request, name, dtype):
+    if t.device == "cpu":
+        if not gpu or (dtype == BF16 and name not in EMULATED_IN_BF16):
+            pytest.skip("it runs on a GPU")
+        request.getfixturevalue("launches")
     model, inputs = ZOO[name].build("eager", t.device, dtype)
     ours = gradients(partial(t.call, fullgraph=False), model.eval(), inputs)
     eager = gradients(operator.call, model, inputs)
@@ -53,6 +55,7 @@ def test_every_architecture(t, own, name, dtype):
     for got, usual, wanted in zip(ours, eager, wide, strict=True):
         allowed = 3 * (usual - wanted).norm() + TOLERANCE[dtype] * max(wanted.norm(), least)
         assert (got - wanted).norm() <= allowed
+    assert "norm_gradients" in {launch.entry for launch in recorded}
     # Its clamp of masked scores has a gradient that attention's would not reproduce.
     assert t.missed == ["the scores are clamped"] * (name == "xglm")
     assert t.all_fused["attention"] == ZOO[name].sites["attention"] * (name != "xglm")

@@ -90,6 +90,9 @@ def check_gradients(op, launches, kernels, *args, slack=4, **kwargs):
         room = slack * TOLERANCE[narrowest] / TOLERANCE[x.dtype]
         # What a mask hides has no gradient, and says nothing about the size of the rest's rounding.
         assert_accurate(x, truth, room, typical=truth[truth != 0])
+        # Single elements need that much room. Rounding averages out, and a wrong factor does not.
+        error, size = (x - truth).norm(), truth.norm()
+        assert error <= 2 * TOLERANCE[narrowest] * size, f"it is off by {error / size:.2g} overall"
 
 
 def misaligned(x):

@@ -63,6 +63,8 @@ def test_rows_that_lie_in_another_order_in_memory(launches):
     torch.testing.assert_close(ops.linear(x, weight), x @ weight.T)
     got = ops.linear(x.contiguous(), weight, residual=residual)
     torch.testing.assert_close(got, x @ weight.T + residual)
+    # No one stride leads from each row to the next, so the tiled kernel takes them.
+    assert [launch.entry for launch in launches if launch.entry != "copy_rows"] == 2 * ["gemm"]
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

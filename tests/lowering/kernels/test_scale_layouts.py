@@ -68,7 +68,7 @@ def test_lengths_that_do_not_fit_are_reported(launches, survives_failure, length
             pack(powers(3, 2), ints(*lengths), [384, 0])
 
 
-def test_the_transform_follows_the_recipe_and_the_target():
+def test_the_transform_follows_the_recipe_and_the_target(launches):
     of_rows, of_blocks = powers(130, 3), powers(2, 2, 3)
 
     def both(**options):
@@ -81,10 +81,11 @@ def test_the_transform_follows_the_recipe_and_the_target():
     assert torch.equal(a, ops.pack_scales(of_rows))
     assert torch.equal(b, ops.pack_scales(of_blocks)[:, torch.arange(130) // 128])
     assert ops.transform_scales(b, 130, 300, (1, 128, 128), "b", groups=2) is b
+    assert {launch.entry for launch in launches} == {*KERNEL}
 
 
 @pytest.mark.parametrize("target", ["float32", "packed"])
-def test_a_product_takes_what_the_transform_gives(target):
+def test_a_product_takes_what_the_transform_gives(launches, own, target):
     a, b = (
         ops.quantise(torch.randn(130, 256), (rows, 128), power_of_two=True) for rows in (1, 128)
     )
@@ -94,8 +95,9 @@ def test_a_product_takes_what_the_transform_gives(target):
         ops.transform_scales(x[1], 130, 256, (1, 128, 128), name, target=target)
         for x, name in ((a, "a"), (b, "b"))
     )
+    assert launches[-1].entry in KERNEL
     ops.scaled_gemm(a[0], sa, b[0], sb, got)
-    assert torch.equal(got, wanted)
+    assert launches[-1].entry == "gemm" and torch.equal(got, wanted)
 
 
 @each(
