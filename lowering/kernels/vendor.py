@@ -91,10 +91,11 @@ def _has_grouped_kernel(
         return True
     backends = torch.backends.cuda
     call = backends.SDPAParams(query, key, value, mask, 0.0, causal, True)
+    # In torch's own order, so that a symbolic size gets no guard that torch would not add.
     return (
-        backends.can_use_flash_attention(call)
+        (backends.can_use_cudnn_attention(call) and _prefers_cudnn(query.device))
+        or backends.can_use_flash_attention(call)
         or backends.can_use_efficient_attention(call)
-        or (backends.can_use_cudnn_attention(call) and _prefers_cudnn(query.device))
     )
 
 
