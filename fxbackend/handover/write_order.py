@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 from torch._inductor import ir
+from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
@@ -14,6 +15,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 _lower_call = GraphLowering.call_function
+_may_share_loop = CppScheduling.can_fuse_vertical_outer_loop
 _may_fuse = Scheduler.fusable_weak_dep
 
 
@@ -22,6 +24,7 @@ def reads_before_writes() -> Iterator[None]:
     with (
         patch.object(GraphLowering, "call_function", _lower_after_readers),
         patch.object(Scheduler, "fusable_weak_dep", _may_fuse_read_and_write),
+        patch.object(CppScheduling, "can_fuse_vertical_outer_loop", _may_share_outer_loop),
     ):
         yield
 
@@ -58,3 +61,9 @@ def _may_fuse_read_and_write(
         for read in reader.read_writes.reads
         if first_names.get(read.name) == first_names[write.name] and not isinstance(read, WeakDep)
     )
+
+
+def _may_share_outer_loop(scheduling: CppScheduling, *nodes: BaseSchedulerNode) -> bool:
+    """On a CPU. The code for such a loop takes a write that only waits for a value to read it."""
+    writes = any(buffer.get_mutations() for node in nodes for buffer in node.get_outputs())
+    return not writes and _may_share_loop(scheduling, *nodes)

@@ -71,7 +71,8 @@ class Comparison:
                 zip(got["layout"], eager["layout"], strict=True)
             ):
                 # At times torch traces other strides than it computes, and fusedk keeps those.
-                if ours != wanted and ours != wanted | {"strides": self._traced(length)[index]}:
+                traced = (wanted | {"strides": x[index]} for x in self._traced(length))
+                if ours != wanted and ours not in traced:
                     raise AssertionError(f"output {index} has {ours}, not {wanted}")
             nudged = []
             for what in eager.keys() - {"layout"}:
@@ -105,10 +106,13 @@ class Comparison:
         return outcome
 
     def _traced(self, length):
+        """The results' strides as Dynamo has them, and then as they are without writes."""
         inputs = self._inputs(self.trial, length)
         with FakeTensorMode() as mode:
             results = self._call(self._function, list(map(mode.from_tensor, inputs)))
-        return list(map(strides_of, results))
+        yield list(map(strides_of, results))
+        functional = torch.compile(self._function, backend="aot_eager", dynamic=False)
+        yield list(map(strides_of, self._call(functional, inputs)))
 
     def _eager(self, length, steps):
         with _SoundAttentionOnly():
