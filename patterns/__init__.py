@@ -12,6 +12,7 @@ from fusedk.patterns.normalise import normalise
 from fusedk.patterns.respell import respell
 from fusedk.patterns.rules import PHASES, precision, quantising
 from fusedk.patterns.rules.cache import absorb_slot_counters
+from fusedk.patterns.rules.grouped_products import note_missed_products
 from fusedk.patterns.rules.prenorm import join_products_and_squares
 from fusedk.patterns.shards import respell_sharded_layers
 from fusedk.patterns.sharing import share_quantised
@@ -40,6 +41,7 @@ def rewrite(
         for rules in (*PHASES, user_rules, precision.IN_FP8 if fp8 else (), quantising.ABSORB):
             apply_rules(graph, [rule for rule in rules if rule.site not in disabled])
             share_quantised(graph)
+        note_missed_products(graph, disabled)
         if "kv_write" not in disabled:
             absorb_slot_counters(graph)
         if "prenorm" not in disabled:

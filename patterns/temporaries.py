@@ -9,7 +9,16 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 from fusedk.lowering.graph.effects import Regions, all_writes, erase_unused, is_factory, regions_of
-from fusedk.lowering.graph.nodes import VALUE, aten, between, is_tensor, is_view, storages, value_of
+from fusedk.lowering.graph.nodes import (
+    VALUE,
+    aten,
+    base_of,
+    between,
+    is_tensor,
+    is_view,
+    storages,
+    value_of,
+)
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.ops.shapes import axis_order, example_size, same, same_layout, same_strides
 from fusedk.patterns.layout import RELAYOUT
@@ -21,24 +30,29 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     aten.clamp_.default: aten.clamp.default,
     aten.div_.Tensor: aten.div.Tensor,
     aten.exp_.default: aten.exp.default,
+    aten.index_copy_.default: aten.index_copy.default,
     aten.index_put_.default: aten.index_put.default,
     aten.masked_fill_.Scalar: aten.masked_fill.Scalar,
     aten.masked_fill_.Tensor: aten.masked_fill.Tensor,
     aten.mul_.Tensor: aten.mul.Tensor,
     aten.relu_.default: aten.relu.default,
     aten.rsqrt_.default: aten.rsqrt.default,
+    aten.scatter_.src: aten.scatter.src,
     aten.sigmoid_.default: aten.sigmoid.default,
     aten.silu_.default: aten.silu.default,
     aten.sqrt_.default: aten.sqrt.default,
     aten.sub_.Tensor: aten.sub.Tensor,
     aten.tanh_.default: aten.tanh.default,
 }
+# With other indices these may write to a cache, whose rules want them in place.
+_ONLY_TO_UNSORT = (aten.index_copy_.default, aten.scatter_.src)
+_SORTS = (aten.sort.default, aten.sort.stable)
 
 
 def drop_writes_to_temporaries(graph: fx.Graph) -> None:
     regions, sizes = regions_of(graph), Sizes(graph)
     for node in list(graph.nodes):
-        if node.target in _OUT_OF_PLACE:
+        if node.target in _OUT_OF_PLACE and (node.target not in _ONLY_TO_UNSORT or _unsorts(node)):
             _spell_out_of_place(node, regions)
     for node in list(graph.nodes):
         if is_tensor(node) and (is_factory(node) or node.target is aten.clone.default):
@@ -87,16 +101,24 @@ def _private_views(tensor: fx.Node, write: fx.Node) -> list[fx.Node]:
         if not is_tensor(base):
             return []
         views.insert(0, base)
-    return views if _is_fresh(views[0]) and not storages([tensor]) & storages(earlier) else []
+    is_fresh = _is_fresh(views[0], write)
+    return views if is_fresh and not storages([tensor]) & storages(earlier) else []
 
 
-def _is_fresh(node: fx.Node) -> bool:
+def _is_fresh(node: fx.Node, write: fx.Node) -> bool:
     if is_factory(node):  # A cache or an assembly starts so too, and has its own rules.
-        return not value_of(node).is_floating_point()
+        return not value_of(node).is_floating_point() or _unsorts(write)
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
     twins = [] if maker is node else [user for user in maker.users if user is not node]
     others = storages([*maker.all_input_nodes, *twins])
     return isinstance(maker.target, OpOverload) and not storages([node]) & others
+
+
+def _unsorts(write: fx.Node) -> bool:
+    """Whether the write's indices are the order that a sort gave."""
+    operands = (base_of(n) for n in write.all_input_nodes[1:] if is_tensor(n))
+    seconds = (n for n in operands if n.target is operator.getitem and n.args[1] == 1)
+    return any(n.all_input_nodes[0].target in _SORTS for n in seconds)
 
 
 def _spell_assembly(blank: fx.Node, regions: Regions, sizes: Sizes) -> None:

@@ -1,6 +1,7 @@
 """Routed experts: two layers around an activation or a gate, weighted and summed for each token."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -9,9 +10,9 @@ from fusedk.lowering.graph.nodes import aten, value_of
 from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.patterns.equations import parse
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, number, tensor
-from fusedk.patterns.matcher import Miss, require, rule
+from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.permutations import gathered
 from fusedk.patterns.rules import sorted_rows
-from fusedk.patterns.rules.chosen_linear import indexed
 from fusedk.patterns.rules.gates import first_layers, gate_arguments
 from fusedk.patterns.spellings import (
     as_dtype,
@@ -47,12 +48,43 @@ def _summed(terms: Pattern) -> Pattern:
     return call(aten.sum.dim_IntList, (reshaped(terms) | terms).named("terms"), argument("axes"))
 
 
-def _routes(terms: Tensor, axes: Any, ids: Tensor, weights: Tensor, **found: Any) -> Any:
+def _in_any_shape(outputs: Pattern) -> Pattern:
+    return (reshaped(outputs) | outputs).named("outputs")
+
+
+def _weighted(outputs: Pattern) -> Pattern:
+    return maybe_upcast(_in_any_shape(maybe_upcast(outputs))) * weights
+
+
+def _contracted(outputs: Pattern) -> Pattern:
+    """Weighted and summed by one einsum."""
+    factors, equation = [maybe_cast(_in_any_shape(outputs)), weights], argument("equation")
+    in_order = call(ops.einsum, equation, factors).meaning("order", 1)
+    return in_order | call(ops.einsum, equation, factors[::-1]).meaning("order", -1)
+
+
+def _routes(terms: Tensor, ids: Tensor, weights: Tensor, **found: Any) -> dict[str, Tensor]:
     """The ids and the weights, with the axes that the terms of the sum have."""
-    require(terms.ndim > 1 and axes in ([-2], [terms.ndim - 2]))
-    require(same(terms.shape[-1], found["down_weight"].shape[1]))
-    require(same_shape(weights.shape, [*ids.shape, 1]), "the weights are not one for each id")
-    return {"ids": as_shape(ids, terms.shape[:-1]), "weights": weights.reshape(terms.shape[:-1])}
+    width = found["down_weight"].shape[1]
+    require(same(terms.shape[-1], width) and same(found["outputs"].shape[-1], width))
+    shape = terms.shape[:-1]
+    return {"ids": as_shape(ids, shape), "weights": as_shape(weights, shape)}
+
+
+def _routes_of_sum(axes: Any, **found: Any) -> dict[str, Tensor]:
+    rank, one_each = found["terms"].ndim, [*found["outputs"].shape[:-1], 1]
+    require(rank > 1 and axes in ([-2], [rank - 2]))
+    require(same_shape(found["weights"].shape, one_each), "the weights are not one for each id")
+    return _routes(**found)
+
+
+def _routes_of_einsum(equation: str, order: int, **found: Any) -> dict[str, Tensor]:
+    outputs, weights = found["outputs"], found["weights"]
+    *operands, summed, output = parse(equation, *(outputs, weights)[::order])
+    z, w = operands[::order]
+    require(z.labels == output[:-1] + summed + output[-1:] and w.labels == z.labels[:-1])
+    require(same_shape(weights.shape, outputs.shape[:-1]), "the weights are not one for each id")
+    return _routes(outputs, **found)
 
 
 def _chosen(name: str, rows: Pattern) -> Pattern:
@@ -71,58 +103,63 @@ _tokens = (
 _outputs = _chosen("down", unchanged_by_views(first_layers(lambda name: _chosen(name, _tokens))))
 
 
-def _chosen_experts(x: Tensor, ids: Tensor, repeats: Any, **found: Any) -> Tensor:
+def _chosen_experts(routes: dict[str, Tensor], x: Tensor, repeats: Any, **found: Any) -> Tensor:
+    ids = routes["ids"]
+    require(isinstance(repeats, str) == same_shape(ids.shape, found["ids"].shape))
     if not isinstance(repeats, str):
         require(same_shape([x.shape[0], repeats], ids.shape) and x.ndim == 2)
     elif repeats == "given":
         require(x.ndim == ids.ndim + 1 and same(x.shape[-2], 1))
         x = x.squeeze(-2)
     require(same_shape(x.shape[:-1], ids.shape[:-1]), "the tokens are not one for each row of ids")
-    return _experts(x, ids, out_of_range="wrap", **found)
+    return _experts(x, out_of_range="wrap", **found | routes)
 
 
-@rule(_summed(maybe_upcast(_outputs) * weights), site="moe")
+@rule(_summed(_weighted(_outputs)), site="moe")
 def recognise_weighted_sum(**found: Any) -> Tensor:
-    routes = _routes(**found)
-    require(
-        isinstance(found["repeats"], str) == same_shape(routes["ids"].shape, found["ids"].shape)
-    )
-    return _chosen_experts(**found | routes)
+    return _chosen_experts(_routes_of_sum(**found), **found)
 
 
-_factors = [maybe_cast(_outputs).named("outputs"), weights]
-
-
-@rule(
-    call(ops.einsum, argument("equation"), _factors).meaning("order", 1)
-    | call(ops.einsum, argument("equation"), _factors[::-1]).meaning("order", -1),
-    site="moe",
-)
-def recognise_einsum(equation: str, order: int, outputs: Tensor, **found: Any) -> Tensor:
-    *operands, summed, output = parse(equation, *(outputs, found["weights"])[::order])
-    z, w = operands[::order]
-    require(z.labels == output[:-1] + summed + output[-1:] and w.labels == z.labels[:-1])
-    return _chosen_experts(**found)
+@rule(_contracted(_outputs), site="moe")
+def recognise_einsum(**found: Any) -> Tensor:
+    return _chosen_experts(_routes_of_einsum(**found), **found)
 
 
 _sorted_outputs = sorted_rows.layer(
     "down", maybe_cast(first_layers(lambda name: sorted_rows.layer(name, sorted_rows.TOKENS)))
 )
-_sorted_weights = call(aten.unsqueeze.default, indexed(weights, sorted_rows.ORDER), -1)
+_unsorted_outputs = sorted_rows.unsorted(maybe_upcast(_sorted_outputs))
+_sorted_weights = gathered(weights, sorted_rows.ORDER)
 
 
-@rule(_summed(indexed(_sorted_outputs * _sorted_weights, sorted_rows.INVERSE)), site="moe")
-def recognise_sorted(**found: Any) -> Tensor:
+def _sorted_experts(routes_of: Callable[..., dict[str, Tensor]], **found: Any) -> Tensor:
     found |= sorted_rows.layers_in(found)
-    routes = _routes(**found | {"weights": found["weights"].unsqueeze(-1)})
+    routes = routes_of(**found)
     tokens = [found["x"].shape[0], found["repeats"]]
     require(same_shape(routes["ids"].shape, tokens), "the tokens are not one for each row of ids")
     return _experts(**found | routes)
 
 
-@rule(_summed(indexed(ANYTHING, sorted_rows.INVERSE)), site="moe")
-def refuse_sorted() -> NoReturn:
-    raise Miss("between sorting and unsorting is more than two grouped products and a known gate")
+_weighted_while_sorted = maybe_upcast(_sorted_outputs).named("outputs") * (
+    reshaped(_sorted_weights) | _sorted_weights
+).named("column")
+
+
+@rule(_summed(sorted_rows.unsorted(maybe_cast(_weighted_while_sorted))), site="moe")
+def recognise_weighted_then_unsorted(weights: Tensor, column: Tensor, **found: Any) -> Tensor:
+    one_each = same(weights.shape[0], found["ids"].shape[0])
+    require(one_each, "the weights are not one for each id")
+    return _sorted_experts(_routes_of_sum, weights=as_shape(weights, column.shape), **found)
+
+
+@rule(_summed(_weighted(_unsorted_outputs)), site="moe")
+def recognise_unsorted_then_weighted(**found: Any) -> Tensor:
+    return _sorted_experts(_routes_of_sum, **found)
+
+
+@rule(_contracted(_unsorted_outputs), site="moe")
+def recognise_unsorted_then_einsum(**found: Any) -> Tensor:
+    return _sorted_experts(_routes_of_einsum, **found)
 
 
 def _mixture(**arguments: Any) -> Pattern:
@@ -151,5 +188,10 @@ def drop_clamp(mixture: Call, router: Call, ids: Tensor, highest: Any) -> Any:
     return mixture(ids=as_shape(ids, mixture["ids"].shape))
 
 
-RECOGNISE = (recognise_weighted_sum, recognise_einsum, recognise_sorted, refuse_sorted)
+SORTED = (
+    recognise_weighted_then_unsorted,
+    recognise_unsorted_then_weighted,
+    recognise_unsorted_then_einsum,
+)
+RECOGNISE = (recognise_weighted_sum, recognise_einsum, *SORTED)
 ABSORB = (drop_clamp, absorb_cast, absorb_residual)

@@ -14,6 +14,7 @@ from fusedk.lowering.graph.nodes import aten, value_of
 from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
+from fusedk.patterns.permutations import gathered, scattered
 from fusedk.patterns.rules.chosen_linear import ids, indexed
 from fusedk.patterns.spellings import item, maybe_cast
 
@@ -29,25 +30,22 @@ _SORTED = item(_sort.shared(), 0).shared()
 ORDER = item(_sort.shared(), 1).shared()
 
 
-def _made_by(factory: Any, name: str) -> Pattern:
-    def match(node: Any, so_far: Match) -> Iterator[Match]:
-        if isinstance(node, fx.Node) and node.target is factory and len(node.args) == 1:
-            yield from so_far.including(node).capture(name, node)
-
-    return Pattern(match).shared()
+def _match_places(node: Any, so_far: Match) -> Iterator[Match]:
+    if isinstance(node, fx.Node) and node.target is torch.arange and len(node.args) == 1:
+        yield from so_far.including(node).capture("places", node)
 
 
-_places = _made_by(torch.arange, "places")
-INVERSE = call(aten.argsort.default, ORDER) | call(
-    aten.index_put.default,
-    _made_by(torch.empty_like, "blank"),
-    [ORDER],
-    _places | call(aten.view.default, _places, []),  # Assignment drops axes of size 1.
-)
+_INVERSE = call(aten.argsort.default, ORDER) | scattered(Pattern(_match_places).shared(), ORDER)
+
+
+def unsorted(rows: Pattern) -> Pattern:
+    """The sorted `rows`, back in the order of the ids."""
+    return gathered(rows, _INVERSE) | scattered(rows, ORDER)
+
 
 _exact = call(aten.to.dtype, _SORTED, ANYTHING).where(lambda node: value_of(node).itemsize >= 4)
 _counts = call(aten.histc.default, _exact | _SORTED, number("count"), 0, number("last")).shared()
-_ENDS = call(aten.cumsum.default, _counts, 0, dtype=torch.int32).shared()
+ENDS = call(aten.cumsum.default, _counts, 0, dtype=torch.int32).shared()
 _STRAYS = call(aten.unsqueeze.default, call(aten.ge.Scalar, _SORTED, number("count")), -1)
 
 
@@ -55,14 +53,14 @@ def _masked(rows: Pattern) -> Pattern:
     return call(aten.masked_fill.Scalar, rows, _STRAYS, 0)
 
 
-_gathered = indexed(tensor("x"), call(aten.floor_divide.default, ORDER, number("repeats")))
-TOKENS = maybe_cast(_masked(_gathered) | _gathered)
+_tokens = gathered(tensor("x"), call(aten.floor_divide.default, ORDER, number("repeats")))
+TOKENS = maybe_cast(_masked(_tokens) | _tokens)
 
 
 def _product(rows: Pattern, weight: Pattern) -> Pattern:
     def match(node: Any, so_far: Match) -> Iterator[Match]:
         if isinstance(node, fx.Node) and str(node.target) in _PRODUCTS:
-            yield from call(node.target, rows, weight, _ENDS).match(node, so_far)
+            yield from call(node.target, rows, weight, ENDS).match(node, so_far)
 
     return Pattern(match)
 
@@ -79,8 +77,8 @@ def layers_in(found: dict[str, Any]) -> dict[str, Any]:
     """The weights and biases as `ops.experts` takes them, and what it must do with stray ids."""
     count = found["count"]
     require(same(found["last"] + 1, count), "the tokens are not counted by expert")
-    places = [found[name] for name in ("blank", "places") if name in found]
-    require(all(same_shape(x.shape, found["ids"].shape) and x.itemsize >= 4 for x in places))
+    if (places := found.get("places")) is not None:
+        require(same_shape(places.shape, found["ids"].shape) and places.itemsize >= 4)
     skips = "down_masked" in found and "unclamped" not in found
     layers: dict[str, Any] = {"out_of_range": "skip" if skips else "error"}
     for name in ("gate", "up", "down"):

@@ -5,10 +5,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch._dynamo.exc import BackendCompilerFailed
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
-from support.mixtures import by_einsum, by_matmul, by_sorting, clamped, halves
+from fusedk.backend import StrictError
+from support.mixtures import (
+    by_einsum,
+    by_index_copy,
+    by_inverse,
+    by_matmul,
+    by_sorting,
+    clamped,
+    halves,
+    unsorted_first,
+    weighted_first,
+)
 from support.tables import each
 from support.tensors import BF16, F32, NAN
 
@@ -143,10 +155,11 @@ def test_negative_ids_wrap_and_others_raise_as_in_eager(t):
             t.call(by_einsum, x, ids + EXPERTS, *rest)
 
 
-def test_masked_ids_past_the_last_expert_are_skipped(t):
+@pytest.mark.parametrize("combine", [weighted_first, unsorted_first])
+def test_masked_ids_past_the_last_expert_are_skipped(t, combine):
     x, ids, weights, *rest = operands(t, 4, grad=True)
     ids[0], ids[2, 1] = EXPERTS, EXPERTS + 3
-    t.run(partial(by_sorting, argsort=True), x, ids, weights, *rest)
+    t.run(partial(by_sorting, combine=combine), x, ids, weights, *rest)
     assert_one_mixture(t, out_of_range="skip")
 
 
@@ -191,11 +204,152 @@ def test_other_sums_are_not_mixtures(t, row):
     assert "moe" not in t.fused
 
 
-@each(other_bins={"bins": 1}, other_gate={"gate": lambda h: halves(h).cumsum(-1)})
-def test_sorted_near_misses_are_explained(t, row):
-    t.run(partial(by_sorting, **row), *operands(t, 3))
+def by_assignment(rows, order):
+    unsorted = rows.new_zeros(rows.shape)
+    unsorted[order] = rows
+    return unsorted
+
+
+def by_scatter(rows, order):
+    blank = torch.empty(rows.shape, dtype=rows.dtype, device=rows.device)
+    return blank.scatter_(0, order[:, None].expand_as(rows), rows)
+
+
+def by_scattered_inverse(rows, order):
+    places = torch.arange(len(order), device=order.device)
+    return rows.index_select(0, torch.empty_like(order).scatter_(0, order, places))
+
+
+UNSORTS = {
+    "inverse": by_inverse,
+    "scattered_inverse": by_scattered_inverse,
+    "argsort": lambda rows, order: rows[order.argsort()],
+    "index_copy_": by_index_copy,
+    "index_copy": lambda rows, order: torch.zeros_like(rows).index_copy(0, order, rows),
+    "assignment": by_assignment,
+    "scatter": by_scatter,
+}
+
+
+@pytest.mark.parametrize("unsort", UNSORTS)
+@pytest.mark.parametrize("combine", [weighted_first, unsorted_first])
+def test_each_way_to_unsort_before_or_after_weighting(t, combine, unsort):
+    model = partial(by_sorting, combine=partial(combine, unsort=UNSORTS[unsort]))
+    t.run(model, *operands(t, 7, grad=True))
+    assert_one_mixture(t)
+
+
+@pytest.mark.parametrize("unsort", ["index_copy_", "assignment", "scatter"])
+def test_unsorting_any_number_of_rows(t, unsort):
+    model = partial(by_sorting, combine=partial(unsorted_first, unsort=UNSORTS[unsort]))
+    for tokens, k in [(7, 2), (1, 1)]:
+        t.run(model, *operands(t, tokens, k=k), dynamic=True)
+        assert_one_mixture(t)
+
+
+def weighted_as_a_column(z, order, weights):
+    return (weights.view(-1, 1) * by_index_copy(z, order)).view(*weights.shape, -1).sum(-2)
+
+
+def weighted_by_einsum(z, order, weights):
+    return torch.einsum("tk,tkc->tc", weights, by_index_copy(z, order).view(*weights.shape, -1))
+
+
+def weighted_and_narrowed(z, order, weights):
+    z = (z.float() * weights.flatten()[order, None]).to(z.dtype)
+    return by_index_copy(z, order).view(*weights.shape, -1).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("combine", "dtype"),
+    [(weighted_as_a_column, F32), (weighted_by_einsum, F32), (weighted_and_narrowed, BF16)],
+)
+def test_other_ways_to_weight_sorted_rows(t, combine, dtype):
+    t.run(partial(by_sorting, combine=combine), *operands(t, 7, dtype=dtype, grad=True))
+    assert_one_mixture(t)
+
+
+@each(
+    sorted_again=lambda rows, order: rows[order],
+    by_the_inverse=lambda rows, order: by_index_copy(rows, order.argsort()),
+    reversed=lambda rows, order: by_index_copy(rows, order.flip(0)),
+    added_to_ones=lambda rows, order: torch.ones_like(rows).index_put_((order,), rows, True),
+    one_channel=lambda rows, order: torch.zeros_like(rows).scatter_(0, order[:, None], rows),
+    along_channels=lambda rows, order: torch.empty_like(rows).index_copy_(1, order, rows),
+    part_of_more=lambda rows, order: rows.new_zeros(32, WIDTH).index_copy_(0, order, rows)[8:24],
+)
+def test_what_does_not_unsort_stays_and_its_products_are_missed(t, row):
+    """There are as many rows as channels, so that shapes alone tell nothing."""
+    model = partial(by_sorting, combine=partial(unsorted_first, unsort=row))
+    t.run(model, *operands(t, WIDTH // 2))
     assert t.fused == {}
-    assert len(t.missed) == 1
+    assert len(t.missed) == 2 and all("unsorted, weighted" in reason for reason in t.missed)
+
+
+def weights_left_in_order(z, order, weights):
+    return by_index_copy(z * weights.view(-1, 1), order).view(*weights.shape, -1).sum(1)
+
+
+def weights_by_channel(z, order, weights):
+    return by_index_copy(z * weights.flatten()[order], order).view(*weights.shape, -1).sum(1)
+
+
+def weights_by_token(z, order, weights):
+    return (by_index_copy(z, order).view(*weights.shape, -1) * weights[:, :1, None]).sum(1)
+
+
+def row_cleared(rows, order):
+    return by_index_copy(rows, order).index_fill_(0, order[:1], 0)
+
+
+def rows_returned_too(z, order, weights):
+    rows = by_index_copy(z, order)
+    return (rows.view(*weights.shape, -1) * weights[..., None]).sum(1), rows
+
+
+@each(
+    other_bins=({"bins": 1}, ["not counted by expert"]),
+    other_gate=({"gate": lambda h: halves(h).cumsum(-1)}, ["a known gate"] * 2),
+    left_in_order=({"combine": weights_left_in_order}, ["unsorted, weighted"] * 2),
+    by_channel=({"combine": weights_by_channel}, ["not one for each id"]),
+    by_token=({"combine": weights_by_token}, ["not one for each id"]),
+    written=({"combine": partial(unsorted_first, unsort=row_cleared)}, ["may write"]),
+    returned=({"combine": rows_returned_too}, ["also used elsewhere"]),
+)
+def test_sorted_near_misses_are_explained(t, row):
+    spelling, reasons = row
+    t.run(partial(by_sorting, **spelling), *operands(t, WIDTH // 2))
+    assert t.fused == {}
+    assert all(part in reason for part, reason in zip(reasons, t.missed, strict=True))
+
+
+@each(
+    private=lambda x, w, ends: torch._grouped_mm(x, w, ends),
+    public=lambda x, w, ends: F.grouped_mm(x, w, offs=ends),
+    fallback=lambda x, w, ends: torch.ops.transformers.grouped_mm_fallback(x, w, ends),
+)
+def test_a_lone_grouped_product_is_a_miss_unless_mixtures_are_disabled(t, row):
+    x, w = t.randn(6, WIDTH, dtype=BF16), t.randn(2, HIDDEN, WIDTH, dtype=BF16).mT
+    ends, strict = t.tensor([2, 6], torch.int32), {"remainder": "aten", "strict": "misses"}
+    with pytest.raises(BackendCompilerFailed, match="offsets are not") as failure:
+        t.call(row, x, w, ends, options=strict)
+    assert isinstance(failure.value.inner_exception, StrictError)
+    t.run(partial(row), x, w, ends, options=strict | {"disable": ["moe"]})
+    assert t.missed == []
+
+
+def test_a_scaled_grouped_product_with_recipes_is_a_miss(t):
+    def model(x, w, x_scales, scales, ends):
+        by_row = F.ScalingType.RowWise
+        return F.scaled_grouped_mm(x, w.mT, x_scales, by_row, scales, by_row, offs=ends)
+
+    x, w = (t.randn(*shape, dtype=torch.float8_e4m3fn) for shape in [(32, 16), (2, 16, 16)])
+    rest = t.randn(32), t.randn(2, 16), t.tensor([16, 32], torch.int32)
+    # Dynamo cannot trace it without its result's shape, which torch does not give yet.
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_scaled_grouped_mm_v2", lambda x, *_: x.to(BF16), "Meta", allow_override=True)
+        with pytest.raises(BackendCompilerFailed, match="scaled grouped product is not"):
+            t.call(model, x, w, *rest, options={"strict": "misses"})
 
 
 def test_a_large_table_of_matrices_stays(t):

@@ -39,16 +39,29 @@ def by_matmul(x, ids, weights, up, down, gate=halves):
     return (weights[..., None] * z).sum(-2)
 
 
-def by_sorting(x, ids, weights, up, down, gate=halves, bins=0, argsort=False):
+def by_inverse(rows, order):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order), device=order.device)
+    return rows[inverse]
+
+
+def by_index_copy(rows, order):
+    return torch.empty_like(rows).index_copy_(0, order, rows)
+
+
+def weighted_first(z, order, weights, unsort=by_inverse):
+    z = z * weights.flatten()[order].unsqueeze(-1)
+    return unsort(z, order).view(*weights.shape, -1).sum(1)
+
+
+def unsorted_first(z, order, weights, unsort=by_index_copy):
+    return (unsort(z, order).view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(1)
+
+
+def by_sorting(x, ids, weights, up, down, gate=halves, bins=0, combine=weighted_first):
     product, count = torch.ops.transformers.grouped_mm_fallback, len(up)
     ordered, order = ids.flatten().sort()
     ends = torch.histc(ordered.float(), count, 0, count - 1 + bins).cumsum(0, dtype=torch.int32)
     strays = (ordered >= count).unsqueeze(-1)
     h = gate(product(x[order // ids.shape[1]], up.mT, ends))
-    z = product(h, down.mT, ends).masked_fill(strays, 0) * weights.flatten()[order].unsqueeze(-1)
-    if argsort:
-        inverse = order.argsort()
-    else:
-        inverse = torch.empty_like(order)
-        inverse[order] = torch.arange(len(order), device=x.device)
-    return z[inverse].view(*ids.shape, -1).sum(1)
+    return combine(product(h, down.mT, ends).masked_fill(strays, 0), order, weights)
