@@ -16,6 +16,7 @@ from torch import fx
 from torch._dynamo.exc import BackendCompilerFailed
 
 from fusedk.backend import find_sites
+from fusedk.cache_keyword import cache_keyword
 from fusedk.lowering.passes import lower
 from fusedk.options import Options
 
@@ -35,7 +36,8 @@ def measure(layers: int) -> None:
     )
     model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     cache, token = hf.StaticCache(config=config, max_cache_len=64), torch.zeros(1, 1).long()
-    model(token, past_key_values=cache)
+    with_cache = {cache_keyword(model): cache}
+    model(token, **with_cache)
 
     def backend(module: fx.GraphModule, _: Any) -> None:
         gc.collect()  # Dynamo's garbage is not the passes' to pay for.
@@ -50,7 +52,7 @@ def measure(layers: int) -> None:
     torch.compiler.reset()
     start = time.process_time()
     try:
-        torch.compile(model, backend=backend, fullgraph=True)(token, past_key_values=cache)
+        torch.compile(model, backend=backend, fullgraph=True)(token, **with_cache)
     except BackendCompilerFailed as failure:
         if not isinstance(failure.inner_exception, Measured):
             raise

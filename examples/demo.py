@@ -11,6 +11,7 @@ import transformers as hf
 from torch import Tensor
 
 import fusedk
+from fusedk.cache_keyword import cache_keyword
 
 
 class Decoder:
@@ -21,9 +22,10 @@ class Decoder:
         self.cache = hf.StaticCache(
             model.config, max_cache_len=max(slots, prompt.shape[1] + tokens + 1)
         )
+        self.with_cache = {cache_keyword(model): self.cache, "use_cache": True}
 
     def step(self, tokens: Tensor) -> Tensor:
-        logits = self.model(tokens, past_key_values=self.cache, use_cache=True).logits
+        logits = self.model(tokens, **self.with_cache).logits
         return logits[:, -1:].argmax(-1)
 
     def read_prompt(self) -> Tensor:

@@ -8,6 +8,7 @@ import transformers as hf
 from torch import Tensor
 
 from fusedk import ops
+from fusedk.cache_keyword import cache_keyword
 
 CONFIG = hf.GptOssConfig(
     vocab_size=256,
@@ -91,9 +92,10 @@ def errors(prompt: int = 24, steps: int = 8) -> list[float]:
         parameter.copy_(parameter.normal_(0, 0.1 if parameter.ndim > 1 else 1).bfloat16())
     weights = {name: x.bfloat16() for name, x in model.state_dict().items()}
     decoder, cache = Decoder(CONFIG, weights, prompt + steps), hf.DynamicCache(config=CONFIG)
+    with_cache = {cache_keyword(model): cache}
     tokens, found = torch.randint(CONFIG.vocab_size, (prompt,), dtype=torch.int32), []
     for _ in range(1 + steps):
-        ours, theirs = decoder(tokens), model(tokens[None], past_key_values=cache).logits[0]
+        ours, theirs = decoder(tokens), model(tokens[None], **with_cache).logits[0]
         found.append(float((ours - theirs).norm() / theirs.norm()))
         tokens = ours[-1:].argmax(-1).int()
     return found

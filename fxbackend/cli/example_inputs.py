@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import EncoderDecoderCache, StaticCache
 
+from fusedk.cache_keyword import cache_keyword, takes_cache
 from fusedk.cli.errors import Refusal, refuse_unless
 from fusedk.cli.workload import Request, Workload
 
@@ -80,8 +81,7 @@ def _advance_to_last_token(workload: Workload) -> None:
     refuse_unless(slots > 1, "--decode needs a --length of 2 or more")
     is_decoder = key != "input_ids" or getattr(model.config, "is_decoder", True)
     refuse_unless(
-        (model.can_generate() or is_decoder)
-        and "past_key_values" in inspect.signature(model.forward).parameters,
+        (model.can_generate() or is_decoder) and takes_cache(model),
         f"--decode does not apply: {name} is not a decoder with a cache of keys and values",
     )
     own: Any = StaticCache(model.config, slots)
@@ -92,7 +92,7 @@ def _advance_to_last_token(workload: Workload) -> None:
         source = inputs.pop(model.main_input_name)
         inputs["encoder_outputs"] = encoded = model.get_encoder()(source, return_dict=True)
         cache = EncoderDecoderCache(own, StaticCache(model.config, encoded[0].shape[1]))
-    inputs |= {"past_key_values": cache, "use_cache": True}
+    inputs |= {cache_keyword(model): cache, "use_cache": True}
     experts = model.config._experts_implementation
     if workload.fake_mode:  # Torch's grouped product refuses fake tensors other than bfloat16.
         model.config._experts_implementation = "batched_mm"
