@@ -75,10 +75,11 @@ def _config(name: str, trusted: bool) -> Any:
 
 
 def _fields(name: str) -> dict[str, Any]:
+    no_object = f"the config of {name} is not a JSON object"
     try:
         fields: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(name)[0]
     except TypeError as error:
-        raise Refusal(f"the config of {name} is not a JSON object") from error
+        raise Refusal(no_object) from error
     except OSError as error:
         if Path(name).exists():  # What transformers wraps says where in the file the fault is.
             raise (error.__context__ or error) from None
@@ -88,6 +89,7 @@ def _fields(name: str) -> dict[str, Any]:
             f"{name} is no file or folder here, and the Hugging Face Hub has no such model "
             "or cannot be reached"
         ) from error
+    refuse_unless(isinstance(fields, dict), no_object)
     return fields
 
 

@@ -59,6 +59,8 @@ def test_every_architecture(t, own, name, dtype):
 
 
 @pytest.mark.parametrize(("name", "attention"), [("qwen3", "sdpa"), ("gpt_neox", "eager")])
+# Newer transformers sets and resets a global in each attention, which Dynamo would refuse.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_checkpoints(t, own, name, attention):
     model, inputs = ZOO[name].build(attention, t.device)
     model.gradient_checkpointing_enable({"use_reentrant": False})
