@@ -60,10 +60,14 @@ def module_of(node: fx.Node) -> str | None:
 def name_modules(graph: fx.Graph, paths: Mapping[int, str], owner: object) -> None:
     """Give nodes their modules' `paths`, by id. Dynamo's own start from the frame's `owner`."""
     for node in graph.nodes:
-        keys = list(node.meta.get("nn_module_stack") or [str(id(owner))])
-        identity = keys[-1].partition("@")[0]
-        if identity.isdigit() and int(identity) in paths:
-            node.meta[_MODULE] = paths[int(identity)]
+        stack = node.meta.get("nn_module_stack") or {str(id(owner)): ("",)}
+        for key, (route, *_) in reversed(stack.items()):
+            identity = key.partition("@")[0]
+            if identity.isdigit() and int(identity) in paths:
+                node.meta[_MODULE] = paths[int(identity)]
+                break
+            if not route.startswith("G["):  # A global that no model holds goes by its caller.
+                break
 
 
 def fused_sites(node: fx.Node) -> tuple[Site, ...]:

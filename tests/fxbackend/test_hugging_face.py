@@ -12,6 +12,11 @@ from fusedk.cli.workload import Request
 STACK = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = STACK | {"intermediate_size": 128, "vocab_size": 50, "max_position_embeddings": 32}
 LLAMA = TEXT | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+MIXTRAL = TEXT | {
+    "model_type": "mixtral",
+    "architectures": ["MixtralForCausalLM"],
+    "num_key_value_heads": 2,
+}
 BERT = TEXT | {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
 VIT = STACK | {"model_type": "vit", "intermediate_size": 128, "image_size": 32}
 T5 = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "num_layers": 1}
@@ -74,6 +79,15 @@ def test_a_decode_step_is_verified_with_saved_weights_and_can_be_repeated(cli):
     workload.model.save_pretrained("model")
     outcome = cli("report", "model", "--decode", "--verify", "--weights", "pretrained")
     assert outcome.status == 0 and "Verified: 32 sites" in outcome.out
+
+
+@pytest.mark.parametrize("flags", [[], ["--decode"], ["--train"]], ids=str)
+def test_a_mixture_is_fused_and_each_site_is_named_by_its_layer(cli, flags):
+    outcome = cli("report", folder(MIXTRAL), "--dtype", "bfloat16", "--json", *flags)
+    assert fused(outcome).items() >= {"router": 2, "moe": 2}.items()
+    sites = json.loads(outcome.out)["sites"]
+    rotating = {site["module"] for site in sites if site["pattern"] == "rotary"}
+    assert rotating == {"model.layers.0.self_attn", "model.layers.1.self_attn"}
 
 
 def test_a_small_model_that_reads_values_is_given_random_weights(cli):
