@@ -1,6 +1,6 @@
 #!/bin/sh
 # Install the last commit from a wheel, an sdist and a git URL, each into a new environment outside
-# the checkout, and use it there.
+# the checkout, and use it there. The last one then gets the newest transformers, with no pin.
 set -eu
 checkout=$(git rev-parse --show-toplevel)
 work=$(mktemp -d)
@@ -25,4 +25,10 @@ for origin in dist/*.whl dist/*.tar.gz "git+file://$work/source"; do
   used/bin/fusedk selftest
   used/bin/python $user
 done
-echo "All three work."
+
+printf '\n== the newest transformers\n'
+used/bin/pip install --quiet --no-compile transformers pytest
+used/bin/pip freeze | grep '^transformers=='
+source/tests/release/readme_report.sh used/bin
+used/bin/pytest -q source/tests/models/test_zoo.py source/tests/patterns/test_expert_rules.py
+echo "All three work, and so does the newest transformers."
