@@ -8,7 +8,7 @@ four of its stages, and only while it compiles a graph of fusedk's:
 | Joint graph | `copies` | A copy is dropped though its source is written, or is an input |
 | Joint graph | `spellings` | A rewrite ignores an argument, such as `alpha` |
 | Lowering | `write_order` | A value is computed from memory that has been overwritten |
-| Scheduling | `write_order` | One kernel reads what other threads of it write |
+| Scheduling | `write_order` | A kernel runs before a write that it needs, or reads what it writes |
 """
 
 import warnings

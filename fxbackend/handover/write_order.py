@@ -7,15 +7,17 @@ from unittest.mock import patch
 
 from torch._inductor import ir
 from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.graph import GraphLowering
-from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
 from torch._library.utils import zip_schema
 from torch._ops import OpOverload
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_leaves
 
 _lower_call = GraphLowering.call_function
 _may_share_loop = CppScheduling.can_fuse_vertical_outer_loop
+_reshape_loops = SchedulerNode.recompute_size_and_body
 _may_fuse = Scheduler.fusable_weak_dep
 
 
@@ -24,6 +26,7 @@ def reads_before_writes() -> Iterator[None]:
     with (
         patch.object(GraphLowering, "call_function", _lower_after_readers),
         patch.object(Scheduler, "fusable_weak_dep", _may_fuse_read_and_write),
+        patch.object(SchedulerNode, "recompute_size_and_body", _reshape_loops_in_order),
         patch.object(CppScheduling, "can_fuse_vertical_outer_loop", _may_share_outer_loop),
     ):
         yield
@@ -61,6 +64,13 @@ def _may_fuse_read_and_write(
         for read in reader.read_writes.reads
         if first_names.get(read.name) == first_names[write.name] and not isinstance(read, WeakDep)
     )
+
+
+def _reshape_loops_in_order(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
+    """On a CPU, Inductor then forgets which writes the node must follow, such as a list's."""
+    orders = OrderedSet(x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep))
+    _reshape_loops(node, *args, **kwargs)
+    node.set_read_writes(node.read_writes.with_read(orders).rename(node.mutation_renames))
 
 
 def _may_share_outer_loop(scheduling: CppScheduling, *nodes: BaseSchedulerNode) -> bool:
