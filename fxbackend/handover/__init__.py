@@ -1,38 +1,38 @@
 """Handing what is left of a graph to AOTAutograd and Inductor.
 
 Inductor is wrong on some ordinary programs, most of them with writes. This package steps in at
-four of its stages, and only while it compiles a graph of fusedk's:
+three of its stages, and only while it compiles a graph of fusedk's:
 
 | Stage | Module | What would go wrong |
 |---|---|---|
 | Joint graph | `copies` | A copy is dropped though its source is written, or is an input |
 | Joint graph | `spellings` | A rewrite ignores an argument, such as `alpha` |
 | Lowering | `write_order` | A value is computed from memory that has been overwritten |
+| Lowering | `shared_outputs` | Two outputs that are views of one value become copies |
 | Scheduling | `write_order` | A kernel runs before a write that it needs, or reads what it writes |
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch._inductor import compile_fx, config, list_mode_options
-from torch._inductor.exc import InductorError
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import get_donated_idxs
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusedk.handover.copies import copy_what_is_overwritten, outputs_kept_apart, snapshot_inputs
 from fusedk.handover.second_derivatives import refusing_second_derivatives
+from fusedk.handover.shared_outputs import shared_outputs_in_order
 from fusedk.handover.size_asserts import fewer_size_asserts
 from fusedk.handover.spellings import respell_for_inductor
+from fusedk.handover.unknown_sizes import compiled_or_as_written
 from fusedk.handover.write_order import reads_before_writes
 from fusedk.lowering.passes.outer_products import spell_outer_products
 from fusedk.lowering.runtime.disk_cache import sources_digest
-from fusedk.lowering.runtime.platform import FallbackWarning
 from fusedk.options import Options
 
 
@@ -47,8 +47,14 @@ def hand_over(
         copy_what_is_overwritten(part)
         # Inductor's key leaves out which saved tensors the code is free to overwrite.
         donated = get_donated_idxs() if kwargs.get("is_backward") else None
-        with _tagged(f"{tag} {donated}"), reads_before_writes(), fewer_size_asserts():
-            return compile_fx.compile_fx_inner(part, *args, **kwargs)
+        with (
+            _tagged(f"{tag} {donated}"),
+            reads_before_writes(),
+            shared_outputs_in_order(part.graph),
+            fewer_size_asserts(),
+        ):
+            compile_part = partial(compile_fx.compile_fx_inner, part, *args, **kwargs)
+            return compiled_or_as_written(part, compile_part, boxed=True)
 
     # Inductor's rewrites before autograd mistake near misses of attention for attention. Those
     # after it, such as online softmax, stay on, and only the inner compiler runs them.
@@ -59,16 +65,10 @@ def hand_over(
         patch.object(compile_fx, "joint_graph_passes", _joint_passes),
         patch.object(joint_graph, "lazy_init"),  # It takes a second to prepare those that are off.
     ):
-        try:
-            compiled: Any = compile_fx.compile_fx(
-                module, inputs, inner_compile=inner, config_patches=patches
-            )
-        except (GuardOnDataDependentSymNode, InductorError) as error:
-            if GuardOnDataDependentSymNode.__name__ not in repr(error):
-                raise
-            message = "Inductor needs a size that depends on the data, so a graph runs without it"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
-            return module.forward
+        compile_all = partial(
+            compile_fx.compile_fx, module, inputs, inner_compile=inner, config_patches=patches
+        )
+        compiled = compiled_or_as_written(module, compile_all)
     return refusing_second_derivatives(compiled, module)
 
 

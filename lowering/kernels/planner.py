@@ -109,7 +109,7 @@ _PLANNERS: Planners = {
 CONTESTED: dict[Op[..., Any], Callable[[Step, Device], None]] = {
     ops.attention: attention.check_is_faster,
     ops.attention_for_backward: attention.check_is_faster,
-    ops.attention_gradients: attention.check_is_faster,
+    ops.attention_gradients: attention.check_has_16_bits,
     ops.chosen_linear: layers.check_is_faster,
     ops.cross_entropy: losses.check_is_faster,
     ops.cross_entropy_for_backward: losses.check_is_faster,

@@ -121,7 +121,7 @@ def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     """Left to itself, torch contracts from left to right unless opt_einsum is installed."""
     shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
     terms, output, sizes = labels_of(equation, shapes)
-    order = contraction_order(list(map(set, terms)), set(output), sizes, operands[0].dtype)
+    order = contraction_order(list(map(set, terms)), set(output), sizes)
     if order == left_to_right(len(operands)):
         return torch.einsum(equation, operands)
     path = [place for pair in order for place in pair]

@@ -1,5 +1,6 @@
 """Einsums, and those of them that are linear layers."""
 
+import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
@@ -20,6 +21,8 @@ equation = argument("equation")
 )
 def recognise_einsum(equation: str, operands: list[Tensor], result: Tensor) -> Tensor:
     require_floats(*operands)
+    # The op picks its own order of contraction, whose intermediates might be out of range.
+    require(len(operands) == 2 or result.dtype != torch.float16)
     return ops.einsum(equation, [as_dtype(x, result.dtype) for x in operands])
 
 

@@ -98,7 +98,14 @@ def scattered_onto_itself(x):
     return x.index_add_(0, order.roll(1), x.clone()).sum(0)
 
 
+def two_views(x):
+    view = (x * 2).transpose(0, 1)
+    other = view[None]
+    return view.add_(1), other
+
+
 @each(
+    two_views=two_views,
     shifted=shifted,
     pushed=pushed,
     shifted_product=shifted_product,

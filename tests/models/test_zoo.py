@@ -51,8 +51,8 @@ def test_one_graph_serves_every_length(t):
 def test_checkpointing_that_is_enabled_costs_evaluation_nothing(t):
     model, inputs = ZOO["llama"].build("sdpa", t.device)
     model.gradient_checkpointing_enable()
-    t.run(forward, model, inputs)
-    assert (t.fused, t.missed) == (ZOO["llama"].sites, [])
+    t.run(forward, model, inputs, fullgraph=False)  # Torch 2.11 stops at `requires_grad_`.
+    assert (t.all_fused, t.missed) == (ZOO["llama"].sites, [])
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_checkpointing_that_is_enabled_costs_evaluation_nothing(t):
         ("gpt2", "dynamic", {"cache_append"}, 0),
         ("llama", "static", {"cache_write", "claim_slots"}, 0),
         ("llama", "static", {"cache_write", "claim_slots"}, 0.2),
-        ("gemma3", "static", {"cache_roll", "cache_write", "claim_slots"}, 0.2),
+        ("qwen3", "static", {"cache_write", "claim_slots"}, 0.3),
         ("mistral", "static", {"cache_roll"}, 0.1),
     ],
 )

@@ -76,7 +76,7 @@ def test_attention_is_one_op(t, row, kind, dynamic):
     chosen_the_other_way=lambda s, keep, bias: torch.where(~keep, -INF, s),
     scaled_after_masking=lambda s, keep, bias: (s.masked_fill(~keep, -3.0) + 0) * 0.5,
     two_masks=lambda s, keep, bias: s.masked_fill(~keep, -INF).masked_fill(bias > 1, -INF),
-    two_fills=lambda s, keep, bias: s.masked_fill(~keep, -INF).masked_fill(bias > 1, -2.0),
+    two_fills=lambda s, keep, bias: s.masked_fill(~keep, -INF).masked_fill(bias > 1, LOWEST),
     bias_then_mask=lambda s, keep, bias: (s + bias).masked_fill(~keep, LOWEST),
     mask_then_bias=lambda s, keep, bias: s.masked_fill(~keep, LOWEST) - bias,
     mask_between_biases=lambda s, keep, bias: (

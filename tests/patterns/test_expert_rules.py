@@ -338,6 +338,7 @@ def test_a_lone_grouped_product_is_a_miss_unless_mixtures_are_disabled(t, row):
     assert t.missed == []
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo does not know the function")
 def test_a_scaled_grouped_product_with_recipes_is_a_miss(t):
     def model(x, w, x_scales, scales, ends):
         by_row = F.ScalingType.RowWise

@@ -38,11 +38,11 @@ def flattened(q, k, scales, weights):
     two_einsums=lambda q, k, s, w: torch.einsum("abc,ab->ca", F.relu(scores_of(q, k)) * s, w).T,
     keys_first=lambda q, k, s, w: ((k.float() @ q.float().mT).relu() @ w[..., None])[..., 0] * s,
 )
-def test_fp8_operands_and_scales_are_read_as_they_are_stored(t, row):
+def test_widened_fp8_operands_are_read_in_16_bits_and_scaled_last(t, row):
     t.run(row, *inputs(t))
     (arguments,) = t.arguments
-    assert t.fused["indexer"] == 1 and set(t.others) <= {"relayout"}
-    assert arguments["query"].dtype == arguments["keys"].dtype == FP8
+    assert t.fused["indexer"] == 1 and set(t.others) <= {"relayout", "to"}
+    assert arguments["query"].dtype == arguments["keys"].dtype == BF16
     assert arguments["key_scales"] is not None
 
 
@@ -70,7 +70,7 @@ def test_one_query_with_dequantised_heads_and_both_kinds_of_key_scale(t):
         return (scores.relu() * scales[:, None, None] * weights[..., None] * -2).sum(2, True)
 
     t.run(indexer, *inputs(t, 1, queries=1), t.randn(1, 1, 4, 1))
-    assert t.ops == ["indexer_logits"] and t.arguments[0]["query"].dtype == FP8
+    assert t.ops == ["indexer_logits"] and t.arguments[0]["query"].dtype == BF16
 
 
 def test_a_16_bit_product_stays_one_where_the_op_dissolves(t):
@@ -165,4 +165,4 @@ def test_the_written_out_form_is_one_launch(t, launches):
     bounds = torch.randint(70, (2, 9), dtype=torch.int32)
     with torch.no_grad():
         t.run(indexer, *operands, torch.randn(9, 64), *bounds)
-    assert [launch.entry for launch in launches] == ["indexer_logits"] and t.others == []
+    assert [launch.entry for launch in launches] == ["indexer_logits"] and t.others == ["to"] * 2

@@ -4,6 +4,7 @@ from collections import Counter
 from unittest import mock
 
 import torch
+from torch._guards import CompileContext
 from torch._ops import OpOverload
 
 from fusedk.lowering.graph.nodes import graphs_in, is_tensor, is_view, named_arguments, value_of
@@ -30,9 +31,17 @@ class Trial:
     def __init__(self, device, remainder="aten"):
         self.device, self.remainder = device, remainder
         self.precise = None  # The dtype of the run that judges rounding; float32 for 16 bits.
-        self.graphs, self.all_fused = 0, Counter()
-        self._compiled = {}
+        self._fused_by_graph = {}
+        self._compiled, self._calls = {}, 0
         self._earlier_results = []
+
+    @property
+    def graphs(self):
+        return len(self._fused_by_graph)
+
+    @property
+    def all_fused(self):
+        return sum(map(Counter, self._fused_by_graph.values()), Counter())
 
     def tensor(self, data, dtype=None, grad=False):
         return torch.as_tensor(data, dtype=dtype).to(self.device).requires_grad_(grad)
@@ -57,6 +66,7 @@ class Trial:
         if fn not in self._compiled:
             options = {"fullgraph": True, "options": {"remainder": self.remainder}} | options
             self._compiled[fn] = torch.compile(fn, backend="fusedk", **options)
+        self._calls += 1
         with mock.patch("fusedk.backend.rewrite", self._rewrite):
             return self._compiled[fn](*args)
 
@@ -89,9 +99,9 @@ class Trial:
         rewrite(module, *args, **kwargs)
         nodes = [node for body in graphs_in(module) for node in body.graph.nodes]
         ops = [node for node in nodes if node.target in OPS]
-        self.graphs += 1
         self.fused = dict(Counter(site.pattern for node in nodes for site in fused_sites(node)))
-        self.all_fused.update(self.fused)
+        # Dynamo may start a compilation again, as when it has to fix a float's value.
+        self._fused_by_graph[self._calls, CompileContext.current_compile_id()] = self.fused
         self.missed = [site.reason for node in nodes for site in missed_sites(node).values()]
         self.ops = [OPS[node.target].name for node in ops]
         self.arguments = [value_of(named_arguments(node)) for node in ops]

@@ -37,10 +37,15 @@ def check_is_faster(step: Step, device: Device) -> None:
     supported(
         scores.has_aligned_heads(step), "the vendor's attention is faster for unaligned heads"
     )
-    kernel = flash if step.op is ops.attention else gradients
+    kernel = gradients if step.op is ops.attention_for_backward else flash
     supported(
         _has_few_queries(step)
         or kernel.suits_warpgroups(step, device)
         or (needs_scores(step.arguments) and step["query"].element_size() == 2),
         "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",
     )
+
+
+def check_has_16_bits(step: Step, device: Device) -> None:
+    """For the gradients. Where sizes depend on the data, no forward pass has vouched for them."""
+    supported(step["query"].element_size() == 2, "stock ops are faster for float32 gradients")

@@ -63,9 +63,7 @@ class Contraction:
         terms, output, self.sizes = labels_of(step["equation"], [x.shape for x in tensors])
         operands = list(map(Operand.of, tensors, terms))
         y, addend = Operand.of(out, output), step.arguments.get("addend")
-        order = contraction_order(
-            [set(x.strides) for x in operands], set(y.strides), self.sizes, tensors[0].dtype
-        )
+        order = contraction_order([set(x.strides) for x in operands], set(y.strides), self.sizes)
         for first, second in order[:-1]:
             b, a = operands.pop(second), operands.pop(first)
             kept = {label for x in (*operands, y) for label in x.strides}

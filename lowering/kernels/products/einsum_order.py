@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
-import torch
-
 Order = list[tuple[int, int]]
 _MOST_SEARCHED = 6  # With more operands, the cheapest pair is taken first.
 _PRODUCTS_PER_ELEMENT = 256  # That take as long as moving one element through memory.
@@ -37,16 +35,11 @@ def labels_of(
     return terms, spelled_out(output, max(spans)), sizes
 
 
-def contraction_order(
-    terms: list[set[str]], output: set[str], sizes: Mapping[str, int], dtype: torch.dtype
-) -> Order:
+def contraction_order(terms: list[set[str]], output: set[str], sizes: Mapping[str, int]) -> Order:
     """Pairs of places in the list of operands. A pair leaves the list, and its product joins it.
 
     Left to right is the order that the author chose, so it stays unless another is clearly cheaper.
-    In float16 it always stays, since another order's intermediates might be out of range.
     """
-    if dtype == torch.float16:
-        return left_to_right(len(terms))
 
     def elements(labels: set[str]) -> int:
         return math.prod(sizes[label] for label in labels)

@@ -138,7 +138,4 @@ def test_any_equation(launches, data):
 
 def test_the_cheap_end_of_a_chain_goes_first():
     sizes = dict.fromkeys("ijk", 1000)
-    assert contraction_order([set("ij"), set("jk"), set("k")], set("i"), sizes, torch.float32) == [
-        (1, 2),
-        (0, 1),
-    ]
+    assert contraction_order([set("ij"), set("jk"), set("k")], set("i"), sizes) == [(1, 2), (0, 1)]

@@ -34,7 +34,7 @@ def scores():
 
 
 def gradients(given, **more):
-    result, sums = ops.attention_for_backward.reference(**given)
+    result, sums, _ = ops.attention_for_backward.reference(**given)
     return (
         given | more | {"incoming": torch.randn_like(result), "result": result, "log_sum_exp": sums}
     )

@@ -56,7 +56,8 @@ def described(launch):
 
 
 @pytest.mark.skipif(
-    not transformers.__version__.startswith("5.17."), reason="the record is of transformers 5.17"
+    not (transformers.__version__.startswith("5.17.") and torch.__version__.startswith("2.13.")),
+    reason="other versions than those of constraints.txt give other graphs",
 )
 @pytest.mark.parametrize("case", CASES)
 def test_the_launches_are_those_on_record(case):

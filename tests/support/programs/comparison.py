@@ -106,13 +106,13 @@ class Comparison:
         return outcome
 
     def _traced(self, length):
-        """The results' strides as Dynamo has them, and then as they are without writes."""
+        """The results' strides as Dynamo has them, and then as Inductor alone gives them."""
         inputs = self._inputs(self.trial, length)
         with FakeTensorMode() as mode:
             results = self._call(self._function, list(map(mode.from_tensor, inputs)))
         yield list(map(strides_of, results))
-        functional = torch.compile(self._function, backend="aot_eager", dynamic=False)
-        yield list(map(strides_of, self._call(functional, inputs)))
+        inductor = torch.compile(self._function, dynamic=self.program.dynamic)
+        yield list(map(strides_of, self._call(inductor, inputs)))
 
     def _eager(self, length, steps):
         with _SoundAttentionOnly():
