@@ -1,5 +1,6 @@
 """Something is written that Inductor still has to read."""
 
+import networkx as nx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -213,3 +214,27 @@ def test_a_cached_backward_pass_that_overwrites_what_it_saved(t, donating):
         for factor in (3.0, -0.5):
             found = (torch.autograd.grad(y * factor, (x, w), retain_graph=True) for y in losses)
             torch.testing.assert_close(*found)
+
+
+def latest_first(nodes):
+    """An order of Inductor's kernels that keeps only the dependencies that it knows of."""
+    makers = {name: node for node in nodes for name in node.get_buffer_names()}
+    order = nx.DiGraph()
+    order.add_nodes_from(nodes)
+    for node in nodes:
+        order.add_edges_from((makers[x.name], node) for x in node.unmet_dependencies)
+    order.remove_edges_from(list(nx.selfloop_edges(order)))
+    return list(nx.lexicographical_topological_sort(order, lambda node: -nodes.index(node)))
+
+
+@torch._inductor.config.patch(_post_fusion_custom_pass=latest_first, force_disable_caches=True)
+@pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+def test_a_loop_that_is_reshaped_to_be_fused_still_follows_its_list(t):
+    """On a CPU, the flat loop for `y` takes the two axes of the sum after it."""
+
+    def f(x, w, shift):
+        y = F.linear(x, w).cos()
+        return y, F.linear(y + shift, w)
+
+    t.run(f, t.randn(1, 2, 8), t.randn(8, 8), t.randn(8))
+    assert t.fused == {"linear": 2}
