@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from torch._inductor import ir
+from torch import SymInt, fx
+from torch._inductor import ir, pattern_matcher
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
 from torch._inductor.graph import GraphLowering
@@ -15,6 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._pytree import tree_leaves
 
+_trace = pattern_matcher.fwd_only
 _lower_call = GraphLowering.call_function
 _may_share_loop = CppScheduling.can_fuse_vertical_outer_loop
 _reshape_loops = SchedulerNode.recompute_size_and_body
@@ -24,12 +26,26 @@ _may_fuse = Scheduler.fusable_weak_dep
 @contextmanager
 def reads_before_writes() -> Iterator[None]:
     with (
+        patch.object(pattern_matcher, "fwd_only", _trace_without_idle_sizes),
         patch.object(GraphLowering, "call_function", _lower_after_readers),
         patch.object(Scheduler, "fusable_weak_dep", _may_fuse_read_and_write),
         patch.object(SchedulerNode, "recompute_size_and_body", _reshape_loops_in_order),
         patch.object(CppScheduling, "can_fuse_vertical_outer_loop", _may_share_outer_loop),
     ):
         yield
+
+
+def _trace_without_idle_sizes(*args: Any, **kwargs: Any) -> fx.GraphModule:
+    """Where an op's operand is read later, the op writes a copy of it.
+
+    Inductor traces that twice, and fails if only one trace has unused arithmetic on its sizes.
+    """
+    module: fx.GraphModule = _trace(*args, **kwargs)
+    module.graph.eliminate_dead_code(
+        lambda node: node.op != "call_function" or not isinstance(node.meta.get("val"), SymInt)
+    )
+    module.recompile()
+    return module
 
 
 def _lower_after_readers(graph: GraphLowering, target: Any, args: Any, kwargs: Any) -> Any:

@@ -50,14 +50,22 @@ def test_a_value_computed_before_a_users_op_writes(t):
     t.run(f, t.tensor([3]), t.randn(9, 8))
 
 
-def test_a_copy_of_a_cache_that_a_list_writes(t):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_copy_of_a_cache_that_a_list_writes(t, dynamic):
     def f(x, w, cache, position):
         old, halved = cache.clone(), cache * 0.5
         new = F.linear(x, w)
         cache.index_copy_(2, position, new)
         return attention(new, old, cache) + halved[:, :, :1]
 
-    t.run(f, t.randn(1, 2, 1, 16), t.randn(16, 16), t.randn(1, 2, 6, 16), t.tensor([0]))
+    t.run(
+        f,
+        t.randn(1, 1, 1, 16),
+        t.randn(16, 16),
+        t.randn(1, 1, 6, 16),
+        t.tensor([0]),
+        dynamic=dynamic,
+    )
     assert t.fused["kv_write"] == 1
 
 

@@ -67,13 +67,9 @@ class Comparison:
             for length, steps, _ in self._calls
         ]
         for got, (length, steps, eager) in zip(found, self._calls, strict=True):
-            for index, (ours, wanted) in enumerate(
-                zip(got["layout"], eager["layout"], strict=True)
-            ):
-                # At times torch traces other strides than it computes, and fusedk keeps those.
-                traced = (wanted | {"strides": x[index]} for x in self._traced(length))
-                if ours != wanted and ours not in traced:
-                    raise AssertionError(f"output {index} has {ours}, not {wanted}")
+            assert len(got["layout"]) == len(eager["layout"])
+            for index, ours in enumerate(got["layout"]):
+                self._check_layout(ours, eager, index, length)
             nudged = []
             for what in eager.keys() - {"layout"}:
                 # A gradient of zero may also be none at all.
@@ -87,6 +83,16 @@ class Comparison:
                 floor = NUDGES[F32] if eager[what].any() else self._step
                 assert_agrees(value, eager[what], what=what, noise=max(noise, floor))
             assert not any(got[what].any() for what in got.keys() - eager.keys())
+
+    def _check_layout(self, ours, eager, index, length):
+        wanted, result = eager["layout"][index], eager[f"output {index} in step 0"]
+        message = f"output {index} has {ours}, not {wanted}"
+        assert ours | {"strides": wanted["strides"]} == wanted, message
+        # Of a view with gaps, Inductor keeps only the order of the axes.
+        has_gaps = strides_of(torch.empty_like(result)) != wanted["strides"]
+        if ours != wanted and not (has_gaps and _order(ours) == _order(wanted)):
+            # At times torch traces other strides than it computes, and fusedk keeps those.
+            assert any(ours["strides"] == x[index] for x in self._traced(length)), message
 
     def _call(self, function, inputs):
         autocast = torch.autocast(self.trial.device, BF16, enabled=self.program.autocast)
@@ -169,6 +175,10 @@ class _OtherRounding(TorchDispatchMode):
         if is_new and result.dtype == F32 and op is not aten._unsafe_view.default:
             result.mul_(1 - 2**-22 * torch.rand_like(result))
         return result
+
+
+def _order(layout):
+    return sorted(range(len(layout["strides"])), key=layout["strides"].__getitem__)
 
 
 def _narrowest_dtype(program):
