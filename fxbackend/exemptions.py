@@ -96,7 +96,7 @@ def _fails_on_examples(node: fx.Node) -> bool:
     def example_for(operand: fx.Node) -> Tensor:
         x = value_of(operand)
         layout = ([example_size(n) or 1 for n in sizes] for sizes in (x.shape, x.stride()))
-        room = torch.empty_strided(*layout, dtype=x.dtype, device=x.device)  # type: ignore[call-overload]
+        room = torch.empty_strided(*layout, dtype=x.dtype, device=x.device)
         return room if x.is_floating_point() else room.zero_()
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), example_for)

@@ -1,6 +1,6 @@
 """Making Inductor finish reading a buffer before it writes there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -8,7 +8,7 @@ from unittest.mock import patch
 from torch import SymInt, fx
 from torch._inductor import ir, pattern_matcher
 from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.dependencies import MemoryDep, StarDep, WeakDep
+from torch._inductor.dependencies import Dep, MemoryDep, StarDep, WeakDep
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
 from torch._library.utils import zip_schema
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 _trace = pattern_matcher.fwd_only
 _lower_call = GraphLowering.call_function
-_may_share_loop = CppScheduling.can_fuse_vertical_outer_loop
+_may_share_loop: Callable[..., bool] = CppScheduling.can_fuse_vertical_outer_loop
 _reshape_loops = SchedulerNode.recompute_size_and_body
 _may_fuse = Scheduler.fusable_weak_dep
 
@@ -84,7 +84,7 @@ def _may_fuse_read_and_write(
 
 def _reshape_loops_in_order(node: SchedulerNode, *args: Any, **kwargs: Any) -> None:
     """On a CPU, Inductor then forgets which writes the node must follow, such as a list's."""
-    orders = OrderedSet(x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep))
+    orders = OrderedSet[Dep](x for x in node.read_writes.reads if isinstance(x, WeakDep | StarDep))
     _reshape_loops(node, *args, **kwargs)
     node.set_read_writes(node.read_writes.with_read(orders).rename(node.mutation_renames))
 
