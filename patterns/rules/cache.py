@@ -176,7 +176,9 @@ def recognise_slice_assignment(
     if start < 0:
         start = start + cache.shape[axis] if -start <= cache.shape[axis] else 0
     values = _slots(values, cache, axis, count)
-    ops.cache_write(cache, axis, torch.arange(start, start + count, device=cache.device), values)
+    positions = torch.arange(start, start + count, device=cache.device)
+    # Without `wrap` it would dissolve into `index_copy_`, which tracing makes contiguous.
+    ops.cache_write(cache, axis, positions, values, wrap=True)
 
 
 _rolled = call(aten.roll.default, cache, [-1], [axis])

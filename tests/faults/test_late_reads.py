@@ -130,6 +130,15 @@ def test_a_tensor_and_its_copy(t, row):
     t.run(row, t.randn(7, 8, 8))
 
 
+def test_a_slice_assigned_in_a_transposed_cache(t):
+    def f(cache, new):
+        cache[0] = new
+        return cache.clone()
+
+    t.run(f, t.randn(2, 8, 7).mT, t.randn(7, 8))
+    assert t.fused == {"kv_write": 1}
+
+
 def test_a_cache_reordered_for_beams(t):
     def step(keys, position, new, beams):
         keys.index_copy_(1, position, new)
