@@ -12,7 +12,6 @@ from fusedk.autotune import mode_for_inductor, tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
 from fusedk.dynamo import guard_forward_mode
 from fusedk.exemptions import Exemption, exemption_of
-from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
 from fusedk.lowering.passes.ahead import compile_ahead
@@ -54,8 +53,7 @@ def backend(
 
 def find_sites(module: fx.GraphModule, options: Options) -> tuple[list[Site], Exemption | None]:
     """Rewrite the module. Lowering it then fills in the op and the kernel of each site."""
-    for body in graphs_in(module):
-        bypass_inactive_dropout(body.graph)
+    bypass_inactive_dropout(module)
     exemption = exemption_of(module)
     if exemption is None or exemption.has_rules:
         rewrite(module, options.disable, list(USER_RULES.values()), options.precision == "fp8")

@@ -23,7 +23,7 @@ from fusedk.lowering.ops.shapes import example_size
 # Eager refuses most mixtures of dtypes in these calls, and tracing does not notice.
 _CHOOSY = {
     *("linear", "matmul", "mm", "mv", "addmm", "layer_norm"),
-    *("index_copy", "index_add", "index_put", "setitem"),
+    *("index_copy", "index_add", "index_put"),
 }
 
 
@@ -83,7 +83,8 @@ def _refused_call(module: fx.GraphModule) -> fx.Node | None:
     for node in (node for body in graphs_in(module) for node in body.graph.nodes):
         name = str(getattr(node.target, "__name__", node.target)).split(".")[0].strip("_")
         operands = node.all_input_nodes
-        if name in _CHOOSY and node.op.startswith("call") and all(map(is_tensor, operands)):
+        is_choosy = name in _CHOOSY or (name == "setitem" and len(operands) > 2)  # With an index.
+        if is_choosy and node.op.startswith("call") and all(map(is_tensor, operands)):
             dtypes = tuple(x.dtype for x in value_of(operands))
             if len({x for x in dtypes if x.is_floating_point}) > 1 and not under_autocast(node):
                 suspects[name, dtypes] = node

@@ -6,28 +6,48 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, storages, tensors_in, value_of
+from fusedk.lowering.graph.nodes import (
+    VALUE,
+    aten,
+    graphs_in,
+    is_tensor,
+    storages,
+    tensors_in,
+    value_of,
+)
 from fusedk.patterns.recorder import below_autograd, set_requires_grad
 
 _DROPOUTS = (F.dropout, torch.dropout, aten.dropout, aten.dropout.default)
 
 
-def bypass_inactive_dropout(graph: fx.Graph) -> None:
+def bypass_inactive_dropout(module: fx.GraphModule) -> None:
     """Otherwise a write to its result would not reach its operand."""
-    for node in [x for x in graph.nodes if x.op == "call_function" and x.target in _DROPOUTS]:
-        if _is_inactive(*node.args, **node.kwargs):
-            source = node.all_input_nodes[0]
-            aliases = _aliases_of(node) if is_tensor(node) else []
-            node.replace_all_uses_with(source)
-            graph.erase_node(node)
-            for alias in aliases:
-                alias.meta[VALUE] = _traced_again(alias, value_of(source))
+    for body in graphs_in(module):
+        for node in [x for x in body.graph.nodes if x.target in _DROPOUTS]:
+            source = _passed_through(*node.args, **node.kwargs)
+            # The body of a conditional or a checkpoint may neither write nor return its input.
+            if source is not None and (body is module or not _is_input(source)):
+                _bypass(node, source)
 
 
-def _is_inactive(
-    input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True
-) -> bool:
-    return training is False or train is False or (isinstance(p, int | float) and p == 0)
+def _passed_through(
+    input: fx.Node, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True
+) -> fx.Node | None:
+    """Given the arguments of any spelling of dropout."""
+    is_off = training is False or train is False or (isinstance(p, int | float) and p == 0)
+    return input if is_off else None
+
+
+def _is_input(node: fx.Node) -> bool:
+    return not storages([node]).isdisjoint(storages(node.graph.find_nodes(op="placeholder")))
+
+
+def _bypass(node: fx.Node, source: fx.Node) -> None:
+    aliases = _aliases_of(node) if is_tensor(node) else []
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+    for alias in aliases:
+        alias.meta[VALUE] = _traced_again(alias, value_of(source))
 
 
 def _aliases_of(node: fx.Node) -> list[fx.Node]:

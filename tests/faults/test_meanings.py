@@ -152,6 +152,14 @@ def test_a_write_through_inactive_dropout(t):
     t.run(to_an_input, *t.randns(2, 4, 64), t.randn(64, 64))
 
 
+def test_a_branch_that_is_only_inactive_dropout(t):
+    def f(x):
+        return torch.cond(x.sum() < 1e9, lambda x: F.dropout(x, 0.1, False), torch.neg, (x,)) + 1
+
+    x = t.randn(4, 8)
+    torch.testing.assert_close(t.call(f, x), x + 1)
+
+
 @each(
     pointwise=lambda x, w: x * 2,
     linear=lambda x, w: F.linear(x[1:], w).relu(),
