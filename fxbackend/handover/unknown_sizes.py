@@ -36,5 +36,5 @@ def compiled_or_as_written(
 def _has_unknown_size(node: fx.Node) -> bool:
     """It is first seen in an op's result, or in a backward graph as an input."""
     value = node.meta.get("val") if node.op == "placeholder" else None
-    is_size = isinstance(value, torch.SymInt)
-    return bool(node.meta.get("unbacked_bindings") or (is_size and free_unbacked_symbols(value)))
+    has_sizes = isinstance(value, torch.SymInt | torch.Tensor)
+    return bool(node.meta.get("unbacked_bindings") or (has_sizes and free_unbacked_symbols(value)))

@@ -54,7 +54,7 @@ def test_forward_mode_through_a_function_that_was_compiled_without_it(t):
         return F.linear(x, w).sin()
 
     x, direction, w = *t.randns(2, 2, 32), t.randn(32, 32)
-    t.call(f, x)
+    t.call(f, x, fullgraph=False)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, direction)
         results = t.call(f, dual), ops.linear(dual, w).sin(), f(dual)
