@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 
-from fusedk.lowering.graph.effects import all_writes, under_autocast
+from fusedk.lowering.graph.effects import is_arithmetic, under_autocast
 from fusedk.lowering.graph.nodes import (
     graphs_in,
     has_lazy_sign,
@@ -44,9 +44,9 @@ def exemption_of(module: fx.GraphModule) -> Exemption | None:
     if forward_ad._current_level >= 0:
         reason = "it is called under forward-mode differentiation, so eager PyTorch runs it"
         return Exemption(reason, _first_call(module))
-    if node := _shared_lazy_input(module):
+    if node := _sharing_a_lazy_input(module):
         reason = "it writes or returns an input with a lazy sign, so eager PyTorch runs it"
-        return Exemption(reason, next(iter(node.users)))
+        return Exemption(reason, node)
     if node := _refused_call(module):
         return Exemption("eager PyTorch refuses the dtypes of one of its calls", node)
     if node := first_differentiable_gradient(module):
@@ -68,14 +68,18 @@ def _has_floats(node: fx.Node) -> bool:
     return any(x.is_floating_point() for x in tensors_in(value_of(node)))
 
 
-def _shared_lazy_input(module: fx.GraphModule) -> fx.Node | None:
-    """Such an input cannot be replaced with a plain copy, as the others are."""
+def _sharing_a_lazy_input(module: fx.GraphModule) -> fx.Node | None:
+    """The node, if any, for which a plain copy of such an input would not do."""
     graph = module.graph
-    lazy = [node for node in graph.find_nodes(op="placeholder") if has_lazy_sign(value_of(node))]
-    if not lazy:
-        return None
-    shared = all_writes(graph.nodes) | storages(graph.output_node().all_input_nodes)
-    return next((node for node in lazy if node.users and storages([node]) & shared), None)
+    lazy = storages(x for x in graph.find_nodes(op="placeholder") if has_lazy_sign(value_of(x)))
+    for node in graph.nodes if lazy else ():
+        operands = [value_of(x) for x in node.all_input_nodes if storages([x]) & lazy]
+        results = tensors_in(value_of(node))
+        # A write gives back its operand, or like the graph's output gives no tensor.
+        shares = not results or any(x is y for x in operands for y in results)
+        if operands and shares and not is_arithmetic(node):
+            return node  # type: ignore[no-any-return]
+    return None
 
 
 def _refused_call(module: fx.GraphModule) -> fx.Node | None:

@@ -161,16 +161,19 @@ def test_a_branch_that_is_only_inactive_dropout(t):
 
 
 @each(
-    pointwise=lambda x, w: x * 2,
-    linear=lambda x, w: F.linear(x[1:], w).relu(),
-    returned=lambda x, w: (x[0], x + 1),
-    written=lambda x, w: x.add_(1) * 2,
+    pointwise=(lambda x, w: x * 2, True),
+    linear=(lambda x, w: F.linear(x[1:], w).relu(), True),
+    weight=(lambda x, w: F.linear(w, x) + (w @ x.T).sin(), True),
+    returned=(lambda x, w: (x[0], x + 1), False),
+    written=(lambda x, w: x.add_(1) * 2, False),
 )
 def test_an_input_that_is_a_negated_view(t, row):
+    f, is_compiled = row
     z, w = torch.complex(*t.randns(2, 4, 16)), t.randn(16, 16)
     ours, eager = z.clone(), z.clone()
-    torch.testing.assert_close(t.call(row, ours.conj().imag, w), row(eager.conj().imag, w))
+    torch.testing.assert_close(t.call(f, ours.conj().imag, w), f(eager.conj().imag, w))
     torch.testing.assert_close(ours, eager)
+    assert t.graphs == is_compiled
 
 
 @each(
@@ -198,3 +201,14 @@ def test_modulated_norms_that_share_one_table(t):
     t.precise = F64
     rows = 32768 if t.device == "cuda" else 512
     t.run(f, t.randn(rows, 256, grad=True), t.randn(4, 256, scale=0.3, grad=True))
+
+
+def test_the_gradients_of_inputs_with_lazy_signs(t):
+    def f(x, z, w):
+        return (F.linear(x, w).sin() * x + (z * z + z).imag).sum()
+
+    z, w = torch.complex(*t.randns(2, 4, 16)).requires_grad_(), t.randn(16, 16, grad=True)
+    losses = t.call(f, z.conj().imag, z.conj(), w), f(z.conj().imag, z.conj(), w)
+    got, wanted = (torch.autograd.grad(loss, (z, w)) for loss in losses)
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+    assert t.graphs == 1
