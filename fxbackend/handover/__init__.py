@@ -10,6 +10,7 @@ three of its stages, and only while it compiles a graph of fusedk's:
 | Lowering | `write_order` | A value is computed from memory that has been overwritten |
 | Lowering | `shared_outputs` | Two outputs that are views of one value become copies |
 | Scheduling | `write_order` | A kernel runs before a write that it needs, or reads what it writes |
+| Scheduling | `allocation` | The results of two launch lists are alive at once |
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from torch._inductor import compile_fx, config, list_mode_options
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import get_donated_idxs
 
+from fusedk.handover.allocation import late_allocation
 from fusedk.handover.copies import copy_what_is_overwritten, outputs_kept_apart, snapshot_inputs
 from fusedk.handover.second_derivatives import refusing_second_derivatives
 from fusedk.handover.shared_outputs import shared_outputs_in_order
@@ -51,6 +53,7 @@ def hand_over(
             _tagged(f"{tag} {donated}"),
             reads_before_writes(),
             shared_outputs_in_order(part.graph),
+            late_allocation(),
             fewer_size_asserts(),
         ):
             compile_part = partial(compile_fx.compile_fx_inner, part, *args, **kwargs)
