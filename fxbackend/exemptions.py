@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.amp.autocast_mode import _enter_autocast
 from torch.autograd import forward_ad
 
 from fusedk.lowering.graph.effects import is_arithmetic, under_autocast
@@ -84,7 +85,10 @@ def _sharing_a_lazy_input(module: fx.GraphModule) -> fx.Node | None:
 
 def _refused_call(module: fx.GraphModule) -> fx.Node | None:
     suspects = {}  # One call stands for all with its name and dtypes.
-    for node in (node for body in graphs_in(module) for node in body.graph.nodes):
+    # A checkpoint's body does not show whether it is called under autocast.
+    enters_autocast = module.graph.find_nodes(op="call_function", target=_enter_autocast)
+    bodies = [module] if enters_autocast else graphs_in(module)
+    for node in (node for body in bodies for node in body.graph.nodes):
         name = str(getattr(node.target, "__name__", node.target)).split(".")[0].strip("_")
         operands = node.all_input_nodes
         is_choosy = name in _CHOOSY or (name == "setitem" and len(operands) > 2)  # With an index.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from support.formulas import rmsnorm
 from support.tables import each
@@ -188,6 +189,15 @@ def test_dtypes_that_eager_refuses(t, row):
     t.run(row, x, other, at)
     with pytest.raises(RuntimeError, match=r"(?i)type"):
         t.call(row, x, other.bfloat16(), at)
+
+
+def test_dtypes_that_autocast_joins_inside_a_checkpoint(t):
+    def f(x, w):
+        with torch.autocast(x.device.type, BF16):
+            return checkpoint(F.linear, x, w, use_reentrant=False)
+
+    t.run(f, t.randn(4, 32, dtype=BF16), t.randn(32, 32, grad=True))
+    assert t.fused == {"linear": 1}
 
 
 def test_modulated_norms_that_share_one_table(t):

@@ -20,7 +20,7 @@ def peak_bytes(call, device):
 
 
 def assert_as_lean_as_inductor(compiled, function, inputs, device):
-    """A launch list may hold a few of its intermediates longer than its ops would, run one by one."""
+    """A launch list may hold a few intermediates for longer than its ops would."""
     ours, inductor = (
         peak_bytes(lambda run=run: run(*inputs), device)
         for run in (compiled, torch.compile(function, dynamic=False))
