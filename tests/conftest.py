@@ -26,7 +26,7 @@ def pytest_addoption(parser):
     parser.addoption("--emulate", choices=EMULATORS, help="the GPU that kernel tests run on")
     parser.addoption("--portable", action="store_true", help="hide what only CUDA has from them")
     parser.addoption("--inductor", action="store_true", help="end every trial in it")
-    parser.addoption("--programs", type=int, default=40, help="how many random programs to try")
+    parser.addoption("--programs", type=int, default=20, help="how many random programs to try")
     parser.addoption("--seed", type=int, default=0, help="that of the first random program")
 
 

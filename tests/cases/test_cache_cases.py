@@ -36,7 +36,7 @@ def test_kv_write_negative_and_out_of_range(t):
     cache, new = t.randn(1, 2, 12, 4)[:, :, :8], t.randn(1, 2, 2, 4)
     t.run(write, cache, t.tensor([-1, 3]), new)
     if t.device == "cpu":  # On CUDA, eager's own check ends the process's GPU context.
-        with pytest.raises(IndexError):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
             t.call(write, cache, t.tensor([3, 8]), new)
     assert t.fused == {"kv_write": 1}
     assert t.missed == []

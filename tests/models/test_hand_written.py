@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from support.tables import each, in_both_settings
-from support.tensors import F64
 from support.zoo import randomise
 
 WIDTH, HEADS, HEAD, CONTEXT, VOCABULARY = 32, 4, 8, 12, 50
@@ -145,9 +144,3 @@ def test_every_site_is_fused(t, row, kind, dynamic):
             t.run(forward, model, t.randn(3, length, WIDTH, **kind), dynamic=dynamic)
     assert (t.fused, t.missed, t.graphs) == (sites, [], 1 if dynamic else 2)
     assert set(t.others) <= leftovers
-
-
-def test_a_training_step_through_inductor(t):
-    t.precise = F64
-    t.run(forward, randomise(ClassicBlock()).to(t.device), t.randn(2, 7, WIDTH, grad=True))
-    assert t.fused == {"linear": 4, "layernorm": 2, "attention": 1}

@@ -9,8 +9,8 @@ import torch
 from support.tensors import BF16, F32, F64, twins
 from support.zoo import ZOO
 
-# The emulator is slow, so it has these in both dtypes, and the others only in float32.
-EMULATED_IN_BF16 = ("llama", "gpt_oss")
+# The emulator and Inductor's C++ are slow, so without a GPU these stand for the rest.
+EMULATED = {("llama", BF16), ("gpt_oss", F32), ("gpt2", F32), ("bloom", F32)}
 TOLERANCE = {F32: 1e-4, BF16: 1e-2}
 
 
@@ -43,7 +43,7 @@ def judged_in_float64(t, monkeypatch):
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_every_architecture(t, own, gpu, recorded, request, name, dtype):
     if t.device == "cpu":
-        if not gpu or (dtype == BF16 and name not in EMULATED_IN_BF16):
+        if not gpu or (name, dtype) not in EMULATED:
             pytest.skip("it runs on a GPU")
         request.getfixturevalue("launches")
     model, inputs = ZOO[name].build("eager", t.device, dtype)

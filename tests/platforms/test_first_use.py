@@ -1,5 +1,7 @@
 """The check of a first use passes every right kernel, and survives a lack of memory."""
 
+from functools import lru_cache
+
 import pytest
 import torch
 
@@ -36,6 +38,8 @@ def test_every_sample_passes(runtime, monkeypatch, sample):
     for dtype in dtypes_for(sample, "gfx942"):
         plan = sample.plan(dtype, runtime.device, "own")
         if not plan.steps:  # A template plans its check itself.
+            unplanned = lru_cache(sample.function._prepare_anew)  # Others' plans are not checked.
+            monkeypatch.setattr(sample.function, "_prepare", unplanned)
             sample.function(*sample.arguments(dtype), config=sample.config)
             continue
         outputs = (x.new_empty_strided(x.shape, x.stride(), device="cpu") for x in plan.outputs)
@@ -69,6 +73,8 @@ def test_hidden_keys_that_are_not_finite_pass(runtime):
 )
 def test_a_slight_fault_in_bfloat16_is_put_right(install, fault):
     install(spoilt("gfx942", *fault))
+    # Values of its own, as memory that is never stored may still hold another test's result.
+    torch.manual_seed(len(fault[0]))
     x, weight = torch.randn(2, 72, 32, dtype=torch.bfloat16)
     with pytest.warns(FallbackWarning, match="portable/gemm gives a wrong result"):
         assert_accurate(ops.linear(x, weight), x.double() @ weight.double().T)
