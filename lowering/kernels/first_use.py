@@ -1,6 +1,7 @@
 """On hardware that fusedk is not tested on, each kernel's first run is compared with stock ops."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -13,8 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.agreement import Expected, agrees
-from fusedk.lowering.kernels.records import Launch
+from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.reference import expected, needed_from, view_in
+from fusedk.lowering.ops.checks import FLOATS
 from fusedk.lowering.runtime.platform import Call, Runtime, is_out_of_memory, warn_once
 
 log = logging.getLogger("fusedk")
@@ -71,6 +73,9 @@ class FirstUse:
                 seen = [] if passed else self._seen(index, workspace=len(buffers) - 1)
                 launch = partial(self._runtime.prepare(calls), buffers, addresses)
                 if seen:
+                    # Reused memory may hold the right values, and hide a tile that is not stored.
+                    for x in self._fresh_outputs(steps, workspace=len(buffers) - 1):
+                        live(x).fill_(math.nan)
                     find_expected = partial(expected, steps, seen, live, buffers[0].device)
                     self._check(calls, launch, list(map(live, seen)), find_expected)
                 else:
@@ -82,6 +87,13 @@ class FirstUse:
         given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
         needed = needed_from(self._fusions[index][0], later, given)
         return [x for x in needed if storage_of(x) in self._places]
+
+    def _fresh_outputs(self, steps: Sequence[Step], workspace: int) -> list[Tensor]:
+        """Not those in the workspace, whose memory may be an operand's until a later launch."""
+        updated = {storage for step in steps if step.op.writes for storage in step.reads}
+        places = {s for s, (buffer, _) in self._places.items() if buffer != workspace} - updated
+        results = (x for step in steps for x in step.results)
+        return [x for x in results if x.dtype in FLOATS and storage_of(x) in places]
 
     def _check(
         self,

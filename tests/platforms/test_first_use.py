@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import first_use, slices
+from fusedk.lowering.kernels import dispatch, first_use, slices
 from fusedk.lowering.kernels.executable import Executable
 from fusedk.lowering.runtime.platform import FallbackWarning
 from fusedk.selftest import SAMPLES
@@ -71,11 +71,11 @@ def test_hidden_keys_that_are_not_finite_pass(runtime):
     [("= settled", "= 1.15f * settled"), (r"column >= columns\)", "column >= columns - 2)")],
     ids=["a scale", "an edge"],
 )
-def test_a_slight_fault_in_bfloat16_is_put_right(install, fault):
+def test_a_slight_fault_in_bfloat16_is_put_right(install, monkeypatch, fault):
     install(spoilt("gfx942", *fault))
-    # Values of its own, as memory that is never stored may still hold another test's result.
-    torch.manual_seed(len(fault[0]))
     x, weight = torch.randn(2, 72, 32, dtype=torch.bfloat16)
+    # The result's memory holds the right values already, as after the same call in eager.
+    monkeypatch.setattr(dispatch, "_empty_result", lambda *_: x @ weight.T)
     with pytest.warns(FallbackWarning, match="portable/gemm gives a wrong result"):
         assert_accurate(ops.linear(x, weight), x.double() @ weight.double().T)
 
