@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from fusedk.lowering.graph.effects import is_arithmetic, under_autocast
 from fusedk.lowering.graph.nodes import (
+    function_of,
     graphs_in,
     has_lazy_sign,
     is_tensor,
@@ -109,10 +110,9 @@ def _fails_on_examples(node: fx.Node) -> bool:
         return room if x.is_floating_point() else room.zero_()
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), example_for)
-    call: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
     try:
         with torch._C._DisableAutocast():
-            call(*args, **kwargs)
+            function_of(node)(*args, **kwargs)
     except RuntimeError:
         return True
     return False

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
+    function_of,
     graphs_in,
     is_tensor,
     storages,
@@ -60,8 +61,7 @@ def _aliases_of(node: fx.Node) -> list[fx.Node]:
 
 def _traced_again(node: fx.Node, source: Any) -> Any:
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-    call: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
     with below_autograd(source.fake_mode):
-        result = call(*args, **kwargs)
+        result = function_of(node)(*args, **kwargs)
     set_requires_grad(result, any(x.requires_grad for x in tensors_in(value_of(node))))
     return result

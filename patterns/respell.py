@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.graph.effects import erase_unused, under_autocast
-from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, is_tensor, storages, value_of
+from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, function_of, is_tensor, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.graph.transforms import is_transformed
 from fusedk.lowering.ops.shapes import same_layout
@@ -116,8 +116,7 @@ def _respell(node: fx.Node, sizes: Sizes) -> None:
 
 def _run(node: fx.Node) -> tuple[Any, list[Recorded]]:
     arguments: Any = fx.map_arg((node.args, node.kwargs), value_of)
-    name = node.target
-    target = getattr(Tensor, name, None) if isinstance(name, str) else name
+    target = function_of(node)
     # Ops are recorded without autocast, which would change the dtypes between them.
     if target is None or (target is F.multi_head_attention_forward and under_autocast(node)):
         raise Inexpressible("the call's ops are not known")

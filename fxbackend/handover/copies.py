@@ -18,6 +18,7 @@ from fusedk.handover.functional import (
     base_of,
     home_of,
     insert_call,
+    interpose,
     is_tensor,
     overwritten_by,
     value_of,
@@ -34,7 +35,7 @@ def outputs_kept_apart(graph: fx.Graph) -> Iterator[None]:
     written = write_backs(graph)
     outputs = filter(is_tensor, graph.output_node().all_input_nodes)
     homes = sorted({home_of(node, written) for node in outputs})
-    snapshots = [_snapshot_for_all(home) for home in homes if home.op == "call_function"]
+    snapshots = [interpose(SNAPSHOT, x, x.next) for x in homes if x.op == "call_function"]
     yield
     taken: set[fx.Node] = set()
     for snapshot in snapshots:
@@ -154,12 +155,6 @@ def _is_whole(source: fx.Node, target: fx.Node) -> bool:
 
 def _snapshot_before(write: fx.Node, node: fx.Node) -> fx.Node:
     return insert_call(max(write, node.next), node, SNAPSHOT, node)
-
-
-def _snapshot_for_all(node: fx.Node) -> fx.Node:
-    snapshot = insert_call(node.next, node, SNAPSHOT, node)
-    node.replace_all_uses_with(snapshot, lambda user: user is not snapshot)
-    return snapshot
 
 
 def _bypass(snapshot: fx.Node) -> None:

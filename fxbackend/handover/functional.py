@@ -107,3 +107,10 @@ def insert_call(before: fx.Node, like: fx.Node, target: Any, *args: Any) -> fx.N
     with detect_fake_mode(values), enable_python_dispatcher():  # type: ignore[union-attr]
         node.meta["val"] = target(*values)
     return node
+
+
+def interpose(target: Any, operand: fx.Node, before: fx.Node) -> fx.Node:
+    """A new call of `target` on the operand, which all the operand's users read in its place."""
+    node = insert_call(before, operand, target, operand)
+    operand.replace_all_uses_with(node, lambda user: user is not node)
+    return node

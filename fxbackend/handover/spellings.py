@@ -5,7 +5,14 @@ import operator
 import torch
 from torch import fx
 
-from fusedk.handover.functional import SNAPSHOT, base_of, insert_call, is_tensor, value_of
+from fusedk.handover.functional import (
+    SNAPSHOT,
+    base_of,
+    insert_call,
+    interpose,
+    is_tensor,
+    value_of,
+)
 from fusedk.lowering.graph.nodes import aten, has_lazy_sign, named_arguments
 from fusedk.lowering.ops.definition import LIBRARY
 
@@ -30,8 +37,7 @@ def respell_for_inductor(graph: fx.Graph) -> None:
 def _resolve_sign(given: fx.Node) -> None:
     """Inductor's kernels would read the view's memory, and miss its sign."""
     if given.users:
-        resolved = insert_call(min(given.users), given, _RESOLVED, given)
-        given.replace_all_uses_with(resolved, lambda user: user is not resolved)
+        interpose(_RESOLVED, given, min(given.users))
 
 
 def _spell_alpha(node: fx.Node) -> None:

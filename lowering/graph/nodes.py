@@ -115,6 +115,11 @@ def is_stored(node: fx.Node) -> bool:
     return base_of(node).op in ("placeholder", "get_attr")
 
 
+def function_of(node: fx.Node) -> Any:
+    """What a call calls, with all of its arguments; None for a method that `Tensor` lacks."""
+    return getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call of an op, by the names in its schema, defaults included."""
     assert isinstance(node.target, OpOverload)

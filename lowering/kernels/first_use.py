@@ -67,14 +67,16 @@ class FirstUse:
             buffer, start = self._places[storage_of(x)]
             return view_in(buffers[buffer], start, x)
 
+        workspace = len(buffers) - 1
+        given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
         with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
             for index, (steps, calls) in enumerate(self._fusions):
                 passed = all(self._may_run(call.source) for call in calls)
-                seen = [] if passed else self._seen(index, workspace=len(buffers) - 1)
+                seen = [] if passed else self._seen(index, given)
                 launch = partial(self._runtime.prepare(calls), buffers, addresses)
                 if seen:
                     # Reused memory may hold the right values, and hide a tile that is not stored.
-                    for x in self._fresh_outputs(steps, workspace=len(buffers) - 1):
+                    for x in _fresh_outputs(steps, given):
                         live(x).fill_(math.nan)
                     find_expected = partial(expected, steps, seen, live, buffers[0].device)
                     self._check(calls, launch, list(map(live, seen)), find_expected)
@@ -82,18 +84,10 @@ class FirstUse:
                     launch()
         return True
 
-    def _seen(self, index: int, workspace: int) -> list[Tensor]:
+    def _seen(self, index: int, given: set[int]) -> list[Tensor]:
         later = (step for steps, _ in self._fusions[index + 1 :] for step in steps)
-        given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
         needed = needed_from(self._fusions[index][0], later, given)
         return [x for x in needed if storage_of(x) in self._places]
-
-    def _fresh_outputs(self, steps: Sequence[Step], workspace: int) -> list[Tensor]:
-        """Not those in the workspace, whose memory may be an operand's until a later launch."""
-        updated = {storage for step in steps if step.op.writes for storage in step.reads}
-        places = {s for s, (buffer, _) in self._places.items() if buffer != workspace} - updated
-        results = (x for step in steps for x in step.results)
-        return [x for x in results if x.dtype in FLOATS and storage_of(x) in places]
 
     def _check(
         self,
@@ -136,6 +130,13 @@ class FirstUse:
             self._verdicts[call.source] = not fault and self._verdicts.get(call.source, True)
         if fault:
             warn_once(self._runtime.device.platform, f"{_names(calls)} {fault}")
+
+
+def _fresh_outputs(steps: Sequence[Step], given: set[int]) -> list[Tensor]:
+    """Only among the `given` storages: the workspace may hold an operand until a later launch."""
+    fresh = given - {storage for step in steps if step.op.writes for storage in step.reads}
+    results = (x for step in steps for x in step.results)
+    return [x for x in results if x.dtype in FLOATS and storage_of(x) in fresh]
 
 
 def _names(calls: Sequence[Call]) -> str:

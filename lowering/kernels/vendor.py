@@ -7,10 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import (
-    guard_or_false,
-    guard_or_true,
-)
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
