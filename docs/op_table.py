@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fusedk import ops
-from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.definition import Op
+from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime import cuda, hip, metal
 from fusedk.lowering.runtime.platform import Device, Unsupported
 from fusedk.lowering.runtime.targets import description_of

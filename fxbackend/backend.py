@@ -14,7 +14,7 @@ from fusedk.dynamo import guard_forward_mode
 from fusedk.exemptions import Exemption, exemption_of
 from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
-from fusedk.lowering.passes.ahead import compile_ahead
+from fusedk.lowering.passes.precompile import precompile
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout
@@ -43,7 +43,7 @@ def backend(
     _tell(sites, exemption, chosen.strict)
     if chosen.remainder == "aten" or runs_eagerly:
         return module.forward
-    compile_ahead(module)
+    precompile(module)
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
 
     for_inductor = replace(chosen, mode=mode_for_inductor(chosen.mode, module, sites))

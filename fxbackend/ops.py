@@ -1,6 +1,6 @@
 """The ops that may be called directly. docs/ops.md defines them."""
 
-import fusedk.lowering.kernels
+import fusedk.lowering.regions.dispatch
 import fusedk.lowering.training  # noqa: F401
 from fusedk.lowering.ops import (
     accumulate_linear,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from fusedk.lowering.kernels.templates import families
 from fusedk.lowering.kernels.templates.configs import Config1D, Config2D, ProductConfig
-from fusedk.lowering.kernels.templates.kernel import Kernel
 from fusedk.lowering.kernels.templates.reduction import Reduction
 from fusedk.lowering.kernels.templates.template import Description
+from fusedk.lowering.library.templates import families
+from fusedk.lowering.library.templates.kernel import Kernel
 
 __all__ = [
     "Config1D",

@@ -9,12 +9,12 @@ from torch._ops import OpOverload
 
 from fusedk.lowering.graph.effects import (
     SIZE_READERS,
-    Regions,
+    Scopes,
     all_writes,
     erase_unused,
     is_pure,
     is_random,
-    regions_of,
+    scopes_of,
 )
 from fusedk.lowering.graph.nodes import (
     VALUE,
@@ -71,7 +71,7 @@ def normalise(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
         _clean_ignored_addend(node)
     _drop_dead_ops(graph)
-    _drop_identities(graph, regions_of(graph))
+    _drop_identities(graph, scopes_of(graph))
 
 
 def _detach_sizes(graph: fx.Graph, sizes: Sizes) -> None:
@@ -128,13 +128,13 @@ def _drop_dead_ops(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _drop_identities(graph: fx.Graph, regions: Regions) -> None:
+def _drop_identities(graph: fx.Graph, scopes: Scopes) -> None:
     written = all_writes(graph.nodes)
     returned = storages(graph.output_node().all_input_nodes)
     firsts: dict[Any, fx.Node] = {}
 
     def first_like(node: fx.Node) -> fx.Node | None:
-        key = (regions[node], node.target, repr(node.args), repr(node.kwargs))
+        key = (scopes[node], node.target, repr(node.args), repr(node.kwargs))
         first = firsts.setdefault(key, node)
         return None if first is node or first._erased else first
 
@@ -143,7 +143,7 @@ def _drop_identities(graph: fx.Graph, regions: Regions) -> None:
             continue
         # A hook, a mode switch or the caller could tell two tensors apart.
         if not all(isinstance(u.target, OpOverload) for u in node.users) or any(
-            regions[user] != regions[node] for user in node.users
+            scopes[user] != scopes[node] for user in node.users
         ):
             continue
         if is_view(node):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
 
-from fusedk.lowering.graph.effects import Regions, all_writes, erase_unused, is_factory, regions_of
+from fusedk.lowering.graph.effects import Scopes, all_writes, erase_unused, is_factory, scopes_of
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
@@ -50,21 +50,21 @@ _SORTS = (aten.sort.default, aten.sort.stable)
 
 
 def drop_writes_to_temporaries(graph: fx.Graph) -> None:
-    regions, sizes = regions_of(graph), Sizes(graph)
+    scopes, sizes = scopes_of(graph), Sizes(graph)
     for node in list(graph.nodes):
         if node.target in _OUT_OF_PLACE and (node.target not in _ONLY_TO_UNSORT or _unsorts(node)):
-            _spell_out_of_place(node, regions)
+            _spell_out_of_place(node, scopes)
     for node in list(graph.nodes):
         if is_tensor(node) and (is_factory(node) or node.target is aten.clone.default):
-            _spell_assembly(node, regions, sizes)
+            _spell_assembly(node, scopes, sizes)
 
 
-def _spell_out_of_place(node: fx.Node, regions: Regions) -> None:
+def _spell_out_of_place(node: fx.Node, scopes: Scopes) -> None:
     """Spell `t.add_(y)` as `t = t + y` where no other name could see `t` change."""
     target = node.args[0]
     assert isinstance(target, fx.Node)
     views = _private_views(target, node)
-    if not views or regions[views[0]] != regions[node]:
+    if not views or scopes[views[0]] != scopes[node]:
         return
     written, in_place = value_of(target), node.target
     if in_place in (aten.exp_.default, aten.rsqrt_.default) and written.dtype != torch.float32:
@@ -121,7 +121,7 @@ def _unsorts(write: fx.Node) -> bool:
     return any(n.all_input_nodes[0].target in _SORTS for n in seconds)
 
 
-def _spell_assembly(blank: fx.Node, regions: Regions, sizes: Sizes) -> None:
+def _spell_assembly(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> None:
     """Spell `t[..., ::2] = a; t[..., 1::2] = b` as `stack`, and two runs of channels as `cat`."""
     slices = sorted(blank.users)[:2]
     copies = sorted(copy for part in slices for copy in part.users)
@@ -132,7 +132,7 @@ def _spell_assembly(blank: fx.Node, regions: Regions, sizes: Sizes) -> None:
         return
     if any(user < last for user in blank.users if user not in slices):
         return
-    if regions[blank] != regions.get(last) or (
+    if scopes[blank] != scopes.get(last) or (
         storages(first.all_input_nodes) & all_writes(between(first, last))
     ):
         return
@@ -147,7 +147,7 @@ def _spell_assembly(blank: fx.Node, regions: Regions, sizes: Sizes) -> None:
     except Inexpressible:
         return
     adopt(added, added[-1], whole)
-    regions |= dict.fromkeys(added, regions[last])
+    scopes |= dict.fromkeys(added, scopes[last])
     for node in (*copies, *slices):
         node.graph.erase_node(node)
     blank.replace_all_uses_with(added[-1])

@@ -4,9 +4,9 @@ import logging
 import pytest
 import torch
 
-from fusedk.lowering.kernels import dispatch
-from fusedk.lowering.kernels.executable import Executable
-from fusedk.lowering.kernels.program import Program
+from fusedk.lowering.regions import dispatch
+from fusedk.lowering.regions.executable import Executable
+from fusedk.lowering.regions.program import Program
 from fusedk.lowering.runtime import platform
 from fusedk.lowering.runtime.platform import RUNTIMES
 from support.emulator import EMULATORS

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from fusedk import Report
 from fusedk.cli import app
 from fusedk.lowering import ops
+from fusedk.lowering.configs import results
 from fusedk.lowering.runtime import cuda
-from fusedk.lowering.tuning import results
 from support.planning import meta, planner_of
 
 SAVED = Path(__file__).with_name("saved") / "0.1.0"

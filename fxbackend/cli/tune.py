@@ -14,9 +14,9 @@ from fusedk.cli.bench import hardware, time_calls, timed_call
 from fusedk.cli.errors import Refusal, failing_as, refuse_unless
 from fusedk.cli.terminal import noise, progress, show, tell
 from fusedk.cli.workload import Request
+from fusedk.lowering.configs.results import user_folder
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import default_device
-from fusedk.lowering.tuning.results import user_folder
 from fusedk.options import Options
 from fusedk.report.tables import Table
 from fusedk.report.wording import counted, printable

@@ -9,7 +9,7 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V
 
 from fusedk.lowering.graph.nodes import aten
-from fusedk.lowering.kernels.dispatch import RUN
+from fusedk.lowering.regions.dispatch import RUN
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from fusedk.lowering.graph.nodes import tensors_in
-from fusedk.lowering.kernels.executable import Executable
-from fusedk.lowering.kernels.reference import stock_ops
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.oracle.reference import stock_ops
+from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
 from fusedk.selftest import layers, mixtures, rotations, scaled, sparse, templates, training
 from fusedk.selftest.sample import Sample

@@ -23,7 +23,7 @@ from fusedk.lowering.graph.nodes import (
     value_of,
 )
 
-Regions = dict[fx.Node, int]
+Scopes = dict[fx.Node, int]
 SIZE_READERS = {"size", "numel", "stride", torch.numel, aten.sym_size.int, aten.sym_numel.default}
 
 # Stands for the random generator and all else that an unknown call may change.
@@ -103,7 +103,7 @@ def is_barrier(node: fx.Node) -> bool:
     return node.op in ("call_module", "output") or not tensors_in(value_of(node))
 
 
-def regions_of(graph: fx.Graph) -> Regions:
+def scopes_of(graph: fx.Graph) -> Scopes:
     """For each node, the number of barriers before it."""
     return dict(zip(graph.nodes, accumulate(map(is_barrier, graph.nodes), initial=0), strict=False))
 

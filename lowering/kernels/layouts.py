@@ -55,7 +55,7 @@ def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.as_strided(x.shape, [*strides[:-1], 1]).view(dtype)
 
 
-def fits_copy_engine(x: Tensor) -> bool:
+def fits_tma(x: Tensor) -> bool:
     """Whether a `TensorMap` can describe `x`."""
     return x.element_size() == 2 and x.numel() > 0 and _has_aligned_rows(x, 8)
 

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, kernel_source
+from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.runtime.platform import Unsupported
-from fusedk.lowering.tuning.choice import Choice
 
 
 def supported(condition: Any, reason: str) -> None:

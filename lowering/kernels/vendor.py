@@ -11,11 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
-from fusedk.lowering.kernels.products.einsum_order import (
-    contraction_order,
-    labels_of,
-    left_to_right,
-)
+from fusedk.lowering.ops.einsum_order import contraction_order, labels_of, left_to_right
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.shapes import example_size, same
 from fusedk.lowering.ops.softmax_attention import needs_scores, visible_keys

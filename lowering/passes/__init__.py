@@ -7,12 +7,12 @@ from torch import fx
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.bridges import POINTWISE, bridge_stretches
+from fusedk.lowering.passes.bridges import POINTWISE, bridge_regions
 from fusedk.lowering.passes.join import join
 from fusedk.lowering.passes.lookups import share_lookups
+from fusedk.lowering.passes.regions import find_regions
 from fusedk.lowering.passes.residuals import claim_residual_adds
 from fusedk.lowering.passes.select import select
-from fusedk.lowering.passes.stretches import find_stretches
 from fusedk.lowering.passes.tables import pack_rotary_tables
 
 
@@ -34,9 +34,9 @@ def lower(
         select(body.graph, policy, platform)
         if body is module:  # The bodies of higher-order ops must stay free of writes.
             pack_rotary_tables(body.graph)
-            stretches = find_stretches(body.graph)
+            regions = find_regions(body.graph)
             if POINTWISE not in disabled:
-                sites = bridge_stretches(body.graph, stretches, policy)
-            join(body.graph, find_stretches(body.graph) if sites else stretches, policy)
+                sites = bridge_regions(body.graph, regions, policy)
+            join(body.graph, find_regions(body.graph) if sites else regions, policy)
         body.recompile()
     return sites

@@ -9,15 +9,15 @@ import networkx as nx
 from torch import fx
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.effects import Regions, all_writes, dependencies, regions_of
+from fusedk.lowering.graph.effects import Scopes, all_writes, dependencies, scopes_of
 from fusedk.lowering.graph.nodes import between, is_view, storages, value_of
 from fusedk.lowering.graph.sites import Site, fused_sites, set_fused_sites, site_at
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.formulas import as_op, is_expressible, is_reduction
+from fusedk.lowering.passes.regions import Region, key_of, pays
 from fusedk.lowering.passes.select import device_of, in_example, is_result, select_like
-from fusedk.lowering.passes.stretches import Stretch, key_of, pays
 from fusedk.lowering.runtime.platform import Unsupported
 
 POINTWISE = "pointwise"
@@ -39,56 +39,56 @@ class _Bridge:
 class _Chain:
     """Stretches that will be one. The first pays for a list of its own."""
 
-    whole: Stretch
+    whole: Region
     downstream: set[fx.Node] = field(default_factory=set)  # The ops, and all that follows them.
     bridged: set[fx.Node] = field(default_factory=set)
-    pending: list[_Bridge] = field(default_factory=list)  # Until another stretch pays.
+    pending: list[_Bridge] = field(default_factory=list)  # Until another region pays.
 
 
-def bridge_stretches(graph: fx.Graph, stretches: Sequence[Stretch], policy: Policy) -> list[Site]:
-    """Returns a site for each new op. If there is one, the stretches have changed."""
-    stretches = [stretch for stretch in stretches if device_of(stretch.ops[0]).platform != "cpu"]
-    if all(first.key != second.key for first, second in pairwise(stretches)):
+def bridge_regions(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> list[Site]:
+    """Returns a site for each new op. If there is one, the regions have changed."""
+    regions = [region for region in regions if device_of(region.ops[0]).platform != "cpu"]
+    if all(first.key != second.key for first, second in pairwise(regions)):
         return []
     order, written = dependencies(list(graph.nodes)), all_writes(graph.nodes)
-    regions = regions_of(graph)
+    scopes = scopes_of(graph)
     chosen: list[tuple[_Bridge, fx.Node]] = []
     chain = None
-    for stretch in stretches:
+    for region in regions:
         if chain:
-            _follow(chain, stretch, order)
+            _follow(chain, region, order)
             try:
-                chain.pending += _bridges(chain, stretch, order, regions, written)
+                chain.pending += _bridges(chain, region, order, scopes, written)
             except Unsupported:
                 chain = None
-        if pays(stretch, policy):
+        if pays(region, policy):
             if not chain:
-                _follow(chain := _Chain(Stretch(stretch.key)), stretch, order)
-            chosen += [(bridge, stretch.ops[0]) for bridge in chain.pending]
+                _follow(chain := _Chain(Region(region.key)), region, order)
+            chosen += [(bridge, region.ops[0]) for bridge in chain.pending]
             chain.pending = []
-        for node in stretch.ops if chain else ():
+        for node in region.ops if chain else ():
             chain.whole.add(node)  # type: ignore[union-attr]
     return [_build(bridge, like, policy) for bridge, like in chosen]
 
 
-def _follow(chain: _Chain, stretch: Stretch, order: "nx.DiGraph[fx.Node]") -> None:
-    chain.downstream.update(stretch.ops)
-    for node in between((chain.whole.ops[-1:] or stretch.ops)[0], stretch.ops[-1]):
+def _follow(chain: _Chain, region: Region, order: "nx.DiGraph[fx.Node]") -> None:
+    chain.downstream.update(region.ops)
+    for node in between((chain.whole.ops[-1:] or region.ops)[0], region.ops[-1]):
         if not chain.downstream.isdisjoint(order.predecessors(node)):
             chain.downstream.add(node)
 
 
 def _bridges(
     chain: _Chain,
-    stretch: Stretch,
+    region: Region,
     order: "nx.DiGraph[fx.Node]",
-    regions: Regions,
+    scopes: Scopes,
     written: set[int],
 ) -> list[_Bridge]:
-    """All that lies between the chain and the stretch, or `Unsupported`."""
+    """All that lies between the chain and the region, or `Unsupported`."""
     whole = chain.whole
-    apart = stretch.key != whole.key or regions[stretch.ops[0]] != regions[whole.ops[-1]]
-    supported(not apart and not any(map(whole.aliases, stretch.ops)), "more than work parts them")
+    apart = region.key != whole.key or scopes[region.ops[0]] != scopes[whole.ops[-1]]
+    supported(not apart and not any(map(whole.aliases, region.ops)), "more than work parts them")
 
     def fits(node: fx.Node) -> bool:
         tensors = [node, *node.all_input_nodes]
@@ -100,9 +100,9 @@ def _bridges(
         )
         return small and key_of(node) == whole.key
 
-    gap = _gap(chain, stretch, order)
+    gap = _gap(chain, region, order)
     supported(all(map(fits, gap)), "the templates cannot do all the work")
-    adds = (node for node in stretch.ops if OPS[node.target] is ops.add)
+    adds = (node for node in region.ops if OPS[node.target] is ops.add)
     # A residual add costs nothing here, and its norm is then free to join the next product.
     gap |= {add for add in adds if not gap.isdisjoint(add.all_input_nodes) and fits(add)}
     bridges = [_Bridge(nodes, *as_op(nodes)) for nodes in _groups(gap)]
@@ -111,16 +111,16 @@ def _bridges(
     return bridges
 
 
-def _gap(chain: _Chain, stretch: Stretch, order: "nx.DiGraph[fx.Node]") -> set[fx.Node]:
-    """The work that must wait for the chain, and that the stretch must wait for."""
-    pending, seen = list(stretch.ops), set(stretch.ops)
+def _gap(chain: _Chain, region: Region, order: "nx.DiGraph[fx.Node]") -> set[fx.Node]:
+    """The work that must wait for the chain, and that the region must wait for."""
+    pending, seen = list(region.ops), set(region.ops)
     while pending:
         for node in order.predecessors(pending.pop()):
             done = node in seen or node in chain.bridged or node in chain.whole.members
             if node in chain.downstream and not done:
                 seen.add(node)
                 pending.append(node)
-    return {node for node in seen - set(stretch.ops) if not (is_view(node) or is_result(node))}
+    return {node for node in seen - set(region.ops) if not (is_view(node) or is_result(node))}
 
 
 def _groups(gap: Collection[fx.Node]) -> list[list[fx.Node]]:

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.expression import FORMULAS
 from fusedk.lowering.graph.nodes import aten, is_tensor, named_arguments, storages, value_of
+from fusedk.lowering.kernels.pointwise.expressions import Kinds, expression_of, kinds_of
 from fusedk.lowering.kernels.records import supported
-from fusedk.lowering.kernels.rows.expressions import Kinds, expression_of, kinds_of
 from fusedk.lowering.ops.checks import FLOATS, ArgumentError
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.expressions import REDUCTIONS

@@ -8,10 +8,10 @@ from torch import fx
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import VALUE, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites, set_fused_sites
-from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.definition import Op
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.training import FORMULAS, PAYING
 from fusedk.lowering.training.formula import Call

@@ -1,4 +1,4 @@
-"""Replacing each stretch of ops with one call of `fusedk::run`."""
+"""Replacing each region of ops with one call of `fusedk::run`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,48 +9,48 @@ from torch import fx
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.kernels.dispatch import RUN
-from fusedk.lowering.kernels.planner import main_kernel
-from fusedk.lowering.kernels.program import Instruction, Program, Value
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.ahead import foresee
+from fusedk.lowering.passes.precompile import note_launches
+from fusedk.lowering.passes.regions import Region, pays, tokens_vary
 from fusedk.lowering.passes.select import device_of, dissolve, in_example, is_result, note_kernel
-from fusedk.lowering.passes.stretches import Stretch, pays, tokens_vary
+from fusedk.lowering.regions.dispatch import RUN
+from fusedk.lowering.regions.planner import main_kernel
+from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
 
 _ALONE = "away from fusedk's products and attention, Inductor fuses it better"
 
 
-def join(graph: fx.Graph, stretches: Sequence[Stretch], policy: Policy) -> None:
+def join(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> None:
     sizes = Sizes(graph)
-    for stretch in stretches:
-        if not pays(stretch, policy):
-            for node in stretch.ops:
+    for region in regions:
+        if not pays(region, policy):
+            for node in region.ops:
                 dissolve(node, _ALONE)
             continue
         try:
-            _replace(stretch, policy, sizes)
+            _replace(region, policy, sizes)
         except (Inexpressible, Unsupported):
             continue  # A size depends on the data. The ops run one by one.
 
 
-def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
-    last = stretch.ops[-1]
+def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
+    last = region.ops[-1]
     graph = last.graph
-    body, inputs = _body_and_inputs(stretch.ops)
+    body, inputs = _body_and_inputs(region.ops)
     tensors = [node for node in inputs if is_tensor(node)]
-    writes = [node for node in tensors if storages([node]) & stretch.written]
-    reads = [node for node in tensors if not storages([node]) & stretch.written]
+    writes = [node for node in tensors if storages([node]) & region.written]
+    reads = [node for node in tensors if not storages([node]) & region.written]
     numbers = [node for node in inputs if not is_tensor(node)]
-    wanted = _wanted_outside(stretch)
+    wanted = _wanted_outside(region)
     firsts = [nodes[0] for nodes in wanted.values()]
 
     values = {node: Value(i) for i, node in enumerate([*reads, *writes, *numbers, *body])}
     calls = [Instruction.of(node, values) for node in body]
     places = [(values[op].index, item) for op, item in wanted]
-    program = Program(calls, places, policy, tokens_vary(stretch))
+    program = Program(calls, places, policy, tokens_vary(region))
     examples = (
         [in_example(value_of(n)) for n in nodes] for nodes in (reads + writes, numbers, firsts)
     )
@@ -59,7 +59,7 @@ def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
     with graph.inserting_before(last):
         outputs = [_allocation(node, sizes) for node in firsts]
         run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
-    foresee(run, launches)
+    note_launches(run, launches)
     if "custom" in last.meta:  # This names the stream.
         for node in (*outputs, run):
             node.meta["custom"] = last.meta["custom"]
@@ -67,14 +67,14 @@ def _replace(stretch: Stretch, policy: Policy, sizes: Sizes) -> None:
     for launch in launches:
         for step in launch.steps:
             doing.setdefault(step, []).append(launch)
-    for node, step in zip(stretch.ops, steps, strict=True):
+    for node, step in zip(region.ops, steps, strict=True):
         note_kernel(node, main_kernel(doing[step]))
-    late = [node for node in stretch.waiting if node < last]
+    late = [node for node in region.waiting if node < last]
     for nodes, output in zip(wanted.values(), outputs, strict=True):
         for node in nodes:
             node.replace_all_uses_with(output)
-    for node in sorted({*stretch.members, *body}, reverse=True):
-        if not node.users and (node in stretch.members or is_view(node)):
+    for node in sorted({*region.members, *body}, reverse=True):
+        if not node.users and (node in region.members or is_view(node)):
             graph.erase_node(node)
     for node in reversed(late):
         if not node._erased:
@@ -101,21 +101,21 @@ def _body_and_inputs(ops: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
     return list(body), list(inputs)
 
 
-def _wanted_outside(stretch: Stretch) -> dict[tuple[fx.Node, Any], list[fx.Node]]:
-    """The nodes that stand for each result which leaves the stretch, by op and place."""
+def _wanted_outside(region: Region) -> dict[tuple[fx.Node, Any], list[fx.Node]]:
+    """The nodes that stand for each result which leaves the region, by op and place."""
     wanted: dict[tuple[fx.Node, Any], list[fx.Node]] = {}
-    for op in stretch.ops:
+    for op in region.ops:
         items = [(user.args[1], user) for user in op.users if is_result(user)]
         for item, node in items or [(0, op)]:
-            if _is_used_outside(node, stretch):
+            if _is_used_outside(node, region):
                 wanted.setdefault((op, item), []).append(node)
     return wanted
 
 
-def _is_used_outside(node: fx.Node, stretch: Stretch) -> bool:
+def _is_used_outside(node: fx.Node, region: Region) -> bool:
     return any(
-        user.target not in OPS and _is_used_outside(user, stretch)
-        if user in stretch.members
+        user.target not in OPS and _is_used_outside(user, region)
+        if user in region.members
         else True
         for user in node.users
     )

@@ -19,7 +19,7 @@ from fusedk.lowering.graph.nodes import (
     storages,
     value_of,
 )
-from fusedk.lowering.kernels.products.few_rows import MOST_TOKENS
+from fusedk.lowering.kernels.gemm.gemv import MOST_TOKENS
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for

@@ -21,16 +21,16 @@ from fusedk.lowering.graph.nodes import (
     value_of,
 )
 from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
-from fusedk.lowering.kernels.planner import main_kernel, plan
-from fusedk.lowering.kernels.program import stand_in, traced_signature
 from fusedk.lowering.kernels.records import Step, supported
-from fusedk.lowering.kernels.user import UserOp, uncached
+from fusedk.lowering.library.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.shapes import example_size
-from fusedk.lowering.passes.ahead import foresee
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
+from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.stored_weights import decode_weights, reads_stored_weights
+from fusedk.lowering.regions.planner import main_kernel, plan
+from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import description_of, platform_of
 from fusedk.lowering.training import FORMULAS
@@ -110,7 +110,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         return node.target not in OPS
     node.target = FORMULAS[op].with_policy[policy]
     note_kernel(node, main_kernel(launches))
-    foresee(node, launches + backward)
+    note_launches(node, launches + backward)
     return True
 
 

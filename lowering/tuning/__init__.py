@@ -1,1 +1,1 @@
-"""Choosing the parameters of kernels, and measuring which are fastest. See docs/tuning.md."""
+"""Searching for the fastest configurations, by timing them. See docs/tuning.md."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels.executable import Executable
 from fusedk.lowering.kernels.records import Launch, Step
-from fusedk.lowering.kernels.reference import byte_offset, view_in
+from fusedk.lowering.oracle.reference import byte_offset, view_in
+from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import KernelError, Runtime
 
 # For each planning storage: its bytes as a planning tensor, and the same bytes in real memory.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from fusedk.lowering.tuning.choice import LEAST_GAIN, C, Choice
+from fusedk.lowering.configs.choice import LEAST_GAIN, C, Choice
 
 _MOST_ENUMERATED, _MOST_EXHAUSTIVE = 4096, 128  # Before and after the invalid are dropped.
 _WINNERS, _FAVOURITES = 24, 8  # Of other sizes, in the first generation.

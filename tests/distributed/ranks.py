@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from fusedk import backend, explain_with, handover
 from fusedk.lowering.graph.sites import sites_in
-from fusedk.lowering.kernels.executable import Executable
+from fusedk.lowering.regions.executable import Executable
 from fusedk.patterns.shards import shard_of
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "distributed.py"))

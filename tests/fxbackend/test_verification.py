@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedk
 from fusedk import ops
 from fusedk.extend import op, rule, tensor
-from fusedk.lowering.kernels.program import Program
+from fusedk.lowering.regions.program import Program
 from support.mixtures import gpt_oss_block
 from support.reported import LAYERS, TOKENS, WIDTH, Block, sound
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import fusedk
 from fusedk import ops
 from fusedk.handover import cache_tag
-from fusedk.lowering.passes.stretches import find_stretches
+from fusedk.lowering.passes.regions import find_regions
 from fusedk.options import Options
 from fusedk.patterns import rewrite
 from fusedk.patterns.rules import precision
@@ -77,11 +77,11 @@ def test_rows_that_change_between_two_layers_are_quantised_again(t):
 
 
 def test_dynamic_tokens_keep_one_stretch_and_few_tokens_compile_again(t):
-    stretches = []
+    regions = []
 
     def backend(module, _):
         rewrite(module, fp8=True)
-        stretches.append([len(stretch.ops) for stretch in find_stretches(module.graph)])
+        regions.append([len(region.ops) for region in find_regions(module.graph)])
         module.recompile()
         return module.forward
 
@@ -90,7 +90,7 @@ def test_dynamic_tokens_keep_one_stretch_and_few_tokens_compile_again(t):
         args = inputs(t, tokens)
         torch._dynamo.mark_dynamic(args[0], 1)
         compiled(*args)
-    assert stretches == [[13], [5]]
+    assert regions == [[13], [5]]
 
 
 def test_a_gate_outside_a_product_goes_into_the_quantiser(t):

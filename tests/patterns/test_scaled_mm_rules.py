@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fusedk
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import planner
+from fusedk.lowering.regions import planner
 from support.accuracy import distance
 from support.tensors import BF16, F32
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fusedk import ops
-from fusedk.lowering.kernels import first_use
+from fusedk.lowering.regions import first_use
 from fusedk.lowering.runtime import gpus, hip
 from fusedk.lowering.runtime.platform import RUNTIMES, FallbackWarning
 from support.accuracy import assert_accurate

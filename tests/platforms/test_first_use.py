@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import dispatch, first_use, slices
-from fusedk.lowering.kernels.executable import Executable
+from fusedk.lowering.oracle import slices
+from fusedk.lowering.regions import dispatch, first_use
+from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import FallbackWarning
 from fusedk.selftest import SAMPLES
 from support.accuracy import assert_accurate

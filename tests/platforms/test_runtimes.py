@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime import cuda, metal
 from fusedk.lowering.runtime.hip import HipRuntime
 from fusedk.lowering.runtime.platform import Unsupported

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from fusedk.lowering.kernels.reference import stock_ops
 from fusedk.lowering.ops.definition import results_in
+from fusedk.lowering.oracle.reference import stock_ops
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 # Relative to an element's size plus the tensor's mean size.

@@ -2,8 +2,8 @@
 
 import torch
 
-from fusedk.lowering.kernels.planner import plan
 from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.regions.planner import plan
 
 
 def meta(*shape, dtype=torch.bfloat16):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.attention.summary import Summaries, summary_of, tile_constants
@@ -17,13 +18,12 @@ from fusedk.lowering.kernels.layouts import (
     HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
     ceil_div,
-    fits_copy_engine,
+    fits_tma,
     is_vectorised,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning.choice import Choice, Rules
 
 _L2_BYTES = 24 * 2**20  # The part that the tiles which jobs share may fill.
 _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
@@ -73,7 +73,7 @@ def _stages(step: Step, tiling: Tiling) -> tuple[int, int]:
 
 def suits_warpgroups(step: Step, device: Device) -> bool:
     operands = (step[name] for name in ("query", "key", "value"))
-    return device.warpgroups and all(map(fits_copy_engine, operands))
+    return device.warpgroups and all(map(fits_tma, operands))
 
 
 def result_vector(results: Sequence[Tensor]) -> int:

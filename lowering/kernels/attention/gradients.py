@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.attention import flash, scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.attention.summary import (
@@ -18,6 +19,7 @@ from fusedk.lowering.kernels.attention.summary import (
     tile_constants,
     transposed,
 )
+from fusedk.lowering.kernels.copies import dense
 from fusedk.lowering.kernels.layouts import (
     HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
@@ -25,11 +27,9 @@ from fusedk.lowering.kernels.layouts import (
     is_vectorised,
     widest_vector,
 )
+from fusedk.lowering.kernels.pointwise.elementwise import plan_elementwise
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
-from fusedk.lowering.kernels.rows.copies import dense
-from fusedk.lowering.kernels.rows.elementwise import plan_elementwise
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning.choice import Choice, Rules
 
 _WIDEST_ON_WARPGROUPS = 128  # Beyond it, the gradients of keys and values do not fit in registers.
 _TERM_BYTES = 16  # For each query, in portable/attention/query_terms.h.

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.configs.choice import Choice
+from fusedk.lowering.kernels.copies import dense
 from fusedk.lowering.kernels.layouts import (
     HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
@@ -16,11 +18,9 @@ from fusedk.lowering.kernels.layouts import (
     power_of_two_above,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
-from fusedk.lowering.kernels.rows.copies import dense
 from fusedk.lowering.ops.checks import FP8
 from fusedk.lowering.ops.indexer import PAGE, SEGMENT, keys_and_scales
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning.choice import Choice
 
 _THREADS = 128
 _BOX_BYTES = 128

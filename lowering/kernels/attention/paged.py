@@ -6,13 +6,13 @@ from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Header
 from fusedk.lowering.kernels.attention import check_sizes, decode
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
-from fusedk.lowering.kernels.records import Launch, Step
-from fusedk.lowering.kernels.rows.pages import (
+from fusedk.lowering.kernels.pages import (
     head_stride,
     moved_by_vectors,
     page_constants,
     page_strides,
 )
+from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.paged import caches_in
 from fusedk.lowering.ops.pages import Pages
 from fusedk.lowering.runtime.platform import Device

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fusedk.lowering.kernels.cpu.operands import launch, row_of, rows_of
 from fusedk.lowering.kernels.cpu.rows import norm_params
+from fusedk.lowering.kernels.gemm.gemv import token_count, weights_of
 from fusedk.lowering.kernels.layouts import ceil_div
-from fusedk.lowering.kernels.products.few_rows import token_count, weights_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.runtime.platform import Device, Unsupported

@@ -7,7 +7,7 @@ import torch
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch_over_rows, row_of, rows_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rows.rotary import broadcast_tables, rotated_width
+from fusedk.lowering.kernels.rotary.plans import broadcast_tables, rotated_width
 from fusedk.lowering.ops.turns import PAIRINGS, Turn
 from fusedk.lowering.runtime.platform import Device
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fusedk.lowering.configs.choice import Rules
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
@@ -14,7 +15,6 @@ from fusedk.lowering.kernels.templates.operands import (
 from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning.choice import Rules
 
 _MOST_GROUPS = MOST_THREADS // THREADS
 _GROUPS_TO_FILL = 4  # A multiprocessor.

@@ -6,10 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from fusedk.lowering.configs.choice import (
+    MOST_WORKSPACE_BYTES,
+    Choice,
+    Family,
+    Origin,
+    Rules,
+    Space,
+)
 from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.kernels.templates.configs import Config
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning.choice import MOST_WORKSPACE_BYTES, Choice, Family, Origin, Rules, Space
 
 FLOAT_BYTES = 4
 MOST_GROUP_THREADS = 1024

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.configs.choice import Family, Rules, Space, powers_of_two
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config1D, Config2D
@@ -18,7 +19,6 @@ from fusedk.lowering.kernels.templates.template import (
     vector_rule,
 )
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning.choice import Family, Rules, Space, powers_of_two
 
 THREADS = 256
 # A walk counts in 32 bits, and looks several steps of all its threads ahead.

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fusedk.lowering.kernels.products import gemm_tiles
+from fusedk.lowering.kernels.gemm import tiles
 from fusedk.lowering.runtime.platform import runtime_for
 
 
@@ -24,9 +24,9 @@ def force(monkeypatch, runtime):
     monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=2))
 
     def set_tiling(tiling):
-        portable = gemm_tiles.Tiling(64, 64, splits=tiling.splits)  # Its only tile.
-        monkeypatch.setattr(gemm_tiles, "choose", lambda *_: tiling)
-        monkeypatch.setattr(gemm_tiles, "choose_portable", lambda *_: portable)
+        portable = tiles.Tiling(64, 64, splits=tiling.splits)  # Its only tile.
+        monkeypatch.setattr(tiles, "choose", lambda *_: tiling)
+        monkeypatch.setattr(tiles, "choose_portable", lambda *_: portable)
 
     return set_tiling
 

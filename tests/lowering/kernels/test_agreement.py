@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusedk.lowering.kernels import agreement
-from fusedk.lowering.kernels.agreement import Expected, agrees
+from fusedk.lowering.oracle import agreement
+from fusedk.lowering.oracle.agreement import Expected, agrees
 from support.accuracy import FLOATS
 from support.tables import each
 

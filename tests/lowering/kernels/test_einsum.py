@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fusedk import ops
-from fusedk.lowering.kernels.products import einsum
-from fusedk.lowering.kernels.products.einsum_order import contraction_order
+from fusedk.lowering.kernels.gemm import einsum
 from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.ops.einsum_order import contraction_order
 from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Unsupported
 from support.accuracy import assert_accurate, check

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.products.gemm_tiles import Tiling
-from fusedk.lowering.kernels.reference import stock_ops
+from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.ops import mxfp4
+from fusedk.lowering.oracle.reference import stock_ops
 from support.accuracy import check
 from support.tensors import BF16, F16, F32, column_major
 

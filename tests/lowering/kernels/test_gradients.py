@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.products.gemm_tiles import Tiling
+from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.ops.products import ACTIVATIONS
 from support.accuracy import check, check_gradients, misaligned
 from support.tensors import BF16, F32

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedk import ops
-from fusedk.lowering.kernels.products.gemm_tiles import Tiling
+from fusedk.lowering.kernels.gemm.tiles import Tiling
 from support.accuracy import assert_accurate, check
 from support.tensors import BF16
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedk import ops
-from fusedk.lowering.kernels.rows import rotary_launch
+from fusedk.lowering.kernels.rotary import launch
 from support.accuracy import assert_accurate, misaligned
 from support.paged import E4M3, FNUZ, caches, write_arguments
 from support.tables import each
@@ -31,7 +31,7 @@ def assert_stored(got, wanted):
     shuffled_in_8_bits=({"dtype": F32, "cached": FNUZ, "shuffled": True}, {"key_weight": None}),
 )
 def test_write(launches, monkeypatch, row):
-    monkeypatch.setattr(rotary_launch, "_THREADS_TO_FILL", 0)
+    monkeypatch.setattr(launch, "_THREADS_TO_FILL", 0)
     given = write_arguments(**row[0]) | row[1]
     (twin,) = twins([given])
     assert_stored(ops.rotary_cache_write(**given), ops.rotary_cache_write.reference(**twin))

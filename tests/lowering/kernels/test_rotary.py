@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedk import ops
-from fusedk.lowering.kernels.rows import rotary_launch
+from fusedk.lowering.kernels.rotary import launch
 from support.accuracy import FLOATS, assert_accurate, check, misaligned
 from support.formulas import rotary
 
@@ -34,7 +34,7 @@ def test_layouts(launches, arrange):
 @pytest.fixture
 def many_rows(monkeypatch):
     """Threads take several rows each, as they do in a large tensor."""
-    monkeypatch.setattr(rotary_launch, "_THREADS_TO_FILL", 0)
+    monkeypatch.setattr(launch, "_THREADS_TO_FILL", 0)
 
 
 def test_queries_and_keys_by_position_in_place(launches, many_rows):

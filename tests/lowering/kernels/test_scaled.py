@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.products.gemm_tiles import Tiling
+from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.ops.blocks import FP4, FP8, count_of
 from support.accuracy import check
 from support.tensors import BF16, F16, F32

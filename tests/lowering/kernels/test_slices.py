@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import slices
-from fusedk.lowering.kernels.reference import stock_ops
 from fusedk.lowering.ops.definition import results_in
+from fusedk.lowering.oracle import slices
+from fusedk.lowering.oracle.reference import stock_ops
 from support.indexer import FP8, ints, paged_cache, small_integers
 from support.paged import caches
 from support.tables import each

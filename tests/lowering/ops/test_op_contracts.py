@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.program import Program
 from fusedk.lowering.ops.checks import ArgumentError
+from fusedk.lowering.regions.program import Program
 from fusedk.lowering.training import FORMULAS
 from support.tables import each
 from support.tensors import BF16, F16, F64, assert_agrees, column_major, tensors_in, twins

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fusedk
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.program import Program
+from fusedk.lowering.regions.program import Program
 from support.tensors import BF16, F16, F32
 
 MAP, REDUCE = "map_expression", "reduce_expression"

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch._inductor import config
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.program import Instruction, Program
+from fusedk.lowering.regions.program import Instruction, Program
 
 
 def test_any_argument_survives_a_string_literal():

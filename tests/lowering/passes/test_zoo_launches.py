@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from fusedk.backend import find_sites
-from fusedk.lowering.passes import ahead, lower
+from fusedk.lowering.passes import lower, precompile
 from fusedk.lowering.runtime import cuda
 from fusedk.options import Options
 from support.zoo import ZOO
@@ -41,7 +41,7 @@ def launches_of(case):
     def backend(module, _):
         find_sites(module, Options.parse({}))
         lower(module, "auto", platform="cuda")
-        planned = (node.meta.get(ahead._FORESEEN) for node in module.graph.nodes)
+        planned = (node.meta.get(precompile._LAUNCHES) for node in module.graph.nodes)
         lists.extend([described(launch) for launch in each] for each in planned if each)
         return module.forward
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.program import Program
+from fusedk.lowering.regions.program import Program
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fusedk.lowering.configs import results
 from fusedk.lowering.runtime.platform import runtime_for
-from fusedk.lowering.tuning import results, timing
+from fusedk.lowering.tuning import timing
 
 
 @pytest.fixture

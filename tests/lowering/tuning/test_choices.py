@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from fusedk import templates
+from fusedk.lowering.configs import predictor, results
+from fusedk.lowering.configs.choice import Choice, Family, powers_of_two
+from fusedk.lowering.configs.results import Result
 from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.tuning import predictor, results, search
-from fusedk.lowering.tuning.choice import Choice, Family, powers_of_two
-from fusedk.lowering.tuning.results import Result
+from fusedk.lowering.tuning import search
 
 DEVICE = Device(100, name="A test's GPU")
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("error::UserWarning")]

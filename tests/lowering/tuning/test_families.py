@@ -8,8 +8,8 @@ import torch
 
 from fusedk import templates, tuning
 from fusedk.lowering import ops
+from fusedk.lowering.configs.choice import Family
 from fusedk.lowering.tuning import search
-from fusedk.lowering.tuning.choice import Family
 from support.planning import meta, planner_of
 from support.targets import TARGETS
 

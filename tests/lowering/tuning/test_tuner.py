@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 from fusedk import handover, ops, templates, tuning
 from fusedk.cli import app
 from fusedk.lowering.codegen.source import Expression
+from fusedk.lowering.configs import results
 from fusedk.lowering.kernels.templates import elementwise, walks
-from fusedk.lowering.tuning import results
 from support.tables import each
 
 

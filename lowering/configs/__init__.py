@@ -1,0 +1,1 @@
+"""A kernel's configuration: rules of thumb, stored results, and predictions from them."""

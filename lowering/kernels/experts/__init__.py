@@ -1,1 +1,0 @@
-"""Plans for a mixture of experts."""

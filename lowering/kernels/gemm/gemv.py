@@ -1,0 +1,192 @@
+"""Plans for portable/few_rows.cu: its input and its weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.codegen.source import Constant, Header
+from fusedk.lowering.kernels.gemm.expert_choices import DENSE, Chosen
+from fusedk.lowering.kernels.gemm.formats import (
+    WHOLE,
+    Weight,
+    bias_dtype,
+    extents_of,
+    layer_of,
+    shared,
+)
+from fusedk.lowering.kernels.gemm.gemv_tiles import Problem, choice_of, folded
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    ceil_div,
+    is_vectorised,
+    power_of_two_above,
+    row_stride,
+)
+from fusedk.lowering.kernels.norm.forward import (
+    affine_params,
+    affine_tensors,
+    affine_type,
+    norm_kind,
+)
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops import mxfp4
+from fusedk.lowering.runtime.platform import Device
+
+MOST_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    constants: dict[str, Constant]
+    params: dict[str, Any]
+    blocks: int
+    early: Sequence[Tensor | None]
+    cluster: int = 1
+
+
+def token_count(x: Tensor) -> int:
+    return math.prod(x.shape[:-1])
+
+
+def layer_params(weight: Weight, first_row: int = 0) -> dict[str, Any]:
+    """The `Layer` of portable/few_rows/layer.h."""
+    matrix, bias, scales = weight.matrix, weight.bias, weight.scales
+    dense = scales is None or scales.stride(-1) == 1 or scales.shape[-1] == 1
+    supported(dense, "a row's scales are strided")
+    if first_row:
+        matrix, bias = matrix[first_row:], None if bias is None else bias[first_row:]
+    if first_row and scales is not None and (rows := extents_of(weight.scaled)[0]) != WHOLE:
+        supported(first_row % rows == 0, "a part starts inside a block of scales")
+        scales = scales[first_row // rows :]
+    return {
+        "weight": matrix,
+        "row_stride": matrix.stride(-2),
+        "bias": bias,
+        "bias_stride": 0 if bias is None else bias.stride(-1),
+        "scales": scales,
+        "scale_stride": 0 if scales is None else scales.stride(-2),
+    }
+
+
+def _format(weight: Weight) -> dict[str, Constant]:
+    kind = "plain" if weight.scales is None else "mxfp4" if weight.is_mxfp4 else "byte"
+    rows, depth = (WHOLE, WHOLE) if weight.scales is None else extents_of(weight.scaled)
+    supported(depth >= VECTOR_BYTES, "a scale serves under 16 weights")
+    return {
+        "FK_WEIGHTS": Header(f"portable/few_rows/{kind}_weights.h"),
+        "W": weight.matrix.dtype,
+        "Format": weight.data.dtype,
+        "Scale": torch.float32 if weight.scales is None else weight.scales.dtype,
+        "SCALE_ROWS": rows,
+        "SCALE_DEPTH": depth,
+    }
+
+
+def weight_constants(weights: Sequence[Weight]) -> dict[str, Constant]:
+    biases: dict[str, Constant] = {"Bias": bias_dtype(weight.bias for weight in weights)}
+    return shared(map(_format, weights), "how their weights are stored") | biases
+
+
+def _vector(x: Tensor, norm: Step | None, weights: Sequence[Weight]) -> int:
+    """How many numbers of a row a lane takes at a time."""
+    matrices = [weight.matrix for weight in weights]
+    supported(all(w.stride(-1) == 1 or w.shape[-1] == 1 for w in matrices), "a weight is strided")
+    widest = mxfp4.BLOCK if weights[0].is_mxfp4 else VECTOR_BYTES // weights[0].data.element_size()
+    aligned = all(is_vectorised(t, widest) for t in (x, *affine_tensors(norm)))
+    if weights[0].scales is not None:
+        supported(aligned, "the rows are not aligned")
+        return widest
+    return widest if aligned and all(is_vectorised(w, widest) for w in matrices) else 1
+
+
+def _suits_tensor_cores(x: Tensor, norm: Step | None, weight: Weight, vector: int) -> bool:
+    if weight.is_mxfp4:  # Float32 rows are split into terms, which leaves no room for a norm.
+        return x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and norm is None)
+    if weight.scales is not None and (x.shape[-1] % 64 or extents_of(weight.scaled)[1] % 64):
+        return False  # A stage has one scale for each row.
+    return vector >= 8 and x.element_size() == 2
+
+
+def plan_gemv(
+    x: Tensor,
+    norm: Step | None,
+    weights: Sequence[Weight],
+    epilogue_for: Callable[[int], Epilogue],
+    device: Device,
+    head_pairs: int = 0,
+    chosen: Chosen = DENSE,
+) -> Launch:
+    """`x`, or the `norm` that gives it, times `weights`. The epilogue is told a block's pairs."""
+    tokens, depth = token_count(x) * chosen.sharers, x.shape[-1]
+    supported(0 < depth < 2**30, "the rows are empty or too long")
+    x = x if norm is None else norm["x"]
+    stored, vector = weight_constants(weights), _vector(x, norm, weights)
+    tensor_cores = device.tensor_cores and _suits_tensor_cores(x, norm, weights[0], vector)
+    terms = 4 if tensor_cores and x.element_size() == 4 else 1
+    block_tokens = 1 if chosen.choices else min(power_of_two_above(tokens), MOST_TOKENS)
+    groups = ceil_div(tokens, block_tokens)
+    pairs = ceil_div(sum(weight.outputs for weight in weights), 2) * groups
+    options = (norm is not None, head_pairs, chosen.choices is not None, terms)
+    problem = Problem(block_tokens, depth, pairs, vector, tensor_cores, *options)
+    choice = choice_of(problem, {"rows": x.dtype, "weights": len(weights)}, device)
+    tiling = choice.config
+    reason = choice.reason(tiling)
+    supported(reason is None, str(reason))
+    fold, block_tokens = folded(problem, tiling)
+    epilogue = epilogue_for(8 * tiling.tiles)
+    constants: dict[str, Constant] = {
+        "T": x.dtype,
+        "DEPTH": depth,
+        "TOKENS": block_tokens,
+        "WARPS": tiling.warps,
+        "TILES": tiling.tiles,
+        "STAGES": tiling.stages,
+        "VECTOR": vector,
+        "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "TENSOR_CORES": tensor_cores,
+        "FOLD": fold,
+        "TERMS": terms,
+        "NORM": norm_kind(norm),
+        "NormAffine": affine_type(norm),
+    }
+    rows = {
+        "x": x,
+        "row_stride": row_stride(x, "x"),
+        "tokens": tokens,
+        "affine": affine_params(norm),
+    }
+    params = {
+        "input": rows,
+        "choices": chosen.params,
+        "output": epilogue.params,
+    }
+    early = (t for weight in weights for t in (weight.data, weight.scales))
+    return Launch(
+        "portable/few_rows",
+        constants | stored | chosen.constants | epilogue.constants,
+        params,
+        epilogue.blocks,
+        32 * tiling.warps,
+        block_groups=groups,
+        cluster=epilogue.cluster,
+        early=chosen.early(*early, *epilogue.early),
+        waits_first=chosen.waits_first,
+        choice=choice,
+    )
+
+
+def weights_of(step: Step) -> list[tuple[Tensor, Tensor | None]]:
+    return [(weight.data, weight.bias) for weight in layer_of(step).weights]
+
+
+def check_is_faster(step: Step) -> None:
+    """Than a tiled product."""
+    x = step["x"]
+    supported(token_count(x) <= MOST_TOKENS and x.shape[-1], "there are too many rows, or no depth")
+    supported(step.arguments.get("x_scales") is None, "the rows are quantised")
+    weights = layer_of(step).weights
+    supported(_vector(x, None, weights) > 1, "the rows are not aligned")

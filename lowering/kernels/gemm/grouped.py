@@ -1,0 +1,39 @@
+"""Plans for the four forms of grouped product."""
+
+from fusedk.lowering.kernels.gemm.groups import Groups
+from fusedk.lowering.kernels.gemm.problem import Gemm, as_matrices
+from fusedk.lowering.kernels.gemm.tiled import plan_gemm
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops.grouped import as_weights
+from fusedk.lowering.runtime.platform import Device
+
+# The names under which ops take their groups' sizes, and the form of each.
+_FORMS = {"groups": "ids", "ends": "ends", "counts": "counts", "lengths": "lengths"}
+
+
+def groups_of(step: Step, count: int, rows: int) -> Groups:
+    """`rows` is the length of the axis that the groups share, or of which each has its own."""
+    supported(count or not step["out"].numel(), "there are no groups")
+    (name,) = _FORMS.keys() & step.arguments.keys()
+    expected = rows if name == "counts" else rows // max(count, 1)
+    return Groups(_FORMS[name], step[name], max(step.arguments.get("expected_rows") or expected, 1))
+
+
+def plan_grouped(step: Step, device: Device) -> list[Launch]:
+    a, b = step["a"], as_weights(step["b"], step.arguments.get("layout", "nt"))
+    out = step.arguments.get("out", step.result)
+    count = len(out if "lengths" in step.arguments else b)
+    if not out.numel():
+        return []
+    groups = groups_of(step, count, a.shape[-2])
+    if groups.cuts_sum:
+        a, b = a.mT, b.mT
+    addend = step.arguments.get("addend")
+    product = Gemm(
+        as_matrices(a, count),
+        [as_matrices(b, count)],
+        [as_matrices(out, count)],
+        addend=None if addend is None else as_matrices(addend, count),
+        groups=groups,
+    )
+    return plan_gemm(product, device)

@@ -1,0 +1,95 @@
+"""The norm and rotation of heads in a tiled product's epilogue: hopper/gemm/rotation.h."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.gemm.formats import shared
+from fusedk.lowering.kernels.gemm.gemv_heads import Segment
+from fusedk.lowering.kernels.layouts import is_vectorised, strided
+from fusedk.lowering.kernels.norm.forward import affine_params, affine_tensors, affine_type
+from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.kernels.rotary.plans import rotated_width
+
+_RUN = 32  # The entries of a table that four lanes load as vectors.
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Rotary embedding of whole heads, by halves. Tables are [outer token, inner token, entry]."""
+
+    head_width: int
+    tables: Sequence[Tensor]
+    parts: Sequence[bool]  # Which results are turned.
+    norms: Sequence[Step | None]  # What each one's heads go through first.
+
+    @staticmethod
+    def of(layers: Sequence[Step], segments: Sequence[Segment]) -> "Rotation":
+        """Each segment is all of one of the layers."""
+        by_layer = {segment.linear: segment for segment in segments}
+        width = segments[0].source.shape[3]
+        supported(len(by_layer) == len(segments), "a layer has several parts")
+        supported(width % 16 == 0, "the heads do not suit the tiles")
+        for segment in segments:
+            supported(_is_plain(segment, width), "the rotation is partial, or pairs neighbours")
+            fits = (
+                x is not None and not x.stride(2) and is_vectorised(x, 2) for x in segment.tables
+            )
+            supported(all(fits), "the tables are strided, or vary by head")
+        tables = [[x[:, :, 0] for x in segment.tables if x is not None] for segment in segments]
+        shared(map(_views, tables), "their tables")
+        norms = [by_layer[x].stages.get(ops.rms_norm) if x in by_layer else None for x in layers]
+        weights = (weight for norm in norms for weight in affine_tensors(norm))
+        supported(all(is_vectorised(x, 2) for x in weights), "a norm's weight is not aligned")
+        return Rotation(width, tables[0], [x in by_layer for x in layers], norms)
+
+    @staticmethod
+    def none(like: Tensor, parts: int) -> "Rotation":
+        return Rotation(0, [like.new_empty(1, 1, 0)] * 2, [False] * parts, [None] * parts)
+
+    @property
+    def normalises(self) -> bool:
+        return any(self.norms)
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        affines = [affine_type(norm) for norm in self.norms if norm] or [affine_type(None)]
+        in_runs = self.head_width % (2 * _RUN) == 0 and self.tables[0].element_size() == 2
+        vectors = in_runs and all(is_vectorised(x, _RUN // 4) for x in self.tables)
+        return {
+            "HEAD_NORM": self.normalises,
+            "HeadAffine": shared(affines, "their norms"),
+            "Table": self.tables[0].dtype,
+            "FULL_TABLES": self.tables[0].shape[2] == self.head_width,
+            "TABLE_VECTOR": _RUN // 4 if vectors else 2,
+        }
+
+    @property
+    def params(self) -> dict[str, Any]:
+        axes = ("outer_stride", "inner_stride")
+        return {
+            "parts": [
+                {"rotated": rotated, "normalised": norm is not None, "affine": affine_params(norm)}
+                for rotated, norm in zip(self.parts, self.norms, strict=True)
+            ],
+            "tables": [strided(x if self.head_width else None, axes) for x in self.tables],
+            "inner_tokens": self.tables[0].shape[1],
+        }
+
+
+def _is_plain(segment: Segment, width: int) -> bool:
+    rotary = segment.stages.get(ops.rotary)
+    if rotary is None or rotary["cos"].dtype != rotary["sin"].dtype:
+        return False
+    whole = segment.source.numel() == segment.linear.result.numel() and segment.y.is_contiguous()
+    widths = {segment.source.shape[3], rotated_width(rotary)}
+    return whole and widths == {width} and rotary["pairing"] == "halves"
+
+
+def _views(tables: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple((storage_of(x), x.storage_offset(), x.shape, x.stride()) for x in tables)

@@ -1,0 +1,86 @@
+"""Plans for the pre-norm product: portable/prenorm_product.cu, then perhaps sum_pieces.cu."""
+
+from dataclasses import dataclass
+
+from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.configs.choice import Choice
+from fusedk.lowering.kernels.copies import as_matrix, dense
+from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
+from fusedk.lowering.kernels.pointwise.partials import plan_sum_of_partials
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops.prenorm import MOST_COLUMNS, SPLIT_UNIT
+from fusedk.lowering.runtime.platform import Device
+
+_SPACE = {"warps": (2, 4, 8), "tiles": (1, 2), "step": (64, 128), "resident_blocks": (1, 2, 3, 4)}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    warps: int
+    tiles: int  # Of 16 rows, for a warp.
+    step: int
+    resident_blocks: int
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.tiles * self.warps
+
+
+def choose_tiling(rows: int, device: Device) -> Tiling:
+    if not device.tensor_cores:
+        return Tiling(4, 1, 64, 2)
+    return Tiling(4, 1, 128, 3) if rows <= 64 else Tiling(4, 2, 128, 2)
+
+
+def plan_prenorm(step: Step, device: Device) -> list[Launch]:
+    launches: list[Launch] = []
+    a, b, splits = as_matrix(step["a"], launches), step["b"], step["splits"] or 1
+    (rows, depth), columns = a.shape, len(b)
+    supported(0 < columns <= MOST_COLUMNS, f"b has no rows, or more than {MOST_COLUMNS}")
+    supported(depth % 8 == 0, "the rows are not whole vectors")
+    a, b = (x if is_vectorised(x, 8) else dense(x, launches) for x in (a, b))
+
+    choice = Choice(
+        "pre-norm product",
+        {"columns": columns + -columns % 8, "tensor cores": device.tensor_cores},
+        {"rows": rows, "depth": depth, "splits": splits},
+        *(device, choose_tiling(rows, device)),
+        space=_SPACE if device.tensor_cores else {"resident_blocks": _SPACE["resident_blocks"]},
+        is_sensible=lambda tiling: 8 <= tiling.warps * tiling.resident_blocks <= 16,
+    )
+    tiling = choice.config
+    works = splits * ceil_div(rows, tiling.rows)
+    room = device.multiprocessors * tiling.resident_blocks
+    pieces = max(min(room // works, depth // splits // tiling.step), 1)
+    supported(splits * pieces * depth < 2**37 and depth < 2**30, "the tensors are too large")
+    results = step.results
+    stored = results if pieces == 1 else [x.new_empty(pieces * x.numel()) for x in results]
+    constants: dict[str, Constant] = {
+        "COLUMNS": columns + -columns % 8,
+        "WARPS": tiling.warps,
+        "TILES": tiling.tiles,
+        "STEP": tiling.step,
+        "UNIT": SPLIT_UNIT,
+        "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "TENSOR_CORES": device.tensor_cores,
+    }
+    params = {
+        "a": a,
+        "b": b,
+        "a_stride": a.stride(0),
+        "b_stride": b.stride(0),
+        "rows": rows,
+        "columns": columns,
+        "depth": depth,
+        "splits": splits,
+        "pieces": pieces,
+        "products": stored[0],
+        "squares": stored[1],
+    }
+    grid = works * pieces, 32 * tiling.warps
+    launches.append(Launch("portable/prenorm_product", constants, params, *grid, choice=choice))
+    return (
+        launches
+        if pieces == 1
+        else [*launches, plan_sum_of_partials(stored, results, splits, pieces)]
+    )

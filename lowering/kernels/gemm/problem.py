@@ -1,0 +1,155 @@
+"""A matrix product of any size, as the planner of tiled kernels is given it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.kernels.copies import as_terms
+from fusedk.lowering.kernels.gemm.dequantise import as_floats, as_pairs, float_scales
+from fusedk.lowering.kernels.gemm.formats import (
+    IDENTITY,
+    Activation,
+    Layer,
+    extents_of,
+    mxfp4_params,
+    shared,
+)
+from fusedk.lowering.kernels.gemm.groups import Groups
+from fusedk.lowering.kernels.gemm.head_rotation import Rotation
+from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.kernels.pointwise.quantise import Quantising
+from fusedk.lowering.kernels.records import Launch, supported
+from fusedk.lowering.ops.blocks import Scaled
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Each element of the operands is two e4m3 numbers. Scales are [outer batch, row, depth]."""
+
+    a: Tensor
+    bs: Sequence[Tensor]
+    a_block: tuple[int, int]
+    b_block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class GateProducts:
+    """The gate's product and the up projection's: stored, or read for their `gradients`."""
+
+    kept: Sequence[Tensor]
+    gradients: Sequence[Tensor] = ()
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`ys[i] = activation(a @ bs[i].mT + biases[i]) + addend`; two `bs` for one `y` are gated.
+
+    Tensors are [outer batch, inner batch, fold, row, column]. The sum also runs over the folds.
+    """
+
+    a: Tensor
+    bs: Sequence[Tensor]
+    ys: Sequence[Tensor]
+    biases: Sequence[Tensor | None] = ()
+    activation: Activation = IDENTITY
+    addend: Tensor | None = None
+    rotation: Rotation | None = None
+    groups: Groups | None = None
+    mxfp4: dict[str, Any] | None = None  # The scales, if `bs` are words of MXFP4.
+    scaling: Scaling | None = None
+    quantising: Quantising | None = None  # Where the result goes instead of `ys`.
+    gate_products: GateProducts | None = None
+
+    @property
+    def gated(self) -> bool:
+        return len(self.bs) > len(self.ys) or self.activation.interleaved
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.a.shape[:2])
+
+    def steps(self, tile_depth: int) -> int:
+        return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)
+
+
+def as_matrices(x: Tensor, groups: int = 1) -> Tensor:
+    """A matrix for each group, or one that they share, with the axes of a `Gemm`."""
+    return x.expand(groups, -1, -1)[:, None, None]
+
+
+def _completed(product: Gemm, layer: Layer, residual: Tensor | None) -> Gemm:
+    count, biases = len(product.a), (weight.bias for weight in layer.weights)
+    return replace(
+        product,
+        biases=[None if x is None else as_matrices(x[..., None, :], count) for x in biases],
+        activation=layer.activation,
+        addend=None if residual is None else as_matrices(residual, count),
+    )
+
+
+def scaled_product(
+    a: Scaled,
+    bs: Sequence[Scaled],
+    ys: Sequence[Tensor],
+    launches: list[Launch],
+    groups: Groups | None = None,
+    concatenated: bool = False,
+) -> Gemm:
+    """What must run first is added to `launches`.
+
+    If `concatenated`, each operand's memory holds one matrix for each group along the sum.
+    """
+    count = max((len(x) for x in (a.data, bs[0].data, ys[0]) if x.ndim == 3), default=1)
+    dtype = ys[0].dtype if ys[0].element_size() == 2 else torch.bfloat16
+    lengths = groups.sizes if groups and groups.cuts_sum else None
+    blocks = extents_of(a), shared(map(extents_of, bs), "their blocks")
+    supported(min(block[1] for block in blocks) >= 32, "a block is under 32 deep")
+    pairs = [as_pairs(x, dtype, launches, lengths if concatenated else None) for x in (a, *bs)]
+    scales = [float_scales(x, launches, lengths).expand(count, -1, -1) for x in (a, *bs)]
+    return Gemm(
+        as_matrices(pairs[0], count),
+        [as_matrices(b, count) for b in pairs[1:]],
+        [as_matrices(y, count) for y in ys],
+        groups=groups,
+        scaling=Scaling(scales[0], scales[1:], *blocks),
+    )
+
+
+def product_of(
+    x: Tensor | Scaled,
+    layer: Layer,
+    ys: Sequence[Tensor],
+    launches: list[Launch],
+    residual: Tensor | None = None,
+    groups: Groups | None = None,
+    decodes: bool = False,
+) -> Gemm:
+    """The matrix `x` through a layer. What must run first is added to `launches`.
+
+    Narrow weights for wider rows are written out first, unless the product `decodes` MXFP4 itself.
+    """
+    weights = layer.weights
+    if isinstance(x, Scaled):
+        product = scaled_product(x, [w.scaled for w in weights], ys, launches, groups)
+        return _completed(product, layer, residual)
+    count = len(weights[0].data) if groups else 1
+    in_place = decodes and weights[0].is_mxfp4
+    dtype = torch.bfloat16 if weights[0].is_mxfp4 and groups else x.dtype
+    bs = [
+        w.matrix if in_place or w.scales is None else as_floats(w.scaled, dtype, launches)
+        for w in weights
+    ]
+    stored = torch.bfloat16 if in_place else shared((b.dtype for b in bs), "dtype")
+    folds = x[None] if x.dtype == stored else as_terms(x, launches)
+    product = Gemm(
+        folds.expand(count, 1, -1, -1, -1),
+        [as_matrices(b, count).expand(-1, -1, len(folds), -1, -1) for b in bs],
+        [as_matrices(y, count) for y in ys],
+        groups=groups,
+        mxfp4=mxfp4_params(weights) if in_place else None,
+    )
+    return _completed(product, layer, residual)

@@ -1,0 +1,255 @@
+"""How a matrix product is cut into tiles: a pure function of its shape and the device."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+from fusedk.lowering.configs.choice import MOST_WORKSPACE_BYTES, Choice, Rules, powers_of_two
+from fusedk.lowering.kernels.layouts import HOPPER_SHARED_BYTES, ceil_div
+from fusedk.lowering.kernels.spans import Span, samples_of, span_of
+from fusedk.lowering.runtime.platform import Device
+
+DEPTH = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    batches: int
+    rows: int
+    columns: tuple[int, ...]  # Of each result.
+    steps: int
+    gated: bool
+    two_transposed: bool  # Whether a tile takes its columns from two transposed weights.
+    activated: bool
+    adds: bool
+    may_split: bool = True
+    scaled: bool = False
+    output_columns: int = 0  # Of a tile, if they are prescribed.
+    head_width: int = 0  # Of a rotation, whose tiles hold whole heads.
+    row_unit: int = 0  # If `rows` is only a mean, what each batch's rows are a multiple of.
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    alternating: bool = False
+    cluster: int = 1
+    splits: int = 1
+    band: int = 8  # In clusters. With 16 tiles, those in flight cover about a square.
+
+    def output_columns(self, gated: bool) -> int:
+        return self.columns // (2 if gated else 1)
+
+    @property
+    def kernel(self) -> Hashable:
+        """Tilings that agree in this are compiled once."""
+        return self.rows, self.columns, self.alternating, self.cluster, self.splits > 1
+
+
+# Each with the share of the tensor cores' rate that its main loop reaches.
+_TILES = {
+    Tiling(128, 256): 1.0,
+    Tiling(128, 192): 0.99,
+    Tiling(128, 192, alternating=True): 1.0,
+    Tiling(128, 128, alternating=True): 0.85,
+    Tiling(128, 128): 0.85,
+    Tiling(128, 64): 0.6,
+    Tiling(64, 128, alternating=True): 0.62,
+    Tiling(64, 64, alternating=True): 0.45,
+}
+# The same for e4m3, where a step has twice the numbers and takes as long.
+_SCALED_TILES = {
+    Tiling(128, 256): 0.8,
+    Tiling(256, 128): 0.77,
+    Tiling(128, 192): 0.76,
+    Tiling(128, 128): 0.68,
+    Tiling(128, 64): 0.5,
+}
+_PORTABLE_TILE = Tiling(64, 64)
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_SPACE = {
+    "rows": (64, 128, 256),
+    "columns": (64, 128, 192, 256),
+    "alternating": (False, True),
+    "cluster": (1, 2),
+    "splits": _SPLITS,
+    "band": powers_of_two(2, 32),
+}
+# Costs are in clock cycles of an H100.
+_PRODUCTS_PER_CYCLE = 2048
+_MEMORY_BYTES_PER_CYCLE = 1750
+_LAUNCH_CYCLES = 4000
+_CLUSTER_CYCLES = 2500
+_L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
+# A span's kernel can be slower than this where only its shortest lengths need a split sum.
+_MOST_SPAN_LOSS = 1.6
+
+
+def _tiles(shape: Shape, tiling: Tiling) -> int:
+    width, height = tiling.output_columns(shape.gated), tiling.rows * tiling.cluster
+    row_tiles = shape.batches * ceil_div(shape.rows, height)
+    if shape.row_unit and shape.rows > height // 2:  # On average, half of a last tile is spare.
+        spare = max(height - shape.row_unit, 0) // 2
+        row_tiles = ceil_div(shape.batches * (shape.rows + spare), height)
+    return row_tiles * tiling.cluster * sum(ceil_div(n, width) for n in shape.columns)
+
+
+def _with_splits(tiling: Tiling, steps: int, wanted: int) -> Tiling:
+    """No split is left without a step."""
+    return replace(tiling, splits=ceil_div(steps, ceil_div(steps, wanted)) if wanted > 1 else 1)
+
+
+def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
+    tile = Tiling(tiling.rows, tiling.columns, tiling.alternating)
+    yield tile in (_SCALED_TILES if shape.scaled else _TILES), "the kernel has no such tile"
+    yield (
+        not (shape.two_transposed and tile.columns % 128),
+        "a transposed box is 64 wide, and may not hold parts of both weights",
+    )
+    yield (
+        shape.output_columns in (0, tile.output_columns(shape.gated)),
+        "a tile's columns must be a block of the quantised result",
+    )
+    shares = shape.rows > tile.rows and tile.columns >= 128 and device.multiprocessors > 1
+    yield (
+        tiling.cluster == 1 or (shares and tiling.splits == 1),
+        "a cluster needs two tiles of rows, 128 columns and an undivided sum",
+    )
+    yield from _split_rules(shape, tiling)
+
+
+def _split_rules(shape: Shape, tiling: Tiling) -> Rules:
+    yield tiling.splits == 1 or shape.may_split, "this sum cannot be split"
+    yield (
+        tiling.splits == 1
+        or (tiling.splits - 1) * ceil_div(shape.steps, tiling.splits) < shape.steps,
+        "a split would have none of the sum",
+    )
+
+
+def holds_heads(shape: Shape, tiling: Tiling) -> bool:
+    return not shape.head_width or (tiling.splits == 1 and tiling.columns % shape.head_width == 0)
+
+
+def _is_sensible(shape: Shape, device: Device, tiling: Tiling) -> bool:
+    waves = _tiles(shape, tiling) / device.multiprocessors
+    workspace = 8 * shape.batches * shape.rows * sum(shape.columns) * tiling.splits
+    splits_pay = waves * tiling.splits <= 4 and workspace <= MOST_WORKSPACE_BYTES
+    usual_band = 16 if tiling.cluster == tiling.splits == 1 else 8
+    return (
+        holds_heads(shape, tiling)
+        and (tiling.splits == 1 or (splits_pay and waves < 1))
+        and (tiling.band == usual_band or waves > 2)
+    )
+
+
+def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
+    for tile in _SCALED_TILES if shape.scaled else _TILES:
+        spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
+        split = [_with_splits(tile, shape.steps, spare)] if spare > 1 else []
+        for tiling in (replace(tile, band=16), replace(tile, cluster=2), *split):
+            if all(holds for holds, _ in _rules(shape, device, tiling)):
+                yield tiling
+
+
+def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
+    rate = (_SCALED_TILES if shape.scaled else _TILES)[
+        Tiling(tiling.rows, tiling.columns, tiling.alternating)
+    ]
+    works = _tiles(shape, tiling) * tiling.splits
+    waves = ceil_div(works, device.multiprocessors)
+    area = tiling.rows * tiling.columns
+    loaded = 2 * DEPTH * (min(tiling.rows, shape.rows) + tiling.columns / tiling.cluster)
+    step = max(area * DEPTH / _PRODUCTS_PER_CYCLE / rate, loaded / _L2_BYTES_PER_CYCLE)
+    main_loop = step * ceil_div(shape.steps, tiling.splits)
+    epilogue = 300 + area * (0.04 + 0.08 * shape.activated + 0.02 * shape.adds)
+    if tiling.alternating:  # One warpgroup takes twice as long, but beside the next main loop.
+        total = waves * max(main_loop, epilogue) + 2 * epilogue
+    else:
+        total = waves * (main_loop + epilogue)
+    columns = sum(shape.columns) * (2 if shape.gated else 1)
+    operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * DEPTH
+    total = max(total, operands / _MEMORY_BYTES_PER_CYCLE + total / 10)
+    if tiling.splits > 1:
+        splits = 8 * shape.batches * tiling.splits * shape.rows * columns
+        total += _LAUNCH_CYCLES + splits / _MEMORY_BYTES_PER_CYCLE / 2
+    if not holds_heads(shape, tiling):  # They are then turned in a pass of their own.
+        total += _LAUNCH_CYCLES + 4 * shape.rows * columns / _MEMORY_BYTES_PER_CYCLE
+    # Sharing loads saves power, and under a long load that is what limits a 16-bit product's clock.
+    shared = total if shape.scaled else 0.98 * total
+    return shared + _CLUSTER_CYCLES if tiling.cluster > 1 else total
+
+
+def choose(shape: Shape, device: Device) -> Tiling:
+    return min(candidates(shape, device), key=lambda tiling: cycles(shape, tiling, device))
+
+
+def choose_for_span(shape: Shape, device: Device) -> Tiling:
+    costs = _costs_over(span_of(shape.rows), replace(shape, rows=0), device)
+    here = {tiling: cycles(shape, tiling, device) for tiling in candidates(shape, device)}
+    shared = min(here, key=lambda tiling: costs.get(tiling.kernel, math.inf))
+    best = min(here, key=here.__getitem__)
+    return shared if here[shared] <= _MOST_SPAN_LOSS * here[best] else best
+
+
+@lru_cache(256)
+def _costs_over(span: Span, shape: Shape, device: Device) -> dict[Hashable, float]:
+    """For each kernel, the product of its cycles there: infinite unless it suits all of it."""
+    samples = [replace(shape, rows=rows) for rows in samples_of(span)]
+    costs = [{x.kernel: cycles(at, x, device) for x in candidates(at, device)} for at in samples]
+    return {kernel: math.prod(at.get(kernel, math.inf) for at in costs) for kernel in costs[0]}
+
+
+def choose_portable(shape: Shape, device: Device) -> Tiling:
+    tile = _PORTABLE_TILE
+    spare = min(2 * device.multiprocessors // _tiles(shape, tile), shape.steps // 16)
+    return _with_splits(tile, shape.steps, spare) if shape.may_split else tile
+
+
+def _sizes(shape: Shape) -> dict[str, int]:
+    counts = shape.batches, shape.rows, sum(shape.columns), shape.steps
+    return dict(zip(("batches", "rows", "columns", "steps"), counts, strict=True))
+
+
+def portable_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
+    return Choice(
+        *("gemm", {"portable": True, **kind}, _sizes(shape), device),
+        default=choose_portable(shape, device),
+        space={"splits": _SPLITS},
+        rules=partial(_split_rules, shape),
+        is_sensible=lambda x: _tiles(shape, x) * (x.splits - 1) < 8 * device.multiprocessors,
+    )
+
+
+def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
+    @cache
+    def resized(columns: int, **sizes: int) -> tuple[Shape, float]:
+        other = replace(shape, columns=(columns,), **sizes)  # type: ignore[arg-type]
+        return other, cycles(other, choose(other, device), device)
+
+    def traits(sizes: Mapping[str, int], tiling: Tiling) -> Iterable[float]:
+        other, fewest = resized(**sizes)
+        waves = _tiles(other, tiling) * tiling.splits / device.multiprocessors
+        slowness = cycles(other, tiling, device) / fewest
+        return fewest, slowness, waves, other.steps / tiling.splits, other.rows / tiling.rows
+
+    default = (choose_for_span if device.tokens_vary else choose)(shape, device)
+    return Choice(
+        *("gemm", kind, _sizes(shape), device, default, _SPACE),
+        rules=partial(_rules, shape, device),
+        is_sensible=partial(_is_sensible, shape, device),
+        hints=lambda: sorted(candidates(shape, device), key=lambda x: cycles(shape, x, device))[:6],
+        traits=traits,
+    )
+
+
+def share_memory(tiling: Tiling, output_box: int, steps: int, scales: int) -> tuple[int, int]:
+    """How many stages, each with so many scales, and output buffers for each warp fit."""
+    stage = 2 * DEPTH * (tiling.rows + tiling.columns) + 4 * scales
+    buffer, room = 8 * 16 * output_box * 2, HOPPER_SHARED_BYTES - 256  # Less the barriers.
+    # With a short sum, the results are most of the traffic.
+    stages = min((room - buffer) // stage, 10 if steps > 4 else max(steps + 1, 3))
+    return stages, min((room - stages * stage) // buffer, 6)

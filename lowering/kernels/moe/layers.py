@@ -1,0 +1,174 @@
+"""Plans for the experts' products.
+
+With few tokens, each assignment reads its expert's weights in place. With many, the tokens are
+sorted by expert and multiplied in groups.
+"""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
+from fusedk.lowering.kernels.gemm.formats import Activation, Layer, Weight
+from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
+from fusedk.lowering.kernels.gemm.groups import Groups
+from fusedk.lowering.kernels.gemm.problem import product_of
+from fusedk.lowering.kernels.gemm.tiled import plan_gemm
+from fusedk.lowering.kernels.moe.routing import Routes, plan_gather_rows, plan_scatter_rows, route
+from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops.blocks import Scaled
+from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
+from fusedk.lowering.ops.scaled_layers import as_scaled
+from fusedk.lowering.runtime.platform import Device, Unsupported
+
+# With more rows for each expert than this, a loop over the vendor's product is faster than ours,
+# unless ours runs on warpgroups.
+_MANY_ROWS = 128
+_DECODED_ROWS = 64  # With more, writing MXFP4 weights out for the warpgroups pays.
+_ALWAYS_FEW = 8  # Assignments. One token has no more in most models.
+
+
+def _weight(step: Step, prefix: str = "") -> Weight:
+    return Weight(*(step.arguments.get(prefix + name) for name in ("weight", "bias", "scales")))  # type: ignore[arg-type]
+
+
+def _first_layer(step: Step, prefix: str = "") -> Layer:
+    weights = [_weight(step, prefix)]
+    if step.arguments.get("gate_weight") is not None:
+        weights.insert(0, _weight(step, "gate_"))
+    if step["gate"] == "halves":
+        weights = weights[0].unpacked("halves")
+    interleaved = step["gate"] == "interleaved"
+    activation = Activation(step["activation"], interleaved, step["limit"], step["up_offset"])
+    return Layer(weights, activation)
+
+
+def _grouped(
+    x: Tensor | Scaled, offsets: Tensor, layer: Layer, y: Tensor, device: Device
+) -> list[Launch]:
+    launches: list[Launch] = []
+    groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
+    decodes = not device.warpgroups or groups.expected_rows <= _DECODED_ROWS
+    product = product_of(x, layer, [y], launches, groups=groups, decodes=decodes)
+    return [*launches, *plan_gemm(product, device)]
+
+
+def plan_scaled_expert_linear(step: Step, device: Device) -> list[Launch]:
+    scales = step["x_scales"].expand(len(step["x"]), -1)
+    x, layer = as_scaled("x_scales", step["x"], scales), Layer([_weight(step)])
+    return _grouped(x, step["offsets"], layer, step.result, device)
+
+
+def check_has_fp8_cores(step: Step, device: Device) -> None:
+    supported(device.warpgroups, "fusedk's fp8 products are fast only on Hopper")
+
+
+def _check_are_few(rows: int, layer: Layer) -> None:
+    """Whether so few rows share an expert that sorting them would not pay."""
+    weight = layer.weights[0]
+    most = len(weight.data) * (0.5 if weight.scales is None else 4)
+    supported(rows <= max(most, _ALWAYS_FEW), "there are too many tokens")
+
+
+def plan_expert_linear(step: Step, device: Device) -> list[Launch]:
+    x, offsets, layer = step["x"], step["offsets"], _first_layer(step)
+    supported(x.shape[1], "its tensors are empty")
+    try:
+        _check_are_few(len(x), layer)
+        chosen = Chosen("offsets", Choices(offsets[:, None], len(offsets) - 1))
+        return [plan_chosen(x, layer, step.result, chosen, device)]
+    except Unsupported:
+        return _grouped(x, offsets, layer, step.result, device)
+
+
+def _in_place(
+    x: Tensor, choices: Choices, layers: list[Layer], ys: list[Tensor], device: Device
+) -> list[Launch]:
+    _check_are_few(choices.ids.numel(), layers[0])
+    forms = [Chosen("ids", choices, sharers=choices.k), Chosen("ids", choices, follows=True)]
+    return [plan_chosen(*given, device) for given in zip([x, *ys], layers, ys, forms, strict=False)]
+
+
+def _in_fp8(
+    x: Tensor, layer: Layer, launches: list[Launch], device: Device
+) -> tuple[Scaled, Layer]:
+    def quantised(x: Tensor, block: tuple[int, int]) -> Scaled:
+        values, scales = ops.quantise.layout(ops.quantise.bind(x, block))
+        launches.extend(plan_quantised(x, values, scales, block, device))
+        return Scaled(values, scales, block=block)
+
+    def weight(given: Weight) -> Weight:
+        stored = quantised(given.data, WEIGHT_BLOCK)
+        return Weight(stored.data, given.bias, stored.scales)
+
+    return quantised(x, ROW_BLOCK), replace(layer, weights=list(map(weight, layer.weights)))
+
+
+def _sorted(
+    x: Tensor,
+    choices: Choices,
+    layers: list[Layer],
+    ys: list[Tensor],
+    device: Device,
+    fp8: bool = False,
+) -> tuple[list[Launch], Routes]:
+    launches: list[Launch] = []
+    routes = route(choices, launches)
+    assert routes.offsets is not None
+    rows = x.new_empty(choices.ids.numel(), x.shape[1])
+    launches.append(plan_scatter_rows(x, routes, rows))
+    for layer, y in zip(layers, ys, strict=True):
+        source, stored = _in_fp8(rows, layer, launches, device) if fp8 else (rows, layer)
+        launches += _grouped(source, routes.offsets, stored, y, device)
+        rows = y
+    return launches, routes
+
+
+def plan_experts(step: Step, device: Device) -> list[Launch]:
+    copies: list[Launch] = []
+    x, weights, y = (as_matrix(t, copies) for t in (step["x"], step["weights"], step.result))
+    residual = None if step["residual"] is None else as_matrix(step["residual"], copies)
+    ids = viewed_as_matrix(step["ids"], "the ids")
+    choices = Choices(ids, len(step["up_weight"]), step["out_of_range"])
+    layers = [_first_layer(step, "up_"), Layer([_weight(step, "down_")])]
+    supported(x.shape[1] and layers[0].outputs, "its tensors are empty")
+    ys = [x.new_empty(ids.numel(), layer.outputs) for layer in layers]
+    shares_block = step["fp8"] and step["gate"] == "halves" and layers[0].outputs % WEIGHT_BLOCK[0]
+    supported(not shares_block, "the gate and the up projection share a block of scales")
+    try:
+        supported(not step["fp8"], "only tiled products take fp8 rows")
+        launches, routes = _in_place(x, choices, layers, ys, device), Routes(choices)
+    except Unsupported:
+        launches, routes = _sorted(x, choices, layers, ys, device, step["fp8"])
+    return [*copies, *launches, plan_gather_rows(ys[1], routes, y, weights, residual)]
+
+
+def plan_chosen_linear(step: Step, device: Device) -> list[Launch]:
+    copies: list[Launch] = []
+    x, ids, layer = step["x"], step["ids"], Layer([_weight(step)])
+    supported(x.shape[-1], "its tensors are empty")
+    if not ids.ndim or x.shape[-2] > 1:  # Each assignment has a row of its own.
+        x, ids = x.unsqueeze(-2), ids.unsqueeze(-1)
+    x = as_matrix(x.expand(*ids.shape[:-1], 1, -1), copies)
+    choices = Choices(viewed_as_matrix(ids, "the ids"), len(step["weight"]), "wrap")
+    y = as_matrix(step.result, copies)
+    try:
+        return [*copies, *_in_place(x, choices, [layer], [y], device)]
+    except Unsupported:
+        launches, routes = _sorted(x, choices, [layer], [z := y.new_empty(y.shape)], device)
+    singly = Choices(viewed_as_matrix(ids[..., None], "the ids"), choices.experts, "wrap")
+    return [*copies, *launches, plan_gather_rows(z, Routes(singly, routes.offsets, routes.rank), y)]
+
+
+def check_is_faster(step: Step, device: Device) -> None:
+    weight = _weight(step, "up_" if step.op is ops.experts else "")
+    rows = len(step["x"]) if step.op is ops.expert_linear else step["ids"].numel()
+    # The vendor has no product for stored weights that are narrower than the activations.
+    ours = weight.data.dtype != step["x"].dtype or (device.warpgroups and weight.data.itemsize == 2)
+    supported(
+        ours or rows <= _MANY_ROWS * len(weight.data),
+        "the vendor's product is faster, but for few rows an expert or 16-bit ones on Hopper",
+    )

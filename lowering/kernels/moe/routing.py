@@ -1,0 +1,149 @@
+"""Plans for the kernels that choose experts, and that move tokens to them and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.kernels.copies import viewed_as_matrix
+from fusedk.lowering.kernels.gemm.expert_choices import Choices, per_assignment
+from fusedk.lowering.kernels.layouts import as_rows, ceil_div, strided, widest_vector
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.ops.routing import MOST_EXPERTS
+from fusedk.lowering.runtime.platform import Device
+
+_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The `Routes` of portable/routing/choices.h. Without tables, the rows are not sorted."""
+
+    choices: Choices
+    offsets: Tensor | None = None
+    rank: Tensor | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        tables = {"offsets": self.offsets, "rank": self.rank}
+        supported(all(x is None or x.is_contiguous() for x in tables.values()), "a table has gaps")
+        return {"choices": self.choices.params, **tables, "rows": self.choices.ids.numel()}
+
+
+def plan_top_k(step: Step, device: Device) -> list[Launch]:
+    scores, (weights, ids) = step["scores"], step.result
+    experts = scores.shape[-1]
+    supported(experts <= MOST_EXPERTS, f"there are over {MOST_EXPERTS} experts")
+    rank, params = as_rows(scores=scores, weights=weights, ids=ids)
+    threads = 32 * ceil_div(experts, 32)
+    constants: dict[str, Constant] = {
+        "T": scores.dtype,
+        "Out": weights.dtype,
+        "Id": ids.dtype,
+        "EXPERTS": experts,
+        "K": step["k"],
+        "NORMALISES": step["normalise"],
+        "RANK": rank,
+        "THREADS": threads,
+    }
+    return [Launch("portable/top_k", constants, params, params["shape"]["rows"], threads)]
+
+
+def route(choices: Choices, launches: list[Launch], *tables: Tensor) -> Routes:
+    """Sort the assignments by expert, into the given `offsets` and `rank` or into new ones."""
+    supported(choices.experts <= MOST_EXPERTS, f"there are over {MOST_EXPERTS} experts")
+    count = choices.ids.numel()
+    offsets, rank = tables or (
+        choices.ids.new_empty(n, dtype=torch.int32) for n in (choices.experts + 1, count)
+    )
+    threads = 1024 if count > 1024 else 128
+    params = {"choices": choices.params, "assignments": count, "offsets": offsets, "rank": rank}
+    constants = choices.constants | {"THREADS": threads}
+    launches.append(
+        Launch("portable/rank_assignments", constants, params, choices.experts, threads)
+    )
+    return Routes(choices, offsets, rank)
+
+
+def plan_metadata(step: Step, device: Device) -> list[Launch]:
+    launches: list[Launch] = []
+    ids = step["ids"]
+    ids = ids.view(-1, 1) if ids.is_contiguous() else viewed_as_matrix(ids, "the ids")
+    route(Choices(ids, step["experts"]), launches, *step.result)
+    return launches
+
+
+def _given_routes(step: Step) -> Routes:
+    return Routes(Choices(step["ids"], len(step["offsets"]) - 1), step["offsets"], step["rank"])
+
+
+def _vectors(*tensors: Tensor | None) -> tuple[dict[str, Constant], int]:
+    """For a kernel with a thread for each vector of the first tensor: constants, and blocks."""
+    assert tensors[0] is not None
+    rows, width = tensors[0].shape
+    supported(0 < width < 2**31, "the rows are empty or too long")
+    vector = widest_vector(tensors)
+    constants: dict[str, Constant] = {
+        "VECTORS": width // vector,
+        "VECTOR": vector,
+        "THREADS": _THREADS,
+    }
+    return constants, ceil_div(rows * width // vector, _THREADS)
+
+
+def plan_scatter_rows(x: Tensor, routes: Routes, y: Tensor) -> Launch:
+    constants, blocks = _vectors(x, y)
+    rank, params = as_rows(x=x)
+    constants |= routes.choices.constants | {"T": x.dtype, "RANK": rank}
+    params |= {"routes": routes.params, "y": y}
+    return Launch("portable/scatter_rows", constants, params, blocks, _THREADS)
+
+
+def plan_scatter(step: Step, device: Device) -> list[Launch]:
+    return [plan_scatter_rows(step["x"], _given_routes(step), step.result)]
+
+
+def plan_gather_rows(
+    z: Tensor,
+    routes: Routes,
+    y: Tensor,
+    weights: Tensor | None = None,
+    residual: Tensor | None = None,
+    by_id: bool = False,
+) -> Launch:
+    supported(len(z), "there are no rows to take")
+    constants, blocks = _vectors(y, z, residual)
+    constants |= routes.choices.constants | {
+        "T": z.dtype,
+        "Out": y.dtype,
+        "Weight": (z if weights is None else weights).dtype,
+        "WEIGHTED": weights is not None,
+        "ADDS": residual is not None,
+        "ROUTED": routes.rank is not None,
+        "BY_ID": by_id,
+    }
+    axes = ("row_stride", "step")
+    params = {
+        "z": strided(z, axes),
+        "routes": routes.params,
+        "weights": per_assignment(weights),
+        "residual": strided(residual, axes),
+        "y": strided(y, axes),
+        "tokens": len(y),
+    }
+    return Launch("portable/gather_rows", constants, params, blocks, _THREADS)
+
+
+def plan_combine(step: Step, device: Device) -> list[Launch]:
+    y = step["y"]
+    return [plan_gather_rows(step["z"], _given_routes(step), y, step["weights"], y)]
+
+
+def plan_embedding(step: Step, device: Device) -> list[Launch]:
+    table, ids = step["table"], step["ids"]
+    routes = Routes(Choices(viewed_as_matrix(ids[..., None], "the ids"), len(table)))
+    return [
+        plan_gather_rows(table, routes, viewed_as_matrix(step.result, "the result"), by_id=True)
+    ]

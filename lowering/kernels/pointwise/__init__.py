@@ -1,0 +1,1 @@
+"""Passes that work element by element, or block by block."""

@@ -1,0 +1,45 @@
+"""Plans for portable/gate.cu."""
+
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.kernels.gemm.formats import Activation
+from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.ops.mixture import unpacked
+from fusedk.lowering.runtime.platform import Device
+
+_THREADS = 256
+
+
+def _parts(step: Step, h: Tensor, separate: Tensor) -> tuple[Tensor | None, ...]:
+    """The kernel's first and second rows."""
+    if step["gate"] == "halves":
+        return unpacked(h, "halves", -1)
+    if step["gate"] == "interleaved":
+        return h, h
+    return (h, None) if step["separate_gate"] is None else (separate, h)
+
+
+def plan_gate(step: Step, device: Device) -> list[Launch]:
+    backward = step.op is ops.gate_gradients
+    y = step["incoming"] if backward else step.result
+    given = _parts(step, step["h"], step["separate_gate"])
+    found = _parts(step, *step.results) if backward else (None, None)
+    names = ("first", "second", "of_first", "of_second")
+    rank, params = as_rows(**dict(zip(names, (*given, *found), strict=True)), y=y)
+    vector = widest_vector([y, *given, *found])
+    interleaved = step["gate"] == "interleaved"
+    activation = Activation(step["activation"], interleaved, step["limit"], step["up_offset"])
+    constants = activation.constants | {
+        "Out": y.dtype,
+        "GATED": given[1] is not None,
+        "BACKWARD": backward,
+        "RANK": rank,
+        "VECTORS": y.shape[-1] // vector,
+        "VECTOR": vector,
+        "THREADS": _THREADS,
+    }
+    params["gate"] = activation.params
+    blocks = ceil_div(y.numel() // vector, _THREADS)
+    return [Launch("portable/gate", constants, params, blocks, _THREADS)]

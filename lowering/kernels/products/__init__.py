@@ -1,1 +1,0 @@
-"""Plans for linear layers, einsums and other matrix products."""

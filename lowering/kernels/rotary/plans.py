@@ -1,0 +1,133 @@
+"""Plans for the ops that run on portable/rotary.cu."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.kernels.copies import check_writes_are_apart
+from fusedk.lowering.kernels.layouts import viewed_alike
+from fusedk.lowering.kernels.pages import Slots
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rotary.launch import Sections, Segment, plan_segments
+from fusedk.lowering.ops.paged import caches_in, split_heads
+from fusedk.lowering.ops.rotation import HEADS
+from fusedk.lowering.ops.turns import PAIRINGS, Turn
+from fusedk.lowering.runtime.platform import Device, Unsupported
+
+
+def rotated_width(rotary: Step) -> int:
+    return int(rotary["width"] or rotary["x"].shape[-1])
+
+
+def rotation_constants(rotary: Step) -> dict[str, Constant]:
+    """For a product's epilogue."""
+    supported(rotary["cos"].dtype == rotary["sin"].dtype, "the two tables have different dtypes")
+    adjacent_in, adjacent_out = PAIRINGS[rotary["pairing"]]
+    return {
+        "Table": rotary["cos"].dtype,
+        "ROTATED": rotated_width(rotary),
+        "ADJACENT_IN": adjacent_in,
+        "ADJACENT_OUT": adjacent_out,
+        "FULL_TABLES": rotary["cos"].shape[-1] == rotated_width(rotary),
+    }
+
+
+def broadcast_tables(rotary: Step) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of a plain rotation, with a row for each row of `x`."""
+    shape = (*rotary["x"].shape[:-1], -1)
+    return rotary["cos"].expand(shape), rotary["sin"].expand(shape)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A rotary step, with the norm that feeds it and the cache write that it feeds; or a write."""
+
+    rotary: Step | None
+    norm: Step | None = None
+    write: Step | None = None
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for step in (self.norm, self.rotary, self.write) if step]
+
+    @property
+    def source(self) -> Tensor:
+        x: Tensor = self.steps[0]["x" if self.rotary else "values"]
+        return x
+
+    def segment(self) -> Segment:
+        x, y, turn = self.source, self.source, None
+        if self.rotary:
+            x, y, turn = self.rotary["x"], self.rotary.result, Turn.of(self.rotary.arguments)
+            supported(not turn.is_image, "an image takes a launch of its own")
+        if self.norm:
+            x = viewed_alike(self.norm["x"], self.norm.result, x)
+        if self.write:
+            return Segment(x, None, turn, self.norm, Slots.of_write(self.write, y))
+        return Segment(x, y, turn, self.norm)
+
+
+def plan_rotations(rotations: Sequence[Rotation], device: Device) -> Launch:
+    check_writes_are_apart([rotation.write for rotation in rotations])
+    return plan_segments([rotation.segment() for rotation in rotations], device)
+
+
+def plan_rotary(step: Step, device: Device) -> list[Launch]:
+    """One tensor or two, in place or not."""
+    turn = Turn.of(step.arguments)
+    heads = [x for name, x in step.operands.items() if name in HEADS]
+    pairs = zip(heads, step.results or heads, strict=True)
+    segments = [segment for x, y in pairs if x.numel() for segment in _segments(turn, x, y)]
+    if len(segments) > 1:
+        try:
+            return [plan_segments(segments, device)]
+        except Unsupported:
+            pass  # Their dtypes or widths differ.
+    return [plan_segments([segment], device) for segment in segments]
+
+
+def _segments(turn: Turn, x: Tensor, y: Tensor) -> list[Segment]:
+    if turn.is_image:
+        (down, across), grids = turn.image_halves(), (turn.as_image(x), turn.as_image(y))
+        if all(
+            a.dtype == b.dtype
+            for a, b in zip(down.tables.values(), across.tables.values(), strict=True)
+        ):
+            return [Segment(*grids, down, across=across)]
+        halves = zip(*(grid.chunk(2, -1) for grid in grids), (down, across), strict=True)
+        return [Segment(*half) for half in halves]
+    if y is x:  # The other channels are where they belong.
+        width = turn.rotated(x)
+        x = y = x[..., -width:] if turn.last else x[..., :width]
+    return [Segment(x, y, turn)]
+
+
+def plan_cache_write(step: Step, device: Device) -> list[Launch]:
+    qkv, table, positions = step["qkv"], step["table"], step["positions"]
+    if not len(qkv):
+        return []
+    keys, values = caches_in(step.arguments)
+    query, key, value = split_heads(qkv, keys, values)
+    sections = None
+    if step["sections"] is not None:
+        sections = Sections(positions.T[:, None], step["sections"], step["interleaved"])
+        positions = positions[0]
+    cos, sin = table.chunk(2, 1)
+    turn = Turn(cos, sin, step["pairing"], table.shape[1], positions=positions)
+    heads = Segment(query, None, turn, sections=sections)
+
+    def norm(x: Tensor, weight: Tensor | None) -> Step | None:
+        arguments = ops.rms_norm.bind(x, weight, step["eps"])
+        return None if weight is None else Step(ops.rms_norm, arguments, None)
+
+    key_slots = Slots.of_pages(keys, step["slots"], step["key_out"])
+    value_slots = Slots.of_pages(values, step["slots"], step["value_out"])
+    segments = [
+        replace(heads, y=step.result, norm=norm(query, step["query_weight"])),
+        replace(heads, x=key, slots=key_slots, norm=norm(key, step["key_weight"])),
+        replace(heads, x=value, slots=value_slots, turned=False),
+    ]
+    return [plan_segments(segments, device, rounds_norm=True)]

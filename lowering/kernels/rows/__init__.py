@@ -1,1 +1,0 @@
-"""Plans for the kernels that pass once over rows: norms, rotations and copies."""

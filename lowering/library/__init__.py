@@ -1,0 +1,1 @@
+"""The ops and kernels that users call directly or define themselves."""

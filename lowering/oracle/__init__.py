@@ -1,0 +1,1 @@
+"""What stock ops give for planned steps, and whether a kernel agrees with them."""

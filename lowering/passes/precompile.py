@@ -1,0 +1,24 @@
+"""Compiling the example's kernels in the background, while Inductor is at work."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
+from fusedk.lowering.kernels.records import Launch
+from fusedk.lowering.regions.executable import start_loading
+from fusedk.lowering.runtime.platform import runtime_for
+
+_LAUNCHES = "fusedk_launches"
+
+
+def note_launches(node: fx.Node, launches: Sequence[Launch]) -> None:
+    """The node is going to make these launches, if its tensors are like the example's."""
+    node.meta[_LAUNCHES] = launches
+
+
+def precompile(module: fx.GraphModule) -> None:
+    for node in (node for body in graphs_in(module) for node in body.graph.nodes):
+        if launches := node.meta.pop(_LAUNCHES, None):
+            device = tensors_in(value_of(node.all_input_nodes))[0].device
+            start_loading(launches, runtime_for(device))

@@ -1,0 +1,110 @@
+"""Finding the regions of ops that can run from one call, and moving other nodes out of them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from fusedk.lowering import ops
+from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
+from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, value_of
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.footprint import Footprint
+from fusedk.lowering.passes.select import device_of, is_result, needs_gradient
+from fusedk.lowering.regions.planner import ANCHORS, CONTESTED
+
+
+@dataclass
+class Region:
+    """Ops that run together in the place of the last, and the nodes that must wait for them."""
+
+    key: Any
+    ops: list[fx.Node] = field(default_factory=list)
+    waiting: list[fx.Node] = field(default_factory=list)
+    members: set[fx.Node] = field(default_factory=set)  # The ops, and views of their results.
+    blocked: set[fx.Node] = field(default_factory=set)  # The waiting nodes that are not such views.
+    bases: dict[int, set[fx.Node]] = field(default_factory=dict)  # The operands, by storage.
+    written: set[int] = field(default_factory=set)
+
+    def add(self, node: fx.Node) -> None:
+        self.ops.append(node)
+        self.members.add(node)
+        self.written |= writes(node)
+        for storage, base in _operand_bases(node):
+            self.bases.setdefault(storage, set()).add(base)
+
+    def aliases(self, node: fx.Node) -> bool:
+        """Whether memory that is written would enter by two inputs. Planning could not see that."""
+        written = self.written | writes(node)
+        return any(
+            storage in written and self.bases.get(storage, set()) - {base}
+            for storage, base in _operand_bases(node)
+        )
+
+
+def find_regions(graph: fx.Graph) -> list[Region]:
+    order = dependencies(list(graph.nodes))
+    regions: list[Region] = []
+    current, footprint = None, Footprint()
+    for node in graph.nodes:
+        earlier = set(order.predecessors(node))
+        if node.target in OPS and not needs_gradient(node):
+            key, footprint = key_of(node), footprint.with_op(node)
+            if (
+                not current
+                or key != current.key
+                or earlier & current.blocked
+                or current.aliases(node)
+                or _attends_any_length(current.ops[-1])
+                or footprint.is_wasteful()
+            ):
+                regions.append(current := Region(key))
+                footprint = Footprint().with_op(node)
+            current.add(node)
+        elif is_barrier(node):
+            current = None
+        elif current and (earlier & current.members or earlier & current.blocked):
+            current.waiting.append(node)
+            is_member = (is_view(node) or is_result(node)) and not earlier & current.blocked
+            (current.members if is_member else current.blocked).add(node)
+    return regions
+
+
+def _attends_any_length(node: fx.Node) -> bool:
+    """A list ends here, so that a model's layers have equal lists and a new prompt plans one."""
+    return OPS[node.target] is ops.attention and bool(free_symbols(value_of(node.args[0]).size(2)))
+
+
+def pays(region: Region, policy: Policy) -> bool:
+    """On HIP and Metal, where nothing has been measured, fusedk's kernels are the default."""
+    platform, used = device_of(region.ops[0]).platform, {OPS[n.target] for n in region.ops}
+    caches_rotation = platform == "cuda" and used >= {ops.rotary, ops.cache_write}
+    always = policy != "auto" or platform in ("hip", "mps")
+    return always or caches_rotation or not used.isdisjoint(ANCHORS)
+
+
+def tokens_vary(region: Region) -> bool:
+    """Of its products or attention. A cache that grows does not count."""
+    return any(free_symbols(value_of(n)) for n in region.ops if OPS[n.target] in CONTESTED)
+
+
+def key_of(node: fx.Node) -> Any:
+    """What a region's ops have in common.
+
+    A list is planned anew for each value of its symbolic sizes. So ops with other symbols get a
+    list of their own: a growing cache then replans one attention, not the whole model.
+    """
+    operands = node.all_input_nodes
+    if OPS.get(node.target) is ops.quantise:  # A weight has no symbols, but goes with its layer.
+        layers = (user for result in node.users for user in result.users if user.target in OPS)
+        operands += [operand for layer in layers for operand in layer.all_input_nodes]
+    tensors = [value_of(n) for n in operands if is_tensor(n)]
+    stream = node.meta.get("custom", {}).get("stream")
+    return tensors[0].device, stream, frozenset(free_symbols(tensors))
+
+
+def _operand_bases(node: fx.Node) -> list[tuple[int, fx.Node]]:
+    bases = [base_of(n) for n in node.all_input_nodes if is_tensor(n)]
+    return [(storage, base) for base in bases for storage in storages([base])]

@@ -1,0 +1,124 @@
+"""A plan made ready to run: its kernels loaded, and its buffers given places."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering.codegen.source import InBuffer, Kind
+from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
+from fusedk.lowering.kernels.records import Launch, TensorMap
+from fusedk.lowering.oracle.reference import byte_offset
+from fusedk.lowering.regions.first_use import FirstUse, Places
+from fusedk.lowering.runtime.driven import DrivenRuntime
+from fusedk.lowering.runtime.platform import Call, Runtime
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+class Executable:
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        buffers: Sequence[Tensor],
+        runtime: Runtime,
+        trusted: bool = False,
+    ) -> None:
+        """`buffers` are the planning tensors for those that each run is given."""
+        self.launches = launches
+        places = {storage_of(x): (index, -byte_offset(x)) for index, x in enumerate(buffers)}
+        offsets, self._workspace_bytes = _workspace(launches, places.keys())
+        places |= {storage: (len(buffers), offset) for storage, offset in offsets.items()}
+        calls = [_call(launch, places) for launch in launches]
+        self._run = runtime.prepare(calls)
+        trusted |= runtime.proven
+        self._first_use = None if trusted else FirstUse(launches, calls, places, runtime)
+
+    def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
+        """Run, or return False and do nothing if a kernel is not to be trusted."""
+        # Torch keeps freed memory for its stream, so this may go before the kernels end.
+        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=buffers[0].device)
+        buffers, addresses = [*buffers, workspace], [*addresses, workspace.data_ptr()]
+        if first_use := self._first_use:
+            if first_use.has_passed():
+                self._first_use = None
+            elif not first_use.may_be_skipped():
+                return first_use.run(buffers, addresses)
+        self._run(buffers, addresses)
+        return True
+
+
+def start_loading(launches: Iterable[Launch], runtime: Runtime) -> None:
+    """Begin on the launches' kernels, where a runtime can do so in the background."""
+    if isinstance(runtime, DrivenRuntime):
+        distinct = {launch.source: launch for launch in launches}.values()
+        nowhere: Places = defaultdict(lambda: (0, 0))
+        runtime.start_loading(_call(launch, nowhere) for launch in distinct)
+
+
+def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict[int, int], int]:
+    """An offset for each of the other buffers, and the bytes they need. Dead ones are reused."""
+    used = [
+        {
+            storage_of(x): ceil_div(x.untyped_storage().nbytes(), _WORKSPACE_ALIGNMENT)
+            for x in launch.tensors
+            if storage_of(x) not in given
+        }
+        for launch in launches
+    ]
+    last_use = {storage: index for index, buffers in enumerate(used) for storage in buffers}
+    offsets: dict[int, int] = {}
+    free: dict[int, list[int]] = {}  # By size.
+    end = 0
+    for index, buffers in enumerate(used):
+        for storage, size in buffers.items():
+            if storage not in offsets and free.get(size):
+                offsets[storage] = free[size].pop()
+            elif storage not in offsets:
+                offsets[storage], end = end, end + size * _WORKSPACE_ALIGNMENT
+        for storage, size in buffers.items():
+            if last_use[storage] == index:
+                free.setdefault(size, []).append(offsets[storage])
+    return offsets, end
+
+
+def _call(launch: Launch, places: Places) -> Call:
+    words: list[int] = []
+    kinds: dict[str, Kind] = {}
+    storages: dict[int, int] = {}
+    pointers, tensor_maps = [], []
+
+    def add_pointer(x: Tensor) -> InBuffer:
+        buffer, offset = places[storage := storage_of(x)]
+        pointers.append((len(words), buffer))
+        words.append(offset + byte_offset(x))
+        return InBuffer(storages.setdefault(storage, len(storages)))
+
+    for name, field in launch.fields.items():
+        if field is None or isinstance(field, int):
+            kinds[name] = "null" if field is None else "integer"
+            words.append(field or 0)
+        elif isinstance(field, float):
+            kinds[name] = "real"
+            words.append(ctypes.c_uint32.from_buffer(ctypes.c_float(field)).value)
+        elif isinstance(field, TensorMap):
+            tensor_maps.append(len(words))
+            kinds[name] = add_pointer(field.tensor)
+            words += _description(field)
+        else:
+            kinds[name] = add_pointer(field)
+    words += [0] * (-len(words) % 8)  # Tensor maps align `Params`, and so pad it, to 64 bytes.
+    code = (launch.kernel, launch.source, kinds)
+    grid = (launch.blocks, launch.block_groups, launch.threads, launch.cluster, launch.shared_bytes)
+    return Call(*code, *grid, launch.chained, words, pointers, tensor_maps)
+
+
+def _description(tensor_map: TensorMap) -> list[int]:
+    """What follows the address in the words that the launcher encodes."""
+    x = tensor_map.tensor
+    sizes = [*reversed(x.shape), *[1] * (5 - x.ndim)]
+    strides = [2 * x.stride(-1 - i) if sizes[i] > 1 else VECTOR_BYTES for i in range(1, 5)]
+    return [*sizes, *strides, tensor_map.box_columns, tensor_map.box_rows, 0, 0, 0, 0]

@@ -1,0 +1,143 @@
+"""On hardware that fusedk is not tested on, each kernel's first run is compared with stock ops."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.ops.checks import FLOATS
+from fusedk.lowering.oracle.agreement import Expected, agrees
+from fusedk.lowering.oracle.reference import expected, needed_from, view_in
+from fusedk.lowering.runtime.platform import Call, Runtime, is_out_of_memory, warn_once
+
+log = logging.getLogger("fusedk")
+T = TypeVar("T")
+# For each planning storage: which of a run's buffers holds it, and how many bytes from its start.
+Places = dict[int, tuple[int, int]]
+
+_VERDICTS: WeakKeyDictionary[Runtime, dict[str, bool]] = WeakKeyDictionary()  # By source.
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):  # Torch only tells of the current device's stream.
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
+class FirstUse:
+    """Runs a list a fusion at a time. Each is judged on its own inputs: errors do not add up."""
+
+    def __init__(
+        self, launches: Sequence[Launch], calls: Sequence[Call], places: Places, runtime: Runtime
+    ) -> None:
+        by_fusion = groupby(zip(launches, calls, strict=True), lambda pair: pair[0].steps)
+        self._fusions = [(steps, [call for _, call in pairs]) for steps, pairs in by_fusion]
+        self._sources = {call.source for call in calls}
+        self._places, self._runtime = places, runtime
+        self._verdicts = _VERDICTS.setdefault(runtime, {})
+        self._unchecked: set[str] = set()  # The sources that there was no memory to check.
+
+    def has_passed(self) -> bool:
+        return all(map(self._verdicts.get, self._sources))
+
+    def may_be_skipped(self) -> bool:
+        return all(map(self._may_run, self._sources))
+
+    def _may_run(self, source: str) -> bool:
+        return self._verdicts.get(source, source in self._unchecked)
+
+    def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
+        """Leave the right results, or return False and do nothing."""
+        failed = not all(self._verdicts.get(source, True) for source in self._sources)
+        # Comparing waits for the GPU, which the capture of a CUDA graph forbids.
+        if failed or is_capturing(buffers[0].device):
+            return False
+
+        def live(x: Tensor) -> Tensor:
+            buffer, start = self._places[storage_of(x)]
+            return view_in(buffers[buffer], start, x)
+
+        workspace = len(buffers) - 1
+        given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+            for index, (steps, calls) in enumerate(self._fusions):
+                passed = all(self._may_run(call.source) for call in calls)
+                seen = [] if passed else self._seen(index, given)
+                launch = partial(self._runtime.prepare(calls), buffers, addresses)
+                if seen:
+                    # Reused memory may hold the right values, and hide a tile that is not stored.
+                    for x in _fresh_outputs(steps, given):
+                        live(x).fill_(math.nan)
+                    find_expected = partial(expected, steps, seen, live, buffers[0].device)
+                    self._check(calls, launch, list(map(live, seen)), find_expected)
+                else:
+                    launch()
+        return True
+
+    def _seen(self, index: int, given: set[int]) -> list[Tensor]:
+        later = (step for steps, _ in self._fusions[index + 1 :] for step in steps)
+        needed = needed_from(self._fusions[index][0], later, given)
+        return [x for x in needed if storage_of(x) in self._places]
+
+    def _check(
+        self,
+        calls: Sequence[Call],
+        launch: Callable[[], None],
+        got: list[Tensor],
+        find_expected: Callable[[], list[Expected]],
+    ) -> None:
+        wanted = self._if_memory_allows(calls, find_expected)
+        if wanted is None:
+            return launch()
+        try:
+            launch()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                self._judge(calls, f"cannot be launched: {error}")
+        else:
+            is_right = self._if_memory_allows(calls, lambda: all(map(agrees, got, wanted)))
+            if is_right is not None:
+                self._judge(calls, None if is_right else "gives a wrong result here")
+            if is_right:
+                return
+        for x, right in zip(got, wanted, strict=True):
+            distinct = tuple(slice(None if stride else 1) for stride in x.stride())
+            x[distinct] = right.values[distinct]
+
+    def _if_memory_allows(self, calls: Sequence[Call], work: Callable[[], T]) -> T | None:
+        """A lack of memory says nothing of the kernels. Their next plan checks them again."""
+        try:
+            return work()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        log.info("%s runs unchecked: there is no memory for the check", _names(calls))
+        self._unchecked.update(call.source for call in calls)
+        return None
+
+    def _judge(self, calls: Sequence[Call], fault: str | None) -> None:
+        for call in calls:
+            self._verdicts[call.source] = not fault and self._verdicts.get(call.source, True)
+        if fault:
+            warn_once(self._runtime.device.platform, f"{_names(calls)} {fault}")
+
+
+def _fresh_outputs(steps: Sequence[Step], given: set[int]) -> list[Tensor]:
+    """Only among the `given` storages: the workspace may hold an operand until a later launch."""
+    fresh = given - {storage for step in steps if step.op.writes for storage in step.reads}
+    results = (x for step in steps for x in step.results)
+    return [x for x in results if x.dtype in FLOATS and storage_of(x) in fresh]
+
+
+def _names(calls: Sequence[Call]) -> str:
+    return " or ".join(dict.fromkeys(call.kernel for call in calls))

@@ -1,0 +1,270 @@
+"""The ways in which several steps can share their launches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.cache import writes
+from fusedk.lowering.kernels.cpu.products import plan_products
+from fusedk.lowering.kernels.gemm import gemv, gemv_heads, gemv_layer, linear, tiled
+from fusedk.lowering.kernels.norm import forward
+from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.rotary import plans
+from fusedk.lowering.kernels.rotary.plans import Rotation
+from fusedk.lowering.regions.dataflow import Dataflow
+from fusedk.lowering.runtime.platform import Device, Unsupported
+
+_NORMS = (ops.rms_norm, ops.layer_norm)
+_NEARBY = 4  # How many steps may stand between those for queries, keys and values.
+
+
+@dataclass(frozen=True)
+class Fusion:
+    steps: Sequence[Step]
+    launches: Sequence[Launch]
+
+
+Attempts = Iterator[Callable[[], Fusion]]
+
+
+def fusions_of(step: Step, flow: Dataflow, device: Device) -> Iterator[Fusion]:
+    """Launches that do this step and others with it, the best first."""
+    finder = (_CPU_FINDERS if device.platform == "cpu" else _FINDERS).get(step.op)
+    for attempt in finder(step, flow, device) if finder and step.result.numel() else ():
+        try:
+            yield attempt()
+        except Unsupported:
+            continue
+
+
+def _fused(steps: Sequence[Step], inputs: Sequence[Tensor], launches: Sequence[Launch]) -> Fusion:
+    """A kernel's blocks run in no order, so only its own pipeline may link the steps."""
+    written = {storage for step in steps for storage in step.writes}
+    piped = ("x", "y", "values", "cache")
+    others = [x for step in steps for name, x in step.operands.items() if name not in piped]
+    read = map(storage_of, [*inputs, *others])
+    supported(written.isdisjoint(read), "one step reads what another writes")
+    return Fusion(steps, launches)
+
+
+def _claims(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    claims = [s for s in flow.steps[flow.index[step] :] if s.op is ops.claim_slots]
+    claims = claims[: min(writes.MOST_CLAIMS, device.most_buffers // 2)]
+    if len({storage_of(s["length"]) for s in claims}) == len(claims):
+        yield lambda: Fusion(claims, [writes.plan_claims(claims)])
+
+
+def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    siblings = _siblings(step, flow)
+    for linears, by_head in ((siblings, True), (siblings, False), ([step], False)):
+        for before in dict.fromkeys((_sole_norm(linears, flow), None)):
+            yield partial(_few_rows, linears, before, by_head, flow, device)
+    parts = siblings[: tiled.MOST_PARTS]
+    if _is_plain(step):
+        for stages in ([gemv_heads.NORM_STAGE, gemv_heads.ROTARY_STAGE], [gemv_heads.ROTARY_STAGE]):
+            yield partial(_rotated_products, parts, stages, flow, device)
+    if len(parts) > 1:
+        yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
+    for quantiser in _quantisers(step, flow):
+        if flow.sole_reader(step.result) is quantiser:
+            yield partial(_quantising_product, step, quantiser, device)
+
+
+def _quantising_product(step: Step, quantiser: Step, device: Device) -> Fusion:
+    launches = linear.plan_quantising(step, Quantising.of(quantiser), device)
+    return _fused([step, quantiser], [step["x"]], launches)
+
+
+def _rotated_products(
+    linears: list[Step], stages: gemv_heads.Stages, flow: Dataflow, device: Device
+) -> Fusion:
+    segments = [
+        segment for step in linears for segment in gemv_heads.segments_of(step, flow, stages)
+    ]
+    supported(segments, "no layer is rotated")
+    launches = linear.plan_rotated(linears, segments, device)
+    after = [stage for segment in segments for stage in segment.stages.values()]
+    return _fused([*linears, *after], [linears[0]["x"]], launches)
+
+
+def _few_rows(
+    linears: list[Step], before: Step | None, by_head: bool, flow: Dataflow, device: Device
+) -> Fusion:
+    for step in linears:
+        gemv.check_is_faster(step)
+    segments = []
+    if by_head and _is_plain(linears[0]):
+        segments = [segment for step in linears for segment in gemv_heads.segments_of(step, flow)]
+    if segments or len(linears) > 1:
+        launches = [gemv_heads.plan_heads(linears, segments, before, device)]
+    else:
+        launches = gemv_layer.plan_product(linears[0], device, before)
+    after = [stage for segment in segments for stage in segment.stages.values()]
+    steps = [*filter(None, [before]), *linears, *after]
+    return _fused(steps, [steps[0]["x"]], launches)
+
+
+def _cpu_products(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    def fuse(linears: list[Step], before: Step | None) -> Fusion:
+        steps = [*filter(None, [before]), *linears]
+        return _fused(steps, [steps[0]["x"]], [plan_products(linears, before)])
+
+    for linears in (_siblings(step, flow), [step]):
+        for before in dict.fromkeys((_sole_norm(linears, flow), None)):
+            yield partial(fuse, linears, before)
+
+
+def _is_plain(step: Step) -> bool:
+    extras = map(step.arguments.get, ("activation", "residual", "gate_weight"))
+    return step.op in (ops.linear, ops.scaled_linear) and all(x is None for x in extras)
+
+
+def _is_alike(a: Step, b: Step) -> bool:
+    """Whether two layers with the same rows also scale them alike, and give one dtype."""
+    p, q = (step.arguments.get("x_scales") for step in (a, b))
+    same_scales = p is q or (
+        p is not None and q is not None and storage_of(p) == storage_of(q) and _is_same_matrix(p, q)
+    )
+    return a.op is b.op and a.result.dtype == b.result.dtype and same_scales
+
+
+def _is_same_matrix(a: Tensor, b: Tensor) -> bool:
+    alike = a.shape[-1] == b.shape[-1] and a.storage_offset() == b.storage_offset()
+    same_view = (a.shape, a.stride()) == (b.shape, b.stride())
+    dense = a.numel() == b.numel() and a.is_contiguous() and b.is_contiguous()
+    return alike and (same_view or dense)
+
+
+def _siblings(step: Step, flow: Dataflow) -> list[Step]:
+    """This linear layer, and later ones that multiply the same rows."""
+    later = [
+        other
+        for other, x in flow.readers(step["x"])
+        if _is_plain(step) and _is_plain(other) and flow.index[other] > flow.index[step]
+        if x is other["x"] and _is_same_matrix(x, step["x"]) and other.result.numel()
+        if _is_alike(step, other)
+    ]
+    return [step, *dict.fromkeys(later)][: gemv_heads.MOST_SEGMENTS]
+
+
+def _sole_norm(linears: list[Step], flow: Dataflow) -> Step | None:
+    """The norm that gives these layers their input, if nothing else wants its result."""
+    x = linears[0]["x"]
+    maker = flow.maker(x)
+    if maker is None or maker.op not in _NORMS:
+        return None
+    private = len(flow.uses(maker.result) or ()) == len(linears)
+    fits = maker["x"].dtype == x.dtype and _is_same_matrix(x, maker.result)
+    return maker if private and fits else None
+
+
+def _rows(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """An add, with the norms before and after it."""
+    first = None if step.op is ops.add else step
+    add = flow.sole_reader(step.result) if first else step
+    if add is None or add.op is not ops.add:
+        return
+    if first and not any(
+        x is first.result and x.dtype == first["x"].dtype for x in add.operands.values()
+    ):
+        return
+    readers = [
+        s for s, x in flow.readers(add.result) if s.op in _NORMS and x is s["x"] is add.result
+    ]
+
+    def fuse(after: Step | None, quantiser: Step | None = None) -> Fusion:
+        stores_sum = after is None or flow.sole_reader(add.result) is not after
+        ending = _quantised_ending(after, quantiser, flow) if after and quantiser else ()
+        launch = forward.plan_rows(first, add, after, stores_sum, device, *ending)
+        inputs = [x for x in (step["x"], add["x"], add["y"]) if not first or x is not first.result]
+        return _fused([s for s in (first, add, after, quantiser) if s], inputs, [launch])
+
+    if readers:
+        for quantiser in (*_quantisers(readers[0], flow), None):
+            yield partial(fuse, readers[0], quantiser)
+    if first:
+        yield partial(fuse, None)
+
+
+def _quantisers(step: Step, flow: Dataflow) -> list[Step]:
+    """The steps that quantise the whole of this one's result."""
+    return [
+        reader
+        for reader, x in flow.readers(step.result)
+        if reader.op in QUANTISERS and reader.arguments.get("up") is None
+        if x is reader["x"] and _is_same_matrix(x, step.result)
+    ]
+
+
+def _quantised_ending(step: Step, quantiser: Step, flow: Dataflow) -> tuple[Quantising, bool]:
+    """How a norm's result is quantised, and whether it is also stored as it is."""
+    return Quantising.of(quantiser), flow.sole_reader(step.result) is not quantiser
+
+
+def _after_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    def fuse(quantiser: Step) -> Fusion:
+        ending = _quantised_ending(step, quantiser, flow)
+        launch = forward.plan_rows(None, None, step, True, device, *ending)
+        return _fused([step, quantiser], [step["x"]], [launch])
+
+    yield from _rows(step, flow, device)
+    for quantiser in _quantisers(step, flow):
+        yield partial(fuse, quantiser)
+
+
+def _rotation_from(step: Step, flow: Dataflow) -> Rotation | None:
+    """The rotation that starts with this step."""
+    before = step if step.op is ops.rms_norm else None
+    turn = flow.sole_reader(step.result) if before else step
+    if turn is None or turn.op is not ops.rotary or not turn.result.numel():
+        return None
+    if before and flow.maker(turn["x"]) is not before:
+        return None
+    write = flow.sole_reader(turn.result)
+    writes = write and write.op is ops.cache_write and flow.maker(write["values"]) is turn
+    return Rotation(turn, before, write if writes else None)
+
+
+def _rotations(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    def fuse(*rotations: Rotation) -> Fusion:
+        steps = [step for rotation in rotations for step in rotation.steps]
+        inputs = [rotation.source for rotation in rotations]
+        return _fused(steps, inputs, [plans.plan_rotations(rotations, device)])
+
+    def with_values(*rotations: Rotation) -> Attempts:
+        for keys in (rotation.write for rotation in rotations if rotation.write):
+            at = flow.index[keys]
+            for other in flow.steps[max(at - _NEARBY, 0) : at + _NEARBY]:
+                if other.op is ops.cache_write and all(other is not r.write for r in rotations):
+                    yield partial(fuse, *rotations, Rotation(None, write=other))
+        yield partial(fuse, *rotations)
+
+    if first := _rotation_from(step, flow):
+        for other in flow.steps[flow.index[step] + 1 :][:_NEARBY]:
+            if other.op is step.op and (second := _rotation_from(other, flow)):
+                yield from with_values(first, second)
+        yield from with_values(first)
+
+
+def _after_rms_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    yield from _rotations(step, flow, device)
+    yield from _after_norm(step, flow, device)
+
+
+_FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
+    ops.add: _rows,
+    ops.claim_slots: _claims,
+    ops.gated_linear: _products,
+    ops.layer_norm: _after_norm,
+    ops.linear: _products,
+    ops.rms_norm: _after_rms_norm,
+    ops.rotary: _rotations,
+    ops.scaled_linear: _products,
+}
+# A launch costs a CPU next to nothing, so only products gain from sharing one.
+_CPU_FINDERS = dict.fromkeys((ops.gated_linear, ops.linear), _cpu_products)

@@ -1,0 +1,238 @@
+"""Programs: a stretch of ops and views, written as text so that torch's caches can hold it."""
+
+import json
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, reduce
+from typing import Any
+from urllib.parse import quote, unquote
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fusedk import _C
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
+from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.memo import Memo
+from fusedk.lowering.ops.checks import expect
+from fusedk.lowering.ops.definition import OPS, Op, results_in
+from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.regions.executable import Executable
+from fusedk.lowering.regions.planner import plan
+from fusedk.lowering.regions.tuning_sessions import SESSIONS, Session, current_session
+from fusedk.lowering.runtime.controls import CONTROLS, Planning
+from fusedk.lowering.runtime.platform import (
+    Device,
+    KernelError,
+    Unsupported,
+    runtime_for,
+    warn_once,
+)
+
+# A plan takes memory in proportion to its calls, so a long program keeps fewer.
+_MOST_PLANS, _FEWEST_PLANS, _CALLS_KEPT = 256, 32, 1024
+
+# From a list of tensors to a key for their devices and signatures, and their addresses.
+survey = _C.Survey(Tensor, VECTOR_BYTES)
+
+# A tensor's shape, strides, dtype, and its address modulo the widest vector.
+Signature = tuple[Sequence[int], Sequence[int], torch.dtype, int]
+
+
+@dataclass(frozen=True)
+class Value:
+    """Values are numbered: the program's tensors, its sizes, then one for each call."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Instruction:
+    target: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(node: fx.Node, values: dict[fx.Node, Value]) -> "Instruction":
+        arguments: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[arg-type]
+        return Instruction(node.target, *arguments)
+
+
+def stand_in(signature: Signature) -> Tensor:
+    """A tensor to plan with."""
+    shape, strides, dtype, misalignment = signature
+    offset = misalignment // dtype.itemsize
+    extent = offset + 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True) if n)
+    return torch.empty(extent, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+
+
+def _stand_in_for(x: Tensor) -> Tensor:
+    return stand_in((x.shape, x.stride(), x.dtype, x.data_ptr() % VECTOR_BYTES))
+
+
+def traced_signature(x: Tensor) -> Signature:
+    """The signature that a tensor being traced has in the example."""
+    sizes = [example_size(n) for n in (*x.shape, *x.stride(), x.storage_offset())]
+    known = [size for size in sizes if size is not None]
+    if len(known) < len(sizes):
+        raise Unsupported("a size depends on the data")
+    return known[: x.ndim], known[x.ndim : -1], x.dtype, known[-1] * x.element_size() % VECTOR_BYTES
+
+
+class Program:
+    """Calls that read and write the given tensors, and store their `outputs` in others.
+
+    An output is named by the number of an op's value, and its place among that op's results.
+    """
+
+    def __init__(
+        self,
+        instructions: Sequence[Instruction],
+        outputs: Sequence[Sequence[int]],
+        policy: Policy,
+        tokens_vary: bool = False,
+    ) -> None:
+        self.instructions, self.outputs = instructions, outputs
+        self.policy, self.tokens_vary = policy, tokens_vary
+        kept = min(_MOST_PLANS, max(_FEWEST_PLANS, _CALLS_KEPT // len(instructions)))
+        self._plans: Memo[Any, Executable | None] = Memo(kept)
+
+    def text(self) -> str:
+        """JSON in single quotes, and percent-encoded: Inductor puts it into C++ unescaped."""
+        calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]
+        parts = [calls, self.outputs, self.policy, self.tokens_vary]
+        plain = json.dumps(parts, default=_encode, separators=(",", ":"))
+        return quote(plain, safe='"[]{}:,$+').replace('"', "'")
+
+    @staticmethod
+    @lru_cache(4096)
+    def parse(text: str) -> "Program":
+        calls, *others = json.loads(unquote(text.replace("'", '"')), object_hook=_decode)
+        return Program([Instruction(_target(name), *rest) for name, *rest in calls], *others)
+
+    def plan(
+        self,
+        tensors: Sequence[Tensor],
+        sizes: Sequence[int],
+        outputs: Sequence[Tensor],
+        device: Device,
+    ) -> tuple[list[Step], list[Launch]]:
+        """The steps, and the launches that do them, for stand-ins of the tensors and outputs."""
+        steps = self._steps(tensors, sizes, outputs)
+        return steps, self._launches(steps, outputs, device)
+
+    def _launches(
+        self, steps: Sequence[Step], outputs: Collection[Tensor], device: Device
+    ) -> list[Launch]:
+        return plan(steps, outputs, replace(device, tokens_vary=self.tokens_vary), self.policy)
+
+    def _steps(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    ) -> list[Step]:
+        steps: list[Step] = []
+        given = dict(zip(map(tuple, self.outputs), outputs, strict=True))
+
+        def note(op: Op[..., Any], arguments: dict[str, Any], index: int) -> Any:
+            fresh = results_in(op.layout(arguments))
+            results = tuple(given.get((index, item), x) for item, x in enumerate(fresh))
+            for result, wanted in zip(results, fresh, strict=True):
+                expect(
+                    result.shape == wanted.shape,
+                    f"an operand of {op.name} has been resized since it was compiled",
+                )
+            steps.append(Step(op, arguments, results[0] if len(results) == 1 else results or None))
+            return steps[-1].result
+
+        self._evaluate([*tensors, *sizes], note)
+        return steps
+
+    def launch(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    ) -> bool:
+        """Run on fusedk's kernels, or return False and do nothing."""
+        buffers = [*tensors, *outputs]
+        if SESSIONS and (session := current_session()):
+            self._tune(buffers, sizes, session)
+        layouts, addresses = survey(buffers)
+        planning = CONTROLS.planning
+        key = (layouts, *sizes, planning)
+        if (executable := self._plans.get(key)) is None and key not in self._plans:
+            executable = self._plans.keep(key, self._prepare(buffers, sizes, planning))
+        return executable is not None and executable.run(buffers, addresses)
+
+    def run(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    ) -> None:
+        if not self.launch(tensors, sizes, outputs):
+            # These sizes are not the ones it was compiled for, so each op chooses for itself.
+            values = self._evaluate(
+                [*tensors, *sizes], lambda op, given, _: op.execute(given, self.policy)
+            )
+            for (index, item), output in zip(self.outputs, outputs, strict=True):
+                output.copy_(results_in(values[index])[item])
+
+    def _prepare(
+        self, given: Sequence[Tensor], sizes: Sequence[int], planning: Planning
+    ) -> Executable | None:
+        # Planning is no business of the caller's modes, such as a default device or a profiler.
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            buffers = list(map(_stand_in_for, given))
+            inputs = len(buffers) - len(self.outputs)
+            try:
+                runtime = runtime_for(given[0].device)
+                usable = planning.applied_to(runtime.device)
+                _, launches = self.plan(buffers[:inputs], sizes, buffers[inputs:], usable)
+                return Executable(launches, buffers, runtime)
+            except KernelError as error:
+                warn_once(runtime.device.platform, error)
+            except Unsupported:
+                pass
+            return None
+
+    def _tune(self, buffers: Sequence[Tensor], sizes: Sequence[int], session: Session) -> None:
+        from fusedk.lowering.tuning.tuner import tune  # Few processes need it.
+
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            stand_ins = list(map(_stand_in_for, buffers))
+            inputs = len(buffers) - len(self.outputs)
+            steps = self._steps(stand_ins[:inputs], sizes, stand_ins[inputs:])
+            tune(session, self._launches, steps, stand_ins[inputs:], stand_ins, buffers)
+
+    def _evaluate(
+        self, values: list[Any], apply: Callable[[Op[..., Any], dict[str, Any], int], Any]
+    ) -> list[Any]:
+        for call in self.instructions:
+            args = _resolved(call.args, values)
+            kwargs = {name: _resolved(item, values) for name, item in call.kwargs.items()}
+            if op := OPS.get(call.target):
+                values.append(apply(op, op.bind(*args, **kwargs), len(values)))
+            else:
+                values.append(call.target(*args, **kwargs))
+        return values
+
+
+def _resolved(item: Any, values: Sequence[Any]) -> Any:
+    if isinstance(item, list | tuple):
+        return [_resolved(member, values) for member in item]
+    return values[item.index] if isinstance(item, Value) else item
+
+
+def _name(target: Any) -> str:
+    return "getitem" if target is operator.getitem else str(target)
+
+
+def _target(name: str) -> Any:
+    return operator.getitem if name == "getitem" else reduce(getattr, name.split("."), torch.ops)
+
+
+def _encode(item: Any) -> dict[str, Any]:
+    return {"$": item.index if isinstance(item, Value) else str(item).removeprefix("torch.")}
+
+
+def _decode(item: dict[str, Any]) -> Any:
+    if "$" not in item:
+        return item
+    return Value(item["$"]) if isinstance(item["$"], int) else getattr(torch, item["$"])
