@@ -20,9 +20,10 @@ import torch
 from fusedk import ops, templates
 from fusedk.lowering.configs import results
 from fusedk.lowering.configs.choice import Family
-from fusedk.lowering.regions.tuning_sessions import Finding, Session, tuning
+from fusedk.lowering.regions.tuning_sessions import tuning
 from fusedk.lowering.runtime.platform import Device, runtime_for
 from fusedk.lowering.runtime.targets import default_device
+from fusedk.lowering.tuning.sessions import Finding, Session
 
 _LEAST, _MOST = 16, 16384
 _FITTING_SEED, _JUDGING_SEED, _JUDGED = 1, 2, 30

@@ -8,8 +8,9 @@ import torch
 
 from fusedk.lowering.configs.choice import Family
 from fusedk.lowering.ops.checks import expect, expect_choice
-from fusedk.lowering.regions.tuning_sessions import Finding, Session, tuning
+from fusedk.lowering.regions.tuning_sessions import tuning
 from fusedk.lowering.runtime.controls import CONTROLS
+from fusedk.lowering.tuning.sessions import Finding, Session
 
 __all__ = ["Finding", "force", "search"]
 

@@ -57,7 +57,14 @@ def plan_copy(
         "THREADS": _THREADS,
     }
     blocks = ceil_div(source.numel() // vector, _THREADS)
-    return Launch("portable/copy_rows", constants, params | slot_params(write), blocks, _THREADS)
+    return Launch(
+        "portable/copy_rows",
+        constants,
+        params | slot_params(write),
+        blocks,
+        _THREADS,
+        auxiliary=True,
+    )
 
 
 def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
@@ -80,7 +87,9 @@ def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
     }
     blocks = params["shape"]["rows"] * ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE)
     params |= {"rows": rows, "columns": columns}
-    return Launch("portable/transpose_tiles", constants, params, blocks, 2 * _THREADS)
+    return Launch(
+        "portable/transpose_tiles", constants, params, blocks, 2 * _THREADS, auxiliary=True
+    )
 
 
 def dense(x: Tensor, launches: list[Launch]) -> Tensor:
@@ -120,5 +129,7 @@ def as_terms(x: Tensor, launches: list[Launch]) -> Tensor:
     }
     params["term_stride"] = terms.stride(0)
     if blocks := ceil_div(x.numel() // vector, _THREADS):
-        launches.append(Launch("portable/split_floats", constants, params, blocks, _THREADS))
+        launches.append(
+            Launch("portable/split_floats", constants, params, blocks, _THREADS, auxiliary=True)
+        )
     return terms

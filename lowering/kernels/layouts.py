@@ -11,7 +11,6 @@ from torch import Tensor
 from fusedk.lowering.kernels.records import supported
 
 VECTOR_BYTES = 16
-HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def ceil_div(a: int, b: int) -> int:

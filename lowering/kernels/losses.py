@@ -1,8 +1,10 @@
 """Plans for portable/cross_entropy.cu."""
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_above, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.runtime.platform import Device
 
 _MANY_CLASSES = 1024  # With fewer, a block for each row has too little to do.
@@ -39,7 +41,18 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
     return [Launch("portable/cross_entropy", constants, params, losses.numel(), threads)]
 
 
-def check_is_faster(step: Step, device: Device) -> None:
-    logits = step["logits"]
+def _cost(step: Step, device: Device) -> float:
+    logits, costs = step["logits"], device.architecture.costs
     wide = logits.shape[-1] >= _MANY_CLASSES and logits.stride(-1) == 1
-    supported(wide, "Inductor is faster for few classes, or where they are not contiguous")
+    return costs.one_pass if wide else costs.unfused
+
+
+enter(
+    [ops.cross_entropy, ops.cross_entropy_for_backward],
+    Kernel(plan_cross_entropy, _cost, anchors=True),
+    Stock(
+        "Inductor is faster for few classes, or where they are not contiguous",
+        lambda _, device: device.architecture.costs.inductor,
+    ),
+)
+enter([ops.cross_entropy_in_place], Kernel(plan_cross_entropy))

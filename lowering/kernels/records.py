@@ -30,6 +30,8 @@ class Step:
     op: Op[..., Any]
     arguments: dict[str, Any]
     result: Any
+    # What launches of its list have computed so far for any step, by the storages that they read.
+    reusable: dict[frozenset[int], dict[Any, Any]] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -99,6 +101,7 @@ class Launch:
     early: Sequence[Tensor | None] = ()
     waits_first: bool = False  # The next kernel starts only once this one's wait is over.
     choice: Choice[Any] | None = None  # What chose its parameters, if they can be tuned.
+    auxiliary: bool = False  # It copies, sorts, summarises or merges for another.
     steps: Sequence[Step] = field(default=())
     chained: bool = False
 
@@ -124,6 +127,18 @@ class Launch:
         return self.kernel.rpartition("/")[2]
 
 
+@dataclass(eq=False)
+class StockCall(Launch):
+    """In a launch's place, one step on stock PyTorch."""
+
+    reason: str = ""
+
+    @staticmethod
+    def of(step: Step, reason: str) -> "StockCall":
+        tensors = {"operands": list(step.operands.values()), "results": list(step.results)}
+        return StockCall("stock", {}, tensors, blocks=0, threads=0, reason=reason)
+
+
 def _flattened(tree: Any, path: str = "") -> dict[str, Any]:
     """The leaves of nested dicts and lists, by their paths as C++ spells them."""
     leaves: dict[str, Any] = {}
@@ -136,3 +151,8 @@ def _flattened(tree: Any, path: str = "") -> dict[str, Any]:
         else:
             leaves[name] = item
     return leaves
+
+
+def main_kernel(launches: Sequence[Launch]) -> str:
+    """The kernel that does a step's own work."""
+    return min(launches, key=lambda launch: launch.auxiliary).kernel

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
-from fusedk.lowering.kernels.gemm import gemv, linear
+from fusedk.lowering.kernels.gemm import linear
 from fusedk.lowering.kernels.gemm.gemv_heads import Segment, plan_heads
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import Rotation, broadcast_tables, plan_rotations
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.yarn import PARAMETERS, frequencies, rotated_heads
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
@@ -35,7 +37,9 @@ def _tables(step: Step, x: Tensor, width: int) -> tuple[Launch, Tensor]:
     }
     constants: dict[str, Constant] = {"PAIRS": width // 2, "THREADS": _THREADS}
     blocks = ceil_div(tables[0].numel(), _THREADS)
-    return Launch("portable/yarn_tables", constants, params, blocks, _THREADS), tables
+    return Launch(
+        "portable/yarn_tables", constants, params, blocks, _THREADS, auxiliary=True
+    ), tables
 
 
 def _rotation(x: Tensor, tables: Tensor, y: Tensor) -> Step:
@@ -66,7 +70,7 @@ def plan_fused_qkv(step: Step, device: Device) -> list[Launch]:
     launch, tables = _tables(step, x, width)
     turns = [_rotation(sources[i], tables, targets[i]) for i in range(2)]
     try:
-        gemv.check_is_faster(product)
+        supported(table.cheapest(product, device) is linear.GEMV, "there are too many rows")
         segments = [
             Segment(product, turn["x"], turn.result, {ops.rotary: turn}, broadcast_tables(turn))
             for turn in turns
@@ -76,4 +80,8 @@ def plan_fused_qkv(step: Step, device: Device) -> list[Launch]:
     except Unsupported:
         rotations = plan_rotations(list(map(Rotation, turns)), device)
         values = plan_copy(sources[2], targets[2])
-        return [launch, *linear.plan_linear(product, device), rotations, values]
+        return [launch, *table.plan(product, device), rotations, values]
+
+
+enter([ops.fused_qkv], Kernel(plan_fused_qkv, anchors=True))
+enter([ops.yarn_rotate], Kernel(plan_rotate, anchors=True))

@@ -1,5 +1,6 @@
 """What each op means, in plain PyTorch. Ops know no device."""
 
+from fusedk.lowering.ops import onednn, vendor  # noqa: F401  They give ops their stock spellings.
 from fusedk.lowering.ops.attention_gradients import attention_for_backward, attention_gradients
 from fusedk.lowering.ops.cache import cache_append, cache_roll, cache_write, claim_slots
 from fusedk.lowering.ops.contraction import einsum

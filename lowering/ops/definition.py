@@ -18,6 +18,7 @@ from fusedk.lowering.ops.shapes import with_strides
 
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 Arguments = dict[str, Any]
 
 LIBRARY = torch.library.Library("fusedk", "FRAGMENT")
@@ -51,8 +52,8 @@ class Op(Generic[P, R]):
         self._defaults = {name: p.default for name, p in self.__signature__.parameters.items()}
         self._required = sum(x is inspect.Parameter.empty for x in self._defaults.values())
         self._layout = layout
-        # Set by the kernels package: a quicker spelling in stock ops, and our own kernels.
-        self.vendor: Callable[..., Any] = reference
+        self.vendor: Callable[..., Any] = reference  # A quicker spelling in stock ops.
+        # The dispatcher's way to fusedk's kernels, which lie above ops and so set it themselves.
         self.execute: Callable[[Arguments, Policy], Any] = lambda given, _: self.fallback(given)
 
         # Torch 2.11 fails on a written argument that has its default, so `__call__` supplies that.
@@ -76,6 +77,10 @@ class Op(Generic[P, R]):
             self._define_opaque("inline", self._run_stock, [torch.Tag.cudagraph_unsafe])
         self.inline = self.overload("inline")
         OPS.update(dict.fromkeys([self.opaque, *self.with_policy.values()], self))
+
+    def vendor_spelling(self, spelling: F) -> F:
+        self.vendor = spelling
+        return spelling
 
     def overload(self, name: str) -> "OpOverload[..., Any]":
         return getattr(getattr(torch.ops.fusedk, self.name), name)  # type: ignore[no-any-return]

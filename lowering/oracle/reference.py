@@ -55,6 +55,16 @@ def view_in(memory: Tensor, start: int, like: Tensor) -> Tensor:
     return room.set_(memory.untyped_storage(), offset, like.shape, like.stride())
 
 
+# For each planning storage: which of a run's buffers holds it, and how many bytes from its start.
+Places = dict[int, tuple[int, int]]
+
+
+def live_view(places: Places, buffers: Sequence[Tensor], like: Tensor) -> Tensor:
+    """The planning tensor `like`, in the memory of a run."""
+    buffer, start = places[storage_of(like)]
+    return view_in(buffers[buffer], start, like)
+
+
 def needed_from(
     steps: Sequence[Step], later: Iterable[Step], given: Container[int]
 ) -> list[Tensor]:

@@ -9,14 +9,13 @@ from torch import fx
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.records import Launch, Step, main_kernel
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.regions import Region, pays, tokens_vary
 from fusedk.lowering.passes.select import device_of, dissolve, in_example, is_result, note_kernel
 from fusedk.lowering.regions.dispatch import RUN
-from fusedk.lowering.regions.planner import main_kernel
 from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
 

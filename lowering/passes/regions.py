@@ -9,11 +9,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
 from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, value_of
+from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.footprint import Footprint
 from fusedk.lowering.passes.select import device_of, is_result, needs_gradient
-from fusedk.lowering.regions.planner import ANCHORS, CONTESTED
 
 
 @dataclass
@@ -79,15 +79,15 @@ def _attends_any_length(node: fx.Node) -> bool:
 
 def pays(region: Region, policy: Policy) -> bool:
     """On HIP and Metal, where nothing has been measured, fusedk's kernels are the default."""
-    platform, used = device_of(region.ops[0]).platform, {OPS[n.target] for n in region.ops}
-    caches_rotation = platform == "cuda" and used >= {ops.rotary, ops.cache_write}
-    always = policy != "auto" or platform in ("hip", "mps")
-    return always or caches_rotation or not used.isdisjoint(ANCHORS)
+    architecture, used = device_of(region.ops[0]).architecture, {OPS[n.target] for n in region.ops}
+    caches_rotation = architecture.is_gpu and used >= {ops.rotary, ops.cache_write}
+    always = policy != "auto" or not architecture.timed
+    return always or caches_rotation or any(map(is_anchor, used))
 
 
 def tokens_vary(region: Region) -> bool:
     """Of its products or attention. A cache that grows does not count."""
-    return any(free_symbols(value_of(n)) for n in region.ops if OPS[n.target] in CONTESTED)
+    return any(free_symbols(value_of(n)) for n in region.ops if is_anchor(OPS[n.target]))
 
 
 def key_of(node: fx.Node) -> Any:

@@ -21,7 +21,7 @@ from fusedk.lowering.graph.nodes import (
     value_of,
 )
 from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
-from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.kernels.records import Step, main_kernel, supported
 from fusedk.lowering.library.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.ops.policy import Policy
@@ -29,7 +29,7 @@ from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.stored_weights import decode_weights, reads_stored_weights
-from fusedk.lowering.regions.planner import main_kernel, plan
+from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import description_of, platform_of

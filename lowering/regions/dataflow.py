@@ -13,6 +13,7 @@ class Dataflow:
     def __init__(self, steps: Sequence[Step], outputs: Collection[Tensor]) -> None:
         self.steps = list(steps)
         self.index = {step: index for index, step in enumerate(steps)}
+        self.kernels: dict[Step, object] = {}  # The table's choice, for the steps that have one.
         self._leaders: dict[Step, Step] = {}
         self._outputs = set(map(storage_of, outputs))
         self._makers = {storage_of(result): step for step in steps for result in step.results}

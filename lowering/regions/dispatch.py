@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering import ops
-from fusedk.lowering.kernels import vendor
-from fusedk.lowering.kernels.cpu import onednn
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.definition import LIBRARY, OPS, Arguments, Op, results_in
@@ -87,11 +84,5 @@ def _empty_result(op: Op[..., Any], arguments: Arguments, key: Any, device: torc
     return results[0] if len(results) == 1 else tuple(results)
 
 
-ops.einsum.vendor = vendor.einsum
-ops.attention.vendor = vendor.attention
-ops.scaled_linear.vendor = vendor.scaled_linear
-ops.scaled_expert_linear.vendor = vendor.scaled_expert_linear
-ops.linear.vendor = onednn.linear
-ops.gated_linear.vendor = onednn.gated_linear
 for _op in set(OPS.values()):
     _op.execute = partial(_execute, _op)

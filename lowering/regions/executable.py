@@ -3,18 +3,22 @@
 import ctypes
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fusedk.lowering.codegen.source import InBuffer, Kind
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
-from fusedk.lowering.kernels.records import Launch, TensorMap
-from fusedk.lowering.oracle.reference import byte_offset
-from fusedk.lowering.regions.first_use import FirstUse, Places
+from fusedk.lowering.kernels.records import Launch, Step, StockCall, TensorMap
+from fusedk.lowering.ops.definition import results_in
+from fusedk.lowering.oracle.reference import Places, byte_offset, live_view
+from fusedk.lowering.regions.first_use import FirstUse
 from fusedk.lowering.runtime.driven import DrivenRuntime
-from fusedk.lowering.runtime.platform import Call, Runtime
+from fusedk.lowering.runtime.platform import Call, Run, Runtime
 
 _WORKSPACE_ALIGNMENT = 256
 
@@ -28,14 +32,21 @@ class Executable:
         trusted: bool = False,
     ) -> None:
         """`buffers` are the planning tensors for those that each run is given."""
-        self.launches = launches
+        self.launches = [launch for launch in launches if not isinstance(launch, StockCall)]
         places = {storage_of(x): (index, -byte_offset(x)) for index, x in enumerate(buffers)}
         offsets, self._workspace_bytes = _workspace(launches, places.keys())
         places |= {storage: (len(buffers), offset) for storage, offset in offsets.items()}
-        calls = [_call(launch, places) for launch in launches]
-        self._run = runtime.prepare(calls)
+        calls = {launch: _call(launch, places) for launch in self.launches}
+
+        def prepare(part: Iterable[Launch]) -> Run:
+            first, *others = part
+            if isinstance(first, StockCall):
+                return partial(_run_on_stock_ops, [x.steps[0] for x in (first, *others)], places)
+            return runtime.prepare([calls[launch] for launch in (first, *others)])
+
+        self._runs = [prepare(part) for _, part in groupby(launches, type)]
         trusted |= runtime.proven
-        self._first_use = None if trusted else FirstUse(launches, calls, places, runtime)
+        self._first_use = None if trusted else FirstUse(launches, prepare, places, runtime)
 
     def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
         """Run, or return False and do nothing if a kernel is not to be trusted."""
@@ -47,8 +58,19 @@ class Executable:
                 self._first_use = None
             elif not first_use.may_be_skipped():
                 return first_use.run(buffers, addresses)
-        self._run(buffers, addresses)
+        for run in self._runs:
+            run(buffers, addresses)
         return True
+
+
+def _run_on_stock_ops(
+    steps: Sequence[Step], places: Places, buffers: Sequence[Tensor], addresses: Sequence[int]
+) -> None:
+    live = partial(live_view, places, buffers)
+    for step in steps:
+        results = step.op.fallback(tree_map_only(Tensor, live, step.arguments))
+        for place, result in zip(step.results, results_in(results), strict=True):
+            live(place).copy_(result)
 
 
 def start_loading(launches: Iterable[Launch], runtime: Runtime) -> None:

@@ -13,16 +13,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.ops.checks import FLOATS
 from fusedk.lowering.oracle.agreement import Expected, agrees
-from fusedk.lowering.oracle.reference import expected, needed_from, view_in
-from fusedk.lowering.runtime.platform import Call, Runtime, is_out_of_memory, warn_once
+from fusedk.lowering.oracle.reference import Places, expected, live_view, needed_from
+from fusedk.lowering.runtime.platform import Run, Runtime, is_out_of_memory, warn_once
 
 log = logging.getLogger("fusedk")
 T = TypeVar("T")
-# For each planning storage: which of a run's buffers holds it, and how many bytes from its start.
-Places = dict[int, tuple[int, int]]
 
 _VERDICTS: WeakKeyDictionary[Runtime, dict[str, bool]] = WeakKeyDictionary()  # By source.
 
@@ -38,12 +36,16 @@ class FirstUse:
     """Runs a list a fusion at a time. Each is judged on its own inputs: errors do not add up."""
 
     def __init__(
-        self, launches: Sequence[Launch], calls: Sequence[Call], places: Places, runtime: Runtime
+        self,
+        launches: Sequence[Launch],
+        prepare: Callable[[Sequence[Launch]], Run],
+        places: Places,
+        runtime: Runtime,
     ) -> None:
-        by_fusion = groupby(zip(launches, calls, strict=True), lambda pair: pair[0].steps)
-        self._fusions = [(steps, [call for _, call in pairs]) for steps, pairs in by_fusion]
-        self._sources = {call.source for call in calls}
-        self._places, self._runtime = places, runtime
+        by_fusion = groupby(launches, lambda launch: launch.steps)
+        self._fusions = [(steps, list(own)) for steps, own in by_fusion]
+        self._sources = {x.source for x in launches if not isinstance(x, StockCall)}
+        self._prepare, self._places, self._runtime = prepare, places, runtime
         self._verdicts = _VERDICTS.setdefault(runtime, {})
         self._unchecked: set[str] = set()  # The sources that there was no memory to check.
 
@@ -63,25 +65,22 @@ class FirstUse:
         if failed or is_capturing(buffers[0].device):
             return False
 
-        def live(x: Tensor) -> Tensor:
-            buffer, start = self._places[storage_of(x)]
-            return view_in(buffers[buffer], start, x)
-
+        live = partial(live_view, self._places, buffers)
         workspace = len(buffers) - 1
         given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
         with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
-            for index, (steps, calls) in enumerate(self._fusions):
-                passed = all(self._may_run(call.source) for call in calls)
+            for index, (steps, launches) in enumerate(self._fusions):
+                passed = all(isinstance(x, StockCall) or self._may_run(x.source) for x in launches)
                 seen = [] if passed else self._seen(index, given)
-                launch = partial(self._runtime.prepare(calls), buffers, addresses)
+                run = partial(self._prepare(launches), buffers, addresses)
                 if seen:
                     # Reused memory may hold the right values, and hide a tile that is not stored.
                     for x in _fresh_outputs(steps, given):
                         live(x).fill_(math.nan)
                     find_expected = partial(expected, steps, seen, live, buffers[0].device)
-                    self._check(calls, launch, list(map(live, seen)), find_expected)
+                    self._check(launches, run, list(map(live, seen)), find_expected)
                 else:
-                    launch()
+                    run()
         return True
 
     def _seen(self, index: int, given: set[int]) -> list[Tensor]:
@@ -91,45 +90,45 @@ class FirstUse:
 
     def _check(
         self,
-        calls: Sequence[Call],
-        launch: Callable[[], None],
+        launches: Sequence[Launch],
+        run: Callable[[], None],
         got: list[Tensor],
         find_expected: Callable[[], list[Expected]],
     ) -> None:
-        wanted = self._if_memory_allows(calls, find_expected)
+        wanted = self._if_memory_allows(launches, find_expected)
         if wanted is None:
-            return launch()
+            return run()
         try:
-            launch()
+            run()
         except RuntimeError as error:
             if not is_out_of_memory(error):
-                self._judge(calls, f"cannot be launched: {error}")
+                self._judge(launches, f"cannot be launched: {error}")
         else:
-            is_right = self._if_memory_allows(calls, lambda: all(map(agrees, got, wanted)))
+            is_right = self._if_memory_allows(launches, lambda: all(map(agrees, got, wanted)))
             if is_right is not None:
-                self._judge(calls, None if is_right else "gives a wrong result here")
+                self._judge(launches, None if is_right else "gives a wrong result here")
             if is_right:
                 return
         for x, right in zip(got, wanted, strict=True):
             distinct = tuple(slice(None if stride else 1) for stride in x.stride())
             x[distinct] = right.values[distinct]
 
-    def _if_memory_allows(self, calls: Sequence[Call], work: Callable[[], T]) -> T | None:
+    def _if_memory_allows(self, launches: Sequence[Launch], work: Callable[[], T]) -> T | None:
         """A lack of memory says nothing of the kernels. Their next plan checks them again."""
         try:
             return work()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        log.info("%s runs unchecked: there is no memory for the check", _names(calls))
-        self._unchecked.update(call.source for call in calls)
+        log.info("%s runs unchecked: there is no memory for the check", _names(launches))
+        self._unchecked.update(launch.source for launch in launches)
         return None
 
-    def _judge(self, calls: Sequence[Call], fault: str | None) -> None:
-        for call in calls:
-            self._verdicts[call.source] = not fault and self._verdicts.get(call.source, True)
+    def _judge(self, launches: Sequence[Launch], fault: str | None) -> None:
+        for launch in launches:
+            self._verdicts[launch.source] = not fault and self._verdicts.get(launch.source, True)
         if fault:
-            warn_once(self._runtime.device.platform, f"{_names(calls)} {fault}")
+            warn_once(self._runtime.device.platform, f"{_names(launches)} {fault}")
 
 
 def _fresh_outputs(steps: Sequence[Step], given: set[int]) -> list[Tensor]:
@@ -139,5 +138,5 @@ def _fresh_outputs(steps: Sequence[Step], given: set[int]) -> list[Tensor]:
     return [x for x in results if x.dtype in FLOATS and storage_of(x) in fresh]
 
 
-def _names(calls: Sequence[Call]) -> str:
-    return " or ".join(dict.fromkeys(call.kernel for call in calls))
+def _names(launches: Sequence[Launch]) -> str:
+    return " or ".join(dict.fromkeys(launch.kernel for launch in launches))

@@ -10,12 +10,13 @@ from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.cache import writes
 from fusedk.lowering.kernels.cpu.products import plan_products
-from fusedk.lowering.kernels.gemm import gemv, gemv_heads, gemv_layer, linear, tiled
+from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
 from fusedk.lowering.kernels.norm import forward
 from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary import plans
 from fusedk.lowering.kernels.rotary.plans import Rotation
+from fusedk.lowering.regions import heads
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
@@ -54,7 +55,7 @@ def _fused(steps: Sequence[Step], inputs: Sequence[Tensor], launches: Sequence[L
 
 def _claims(step: Step, flow: Dataflow, device: Device) -> Attempts:
     claims = [s for s in flow.steps[flow.index[step] :] if s.op is ops.claim_slots]
-    claims = claims[: min(writes.MOST_CLAIMS, device.most_buffers // 2)]
+    claims = claims[: min(writes.MOST_CLAIMS, device.architecture.most_buffers // 2)]
     if len({storage_of(s["length"]) for s in claims}) == len(claims):
         yield lambda: Fusion(claims, [writes.plan_claims(claims)])
 
@@ -66,7 +67,7 @@ def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
             yield partial(_few_rows, linears, before, by_head, flow, device)
     parts = siblings[: tiled.MOST_PARTS]
     if _is_plain(step):
-        for stages in ([gemv_heads.NORM_STAGE, gemv_heads.ROTARY_STAGE], [gemv_heads.ROTARY_STAGE]):
+        for stages in ([heads.NORM_STAGE, heads.ROTARY_STAGE], [heads.ROTARY_STAGE]):
             yield partial(_rotated_products, parts, stages, flow, device)
     if len(parts) > 1:
         yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
@@ -81,11 +82,9 @@ def _quantising_product(step: Step, quantiser: Step, device: Device) -> Fusion:
 
 
 def _rotated_products(
-    linears: list[Step], stages: gemv_heads.Stages, flow: Dataflow, device: Device
+    linears: list[Step], stages: heads.Stages, flow: Dataflow, device: Device
 ) -> Fusion:
-    segments = [
-        segment for step in linears for segment in gemv_heads.segments_of(step, flow, stages)
-    ]
+    segments = [segment for step in linears for segment in heads.segments_of(step, flow, stages)]
     supported(segments, "no layer is rotated")
     launches = linear.plan_rotated(linears, segments, device)
     after = [stage for segment in segments for stage in segment.stages.values()]
@@ -95,11 +94,10 @@ def _rotated_products(
 def _few_rows(
     linears: list[Step], before: Step | None, by_head: bool, flow: Dataflow, device: Device
 ) -> Fusion:
-    for step in linears:
-        gemv.check_is_faster(step)
+    supported(all(flow.kernels.get(step) is linear.GEMV for step in linears), "there are many rows")
     segments = []
     if by_head and _is_plain(linears[0]):
-        segments = [segment for step in linears for segment in gemv_heads.segments_of(step, flow)]
+        segments = [segment for step in linears for segment in heads.segments_of(step, flow)]
     if segments or len(linears) > 1:
         launches = [gemv_heads.plan_heads(linears, segments, before, device)]
     else:

@@ -1,6 +1,7 @@
 """Programs: a stretch of ops and views, written as text so that torch's caches can hold it."""
 
 import json
+import logging
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk import _C
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
-from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.ops.definition import OPS, Op, results_in
@@ -32,6 +33,7 @@ from fusedk.lowering.runtime.platform import (
     warn_once,
 )
 
+log = logging.getLogger("fusedk")
 # A plan takes memory in proportion to its calls, so a long program keeps fewer.
 _MOST_PLANS, _FEWEST_PLANS, _CALLS_KEPT = 256, 32, 1024
 
@@ -119,15 +121,21 @@ class Program:
         sizes: Sequence[int],
         outputs: Sequence[Tensor],
         device: Device,
+        with_stock: bool = False,
     ) -> tuple[list[Step], list[Launch]]:
         """The steps, and the launches that do them, for stand-ins of the tensors and outputs."""
         steps = self._steps(tensors, sizes, outputs)
-        return steps, self._launches(steps, outputs, device)
+        return steps, self._launches(steps, outputs, device, with_stock)
 
     def _launches(
-        self, steps: Sequence[Step], outputs: Collection[Tensor], device: Device
+        self,
+        steps: Sequence[Step],
+        outputs: Collection[Tensor],
+        device: Device,
+        with_stock: bool = True,
     ) -> list[Launch]:
-        return plan(steps, outputs, replace(device, tokens_vary=self.tokens_vary), self.policy)
+        device = replace(device, tokens_vary=self.tokens_vary)
+        return plan(steps, outputs, device, self.policy, with_stock)
 
     def _steps(
         self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
@@ -167,7 +175,7 @@ class Program:
         self, tensors: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
     ) -> None:
         if not self.launch(tensors, sizes, outputs):
-            # These sizes are not the ones it was compiled for, so each op chooses for itself.
+            # A kernel cannot be built or trusted, so each op chooses for itself.
             values = self._evaluate(
                 [*tensors, *sizes], lambda op, given, _: op.execute(given, self.policy)
             )
@@ -184,7 +192,12 @@ class Program:
             try:
                 runtime = runtime_for(given[0].device)
                 usable = planning.applied_to(runtime.device)
-                _, launches = self.plan(buffers[:inputs], sizes, buffers[inputs:], usable)
+                tensors, outputs = buffers[:inputs], buffers[inputs:]
+                # One op alone needs no list, and its stock result then no copy.
+                with_stock = len(self.instructions) > 1
+                _, launches = self.plan(tensors, sizes, outputs, usable, with_stock)
+                for call in (x for x in launches if isinstance(x, StockCall)):
+                    log.info("%s is left to stock ops here: %s", call.steps[0].op.name, call.reason)
                 return Executable(launches, buffers, runtime)
             except KernelError as error:
                 warn_once(runtime.device.platform, error)
@@ -193,13 +206,11 @@ class Program:
             return None
 
     def _tune(self, buffers: Sequence[Tensor], sizes: Sequence[int], session: Session) -> None:
-        from fusedk.lowering.tuning.tuner import tune  # Few processes need it.
-
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             stand_ins = list(map(_stand_in_for, buffers))
             inputs = len(buffers) - len(self.outputs)
             steps = self._steps(stand_ins[:inputs], sizes, stand_ins[inputs:])
-            tune(session, self._launches, steps, stand_ins[inputs:], stand_ins, buffers)
+            session.tune(self._launches, steps, stand_ins[inputs:], stand_ins, buffers)
 
     def _evaluate(
         self, values: list[Any], apply: Callable[[Op[..., Any], dict[str, Any], int], Any]

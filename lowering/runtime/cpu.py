@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from fusedk import _C
+from fusedk.lowering.architectures.cpu import CPU, CPU_WITH_AMX
 from fusedk.lowering.runtime.platform import RUNTIMES, Call, Device, Run
 
 
@@ -26,7 +27,7 @@ class CpuRuntime:
     def __init__(self, instruction_set: str) -> None:
         self.instruction_set = instruction_set
         # Plans do not depend on the number of threads, so neither do results.
-        self.device = Device(1, tensor_cores=torch.cpu._is_amx_tile_supported(), platform="cpu")
+        self.device = Device(CPU_WITH_AMX if torch.cpu._is_amx_tile_supported() else CPU, 1)
 
     def prepare(self, calls: Sequence[Call]) -> Run:
         described = [(c.entry, c.blocks, c.words[: len(c.fields)], c.pointers) for c in calls]

@@ -6,20 +6,16 @@ from typing import Any
 import torch
 
 from fusedk import _C
+from fusedk.lowering.architectures.sm80 import SM80, SM100
+from fusedk.lowering.architectures.sm90 import SM90
 from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_digest
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Device, Unsupported
 
 
 def describe(capability: tuple[int, int], multiprocessors: int, name: str = "") -> Device:
-    return Device(
-        multiprocessors,
-        tensor_cores=True,
-        clusters=capability >= (9, 0),
-        dependent_launch=capability >= (9, 0),
-        warpgroups=capability == (9, 0),
-        name=name,
-    )
+    architecture = SM90 if capability == (9, 0) else SM100 if capability > (9, 0) else SM80
+    return Device(architecture, multiprocessors, name=name)
 
 
 def architecture_for(capability: tuple[int, int]) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fusedk import _C
+from fusedk.lowering.architectures.amd import AMD
 from fusedk.lowering.codegen.includes import flattened
 from fusedk.lowering.runtime.disk_cache import cached
 from fusedk.lowering.runtime.driven import DrivenRuntime
@@ -20,7 +21,7 @@ _KNOWN = re.compile(r"gfx(90a|942|950|103\d|11[05]\d|120\d)")
 
 
 def describe(multiprocessors: int, name: str = "") -> Device:
-    return Device(multiprocessors, platform="hip", most_threads=2**32 - 1, name=name)
+    return Device(AMD, multiprocessors, name=name)
 
 
 def hip_source(program: str) -> str:

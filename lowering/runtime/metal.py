@@ -7,24 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.codegen.metal import ERROR_BUFFER, MOST_BUFFERS, metal_source
+from fusedk.lowering.architectures.apple import APPLE
+from fusedk.lowering.codegen.metal import ERROR_BUFFER, metal_source
 from fusedk.lowering.codegen.source import InBuffer
 from fusedk.lowering.runtime.platform import Call, Device, KernelError, Run, Unsupported
 
-_SHARED_BYTES = 32 * 1024
 _WARP = 32
 _ASSUMED_CORES = 8  # An M1's.
 
 
 def describe(cores: int, name: str = "") -> Device:
-    return Device(
-        cores,
-        platform="mps",
-        shared_bytes=_SHARED_BYTES,
-        most_buffers=MOST_BUFFERS,
-        most_threads=2**32 - 1,
-        name=name,
-    )
+    return Device(APPLE, cores, name=name)
 
 
 class MetalRuntime:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fusedk.lowering.architectures.architecture import Architecture
 from fusedk.lowering.codegen.source import Kind
 
 # Parameters, for a family of kernels by its name or for one problem by its key.
@@ -19,15 +20,8 @@ Forced = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]
 class Device:
     """All that a plan may depend on, so that plans can be made for a device that is absent."""
 
+    architecture: Architecture
     multiprocessors: int
-    tensor_cores: bool = False  # With CUDA's mma(), or on a CPU with AMX.
-    clusters: bool = False
-    dependent_launch: bool = False
-    warpgroups: bool = False  # With wgmma and TMA.
-    platform: str = "cuda"
-    shared_bytes: int = 48 * 1024  # That a kernel may declare.
-    most_buffers: int = 2**31  # In one launch.
-    most_threads: int = 2**41  # Along the grid's first axis.
     compiled_dims: str = ""  # Those of a product's m, n and k that its kernel has as constants.
     tokens_vary: bool = False  # From call to call, so a kernel should serve many lengths.
     name: str = ""  # Under which its tuning results are kept. An absent device has none.
@@ -35,9 +29,11 @@ class Device:
 
     def portable(self) -> "Device":
         """The device as the portable kernels see it."""
-        return replace(
-            self, tensor_cores=False, clusters=False, dependent_launch=False, warpgroups=False
-        )
+        return replace(self, architecture=self.architecture.portable())
+
+    @property
+    def platform(self) -> str:
+        return self.architecture.platform
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.oracle.reference import byte_offset, view_in
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import KernelError, Runtime
@@ -32,7 +32,8 @@ def memory_of(stand_ins: Sequence[Tensor], tensors: Sequence[Tensor]) -> Memory:
 
 def compile_together(plans: Iterable[Sequence[Launch]], runtime: Runtime) -> None:
     """In parallel. A kernel that fails is noticed when its own plan is made ready."""
-    distinct = {launch.source: launch for launches in plans for launch in launches}
+    kernels = (x for launches in plans for x in launches if not isinstance(x, StockCall))
+    distinct = {launch.source: launch for launch in kernels}
     with suppress(KernelError):
         Executable(list(distinct.values()), [], runtime, trusted=True)
 

@@ -20,11 +20,11 @@ from torch import Tensor
 from fusedk.lowering.configs.results import Result
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.regions.first_use import is_capturing
-from fusedk.lowering.regions.tuning_sessions import Finding, Session
 from fusedk.lowering.runtime.controls import CONTROLS
 from fusedk.lowering.runtime.platform import KernelError, Unsupported, is_out_of_memory, runtime_for
 from fusedk.lowering.tuning import search
 from fusedk.lowering.tuning.scratch import compile_together, memory_of
+from fusedk.lowering.tuning.sessions import Finding, Session
 from fusedk.lowering.tuning.trials import Job, Planner, Trials
 
 log = logging.getLogger("fusedk")

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.attention import plan_attention
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.softmax_attention import cached_heads
 from fusedk.lowering.runtime.platform import Device
 
@@ -26,8 +27,20 @@ def plan_sink_attention(step: Step, device: Device) -> list[Launch]:
         params: dict[str, Any] = {"mask": mask, "row_words": padded // 4}
         params |= {"queries": queries, "keys": keys, "window": window}
         blocks = ceil_div(queries * padded // 4, _THREADS)
-        launches = [Launch("portable/band_mask", {"THREADS": _THREADS}, params, blocks, _THREADS)]
+        launches = [
+            Launch(
+                "portable/band_mask",
+                {"THREADS": _THREADS},
+                params,
+                blocks,
+                _THREADS,
+                auxiliary=True,
+            )
+        ]
     options = {"sinks": step["sinks"], "scale": step["scale"], "causal": causal}
     result = step.result.view(1, queries, heads, -1).transpose(1, 2)
     attention = Step(ops.attention, ops.attention.bind(query, key, value, mask, **options), result)
-    return [*launches, *plan_attention(attention, device, {})]
+    return [*launches, *table.plan(attention, device)]
+
+
+enter([ops.sink_attention], Kernel(plan_sink_attention, anchors=True))

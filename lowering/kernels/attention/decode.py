@@ -58,8 +58,8 @@ def dense_source(step: Step) -> Source:
 
 def _fits(warps: int, rows: int, value_width: int, device: Device) -> bool:
     warp_bytes = 4 * rows * (64 * ceil_div(value_width, 64) + 6)
-    inbox_bytes = 16 * (rows * value_width * device.clusters + 9)
-    return warps * warp_bytes + inbox_bytes <= device.shared_bytes
+    inbox_bytes = 16 * (rows * value_width * device.architecture.clusters + 9)
+    return warps * warp_bytes + inbox_bytes <= device.architecture.shared_bytes
 
 
 def choose_split(units: int, keys: int, rows: int, value_width: int, device: Device) -> Split:
@@ -69,7 +69,7 @@ def choose_split(units: int, keys: int, rows: int, value_width: int, device: Dev
         warps //= 2
     wanted = max(1, min(2 * device.multiprocessors // units, tiles // warps))
     splits = 1 << (wanted.bit_length() - 1)
-    if not device.clusters:
+    if not device.architecture.clusters:
         return Split(warps, 1, min(splits, 32))
     # A second launch to merge clusters costs more than it saves, until a warp has many tiles.
     cluster = min(splits, 8)
@@ -81,7 +81,7 @@ def _choice(step: Step, source: Source, units: int, rows: int, device: Device) -
     keys, value_width = step["value"].shape[2:]
 
     def rules(split: Split) -> Rules:
-        yield split.cluster == 1 or device.clusters, "the device has no clusters"
+        yield split.cluster == 1 or device.architecture.clusters, "the device has no clusters"
         yield _fits(split.warps, rows, value_width, device), "the sums do not fit in shared memory"
 
     def is_sensible(split: Split) -> bool:
@@ -91,7 +91,7 @@ def _choice(step: Step, source: Source, units: int, rows: int, device: Device) -
         return has_work and fills and split.warps * split.resident_blocks <= 16
 
     kind = scores.kind_of(step) | {"paged": bool(source.early), "unaligned": not source.aligned}
-    kind["tensor cores"] = device.tensor_cores
+    kind["tensor cores"] = device.architecture.tensor_cores
     default = choose_split(units, keys, rows, value_width, device)
     return Choice(
         "decode attention", kind, scores.sizes_of(step), device, default, _SPACE, rules, is_sensible
@@ -121,7 +121,7 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         "CLUSTER": split.cluster,
         "RESIDENT_BLOCKS": split.resident_blocks,
         "VECTOR": vector,
-        "TENSOR_CORES": device.tensor_cores and vector == 8,
+        "TENSOR_CORES": device.architecture.tensor_cores and vector == 8,
     }
     elements = step.result.numel()
     partials = None
@@ -163,5 +163,6 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         },
         blocks=ceil_div(elements, _MERGE_THREADS),
         threads=_MERGE_THREADS,
+        auxiliary=True,
     )
     return [launch, merge]

@@ -13,19 +13,16 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
-from fusedk.lowering.kernels.attention.summary import Summaries, summary_of, tile_constants
+from fusedk.lowering.kernels.attention.summary import summary_of, tile_constants
 from fusedk.lowering.kernels.layouts import (
-    HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
     ceil_div,
-    fits_tma,
     is_vectorised,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
 
-_L2_BYTES = 24 * 2**20  # The part that the tiles which jobs share may fill.
 _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 
 
@@ -54,7 +51,7 @@ def _choice(step: Step, device: Device) -> Choice[Tiling]:
         widest = {(128, 64): 256, (128, 128): 128, (192, 64): 128, (192, 128): 64}
         fits = value_width <= widest[tiling.queries, tiling.keys]
         yield fits, "the results and the scores do not fit in registers"
-        yield _stages(step, tiling)[0] > 0, "the tiles do not fit in shared memory"
+        yield _stages(step, tiling, device)[0] > 0, "the tiles do not fit in shared memory"
 
     queries = count_to_choose_for(query.shape[2], device)
     default = choose_tiling(key_width, value_width, queries, step["soft_cap"] is not None)
@@ -62,18 +59,13 @@ def _choice(step: Step, device: Device) -> Choice[Tiling]:
     return Choice("attention", kind, sizes, device, default, _SPACE, rules)
 
 
-def _stages(step: Step, tiling: Tiling) -> tuple[int, int]:
+def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int]:
     """Of queries, and of keys with their values, which need two."""
     key_row, value_row = (row_bytes(step[name]) for name in ("key", "value"))
     query_stage, stage = tiling.queries * key_row, tiling.keys * (key_row + value_row)
-    room = HOPPER_SHARED_BYTES - 512  # Less the barriers.
+    room = device.architecture.most_shared_bytes - 512  # Less the barriers.
     query_stages = min((room - 2 * stage) // query_stage, 2)
     return query_stages, min((room - query_stages * query_stage) // stage, 4)
-
-
-def suits_warpgroups(step: Step, device: Device) -> bool:
-    operands = (step[name] for name in ("query", "key", "value"))
-    return device.warpgroups and all(map(fits_tma, operands))
 
 
 def result_vector(results: Sequence[Tensor]) -> int:
@@ -90,7 +82,7 @@ def jobs_of(
 ) -> dict[str, int]:
     """The `Jobs` there, for tiles of `own`. So many `sharers` of its heads meet the same bytes."""
     all_heads, tiles = math.prod(own.shape[:2]), ceil_div(own.shape[2], tile)
-    heads_in_l2 = max(_L2_BYTES // shared_bytes, 1) * sharers
+    heads_in_l2 = max(device.architecture.shared_l2_bytes // shared_bytes, 1) * sharers
     # A section's longest job must not outlast the rest of it.
     most_sections = max(all_heads * tiles // (2 * device.multiprocessors), 1)
     return {
@@ -103,16 +95,17 @@ def jobs_of(
     }
 
 
-def plan_attention(step: Step, device: Device, summaries: Summaries) -> list[Launch]:
+def plan_attention(step: Step, device: Device, hopper: bool) -> list[Launch]:
+    scores.check_sizes(step)
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
     key_heads, keys = value.shape[1:3]
-    choice = _choice(step, device) if suits_warpgroups(step, device) else None
+    choice = _choice(step, device) if hopper else None
     tiling = choice.config if choice else Tiling(64, 32)
     launches: list[Launch] = []
     is_training = step.op is ops.attention_for_backward
     keeps_wide = is_training and step["wide_softmax"]
-    summary = summary_of(step, tiling.queries, tiling.keys, device, summaries, launches)
+    summary = summary_of(step, tiling.queries, tiling.keys, device, launches)
 
     params = scores.score_params(step)
     factor, fill = params["cap"] or params["scale"], params["masked_score"]
@@ -154,7 +147,7 @@ def _plan_hopper(
     device: Device,
 ) -> Launch:
     query, key, value = (step[name] for name in ("query", "key", "value"))
-    query_stages, stages = _stages(step, tiling)
+    query_stages, stages = _stages(step, tiling, device)
     head_bytes = key.shape[2] * (row_bytes(key) + row_bytes(value))
     params = {
         "query": TensorMap(query, tiling.queries),
@@ -169,7 +162,7 @@ def _plan_hopper(
         params,
         blocks=min(jobs, device.multiprocessors),
         threads=2 * tiling.queries + 128,
-        shared_bytes=HOPPER_SHARED_BYTES,
+        shared_bytes=device.architecture.most_shared_bytes,
     )
 
 
@@ -194,5 +187,5 @@ def staging_constants(operands: Sequence[Tensor], tile: int, device: Device) -> 
     return {
         "VECTOR": VECTOR_BYTES // size if aligned else 1,
         "THREADS": 2 * tile,
-        "TENSOR_CORES": device.tensor_cores and size == 2,
+        "TENSOR_CORES": device.architecture.tensor_cores and size == 2,
     }

@@ -14,14 +14,12 @@ from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.attention import flash, scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.attention.summary import (
-    Summaries,
     summary_of,
     tile_constants,
     transposed,
 )
 from fusedk.lowering.kernels.copies import dense
 from fusedk.lowering.kernels.layouts import (
-    HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
     ceil_div,
     is_vectorised,
@@ -55,7 +53,7 @@ def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
         narrow = tiling.own == 128 or (_widest(step) <= 64 and tiling.other == 64)
         yield narrow and not (of_keys and tiling.other > 64), "the tiles do not fit in registers"
         row = sum(flash.row_bytes(step[name]) for name in ("key", "value"))
-        yield _stages(tiling, row, of_keys) > 1, "the tiles do not fit in shared memory"
+        yield _stages(tiling, row, of_keys, device) > 1, "the tiles do not fit in shared memory"
 
     kind = {"of": "keys" if of_keys else "queries", **scores.kind_of(step)}
     default = choose_tiling(of_keys, _widest(step))
@@ -64,9 +62,11 @@ def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
     )
 
 
-def _stages(tiling: Tiling, row: int, of_keys: bool) -> int:
+def _stages(tiling: Tiling, row: int, of_keys: bool, device: Device) -> int:
     """Of the other side, whose tokens take `row` bytes each."""
-    room = HOPPER_SHARED_BYTES - 512 - tiling.own_stages * tiling.own * row  # Less the barriers.
+    room = (
+        device.architecture.most_shared_bytes - 512 - tiling.own_stages * tiling.own * row
+    )  # Less the barriers.
     return min(room // (tiling.other * (row + _TERM_BYTES * of_keys)), 6)
 
 
@@ -74,15 +74,16 @@ def _widest(step: Step) -> int:
     return int(max(step[name].shape[3] for name in ("key", "value")))
 
 
-def suits_warpgroups(step: Step, device: Device) -> bool:
-    return flash.suits_warpgroups(step, device) and _widest(step) <= _WIDEST_ON_WARPGROUPS
+def fit_in_registers(step: Step) -> bool:
+    return _widest(step) <= _WIDEST_ON_WARPGROUPS
 
 
-def plan_gradients(step: Step, device: Device, summaries: Summaries) -> list[Launch]:
+def plan_gradients(step: Step, device: Device, hopper: bool) -> list[Launch]:
+    scores.check_sizes(step)
     query, key, value, incoming = (step[name] for name in ("query", "key", "value", "incoming"))
     of_query, of_key, of_value, _, of_bias = step.results
     supported(not step["of_bias"] or step["soft_cap"] is None, "a capped score's bias is learned")
-    hopper, vector = suits_warpgroups(step, device), VECTOR_BYTES // query.element_size()
+    vector = VECTOR_BYTES // query.element_size()
     launches: list[Launch] = []
     if scores.has_aligned_heads(step) and not is_vectorised(incoming, vector):
         incoming = dense(incoming, launches)
@@ -91,13 +92,13 @@ def plan_gradients(step: Step, device: Device, summaries: Summaries) -> list[Lau
     choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
     by_keys, by_queries = (x.config if x else Tiling(64, 32) for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)
-    summary = summary_of(step, by_keys.other, by_keys.own, device, summaries, launches)
+    summary = summary_of(step, by_keys.other, by_keys.own, device, launches)
     passes = [
         (True, by_keys, transposed(step, summary, launches)),
         (
             False,
             by_queries,
-            summary_of(step, by_queries.own, by_queries.other, device, summaries, launches),
+            summary_of(step, by_queries.own, by_queries.other, device, launches),
         ),
     ]
     for of_keys, tiling, summary in passes:
@@ -155,7 +156,14 @@ def _query_terms(step: Step, incoming: Tensor, tile: int, launches: list[Launch]
         "padded_queries": padded,
     }
     launches.append(
-        Launch("portable/query_terms", constants, params, batch * heads * padded // 32, 256)
+        Launch(
+            "portable/query_terms",
+            constants,
+            params,
+            batch * heads * padded // 32,
+            256,
+            auxiliary=True,
+        )
     )
     return pairs
 
@@ -180,11 +188,12 @@ def _plan_hopper(
     }
     return Launch(
         "hopper/attention_gradients",
-        constants | {"OWN_STAGES": tiling.own_stages, "STAGES": _stages(tiling, row, of_keys)},
+        constants
+        | {"OWN_STAGES": tiling.own_stages, "STAGES": _stages(tiling, row, of_keys, device)},
         params,
         blocks=jobs["blocks"],
         threads=2 * tiling.own + 128,
-        shared_bytes=HOPPER_SHARED_BYTES,
+        shared_bytes=device.architecture.most_shared_bytes,
     )
 
 

@@ -11,13 +11,13 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.kernels.copies import dense
 from fusedk.lowering.kernels.layouts import (
-    HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
     ceil_div,
     is_vectorised,
     power_of_two_above,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_wgmma
 from fusedk.lowering.ops.checks import FP8
 from fusedk.lowering.ops.indexer import PAGE, SEGMENT, keys_and_scales
 from fusedk.lowering.runtime.platform import Device
@@ -101,35 +101,6 @@ def _problem(step: Step, given: _Operands) -> tuple[dict[str, Constant], dict[st
     return constants, sizes | {name: _strided(getattr(given, name)) for name in names}
 
 
-def _suits_warpgroups(given: _Operands, device: Device) -> bool:
-    query, keys = given.query, given.keys
-    dtypes = (torch.float8_e4m3fn, torch.float16, torch.bfloat16)
-    vector = VECTOR_BYTES // query.element_size()
-    return (
-        device.warpgroups
-        and query.dtype == keys.dtype
-        and query.dtype in dtypes
-        and all(x.numel() and is_vectorised(x, vector) for x in (query, keys))
-        and given.logits.shape[:2].numel() * ceil_div(given.logits.shape[2], PAGE) < 2**31
-        and query.shape[2] <= _MOST_COLUMNS
-        and given.row_bytes <= 4 * _BOX_BYTES
-    )
-
-
-def check_is_faster(step: Step, device: Device) -> None:
-    """Stock ops store every head's scores, but multiply float32 operands faster."""
-    given = _operands(step)
-    narrow = _common_dtype(given) != torch.float32
-    supported(narrow, "the vendor's product is faster for float32 or mixed queries and keys")
-
-
-def plan_logits(step: Step, device: Device) -> list[Launch]:
-    given = _operands(step)
-    if _suits_warpgroups(given, device):
-        return _plan_hopper(step, given, device)
-    return [_plan_portable(step, given, device)]
-
-
 def _common_dtype(given: _Operands) -> torch.dtype:
     """One that holds queries and keys exactly."""
     wide = {x.dtype for x in (given.query, given.keys)}.difference(FP8) or {torch.bfloat16}
@@ -145,7 +116,7 @@ def _plan_portable(step: Step, given: _Operands, device: Device) -> Launch:
         "T": dtype,
         "HEAD_TILE": 64 if query.shape[2] > 32 else 32,
         "THREADS": _THREADS,
-        "TENSOR_CORES": device.tensor_cores and dtype != torch.float32,
+        "TENSOR_CORES": device.architecture.tensor_cores and dtype != torch.float32,
     }
     params = {
         "query": _strided(query[:, 0]),
@@ -201,8 +172,10 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
 
     boxes = ceil_div(given.row_bytes, _BOX_BYTES)
     head_bytes = boxes * _BOX_BYTES * run * head_slots
-    query_stages = 2 if 3 * head_bytes < HOPPER_SHARED_BYTES else 1
-    room = HOPPER_SHARED_BYTES - 256 - query_stages * head_bytes  # Less the barriers.
+    query_stages = 2 if 3 * head_bytes < device.architecture.most_shared_bytes else 1
+    room = (
+        device.architecture.most_shared_bytes - 256 - query_stages * head_bytes
+    )  # Less the barriers.
     fp8 = given.query.element_size() == 1
     constants |= {
         "T": torch.bfloat16 if fp8 else given.query.dtype,
@@ -228,7 +201,7 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
             "step": entry_step,
         },
     }
-    blocks, room = min(workers, device.multiprocessors), HOPPER_SHARED_BYTES
+    blocks, room = min(workers, device.multiprocessors), device.architecture.most_shared_bytes
     launch = Launch("hopper/indexer_logits", constants, params, blocks, 384, shared_bytes=room)
     launch.choice = choice
     return [*launches, launch]
@@ -250,8 +223,52 @@ def _plan_segments(lengths: Tensor, schedule: Tensor) -> Launch:
     }
     constants: dict[str, Constant] = {"SEGMENT": SEGMENT, "THREADS": _THREADS}
     blocks = ceil_div(32 * len(schedule), _THREADS)
-    return Launch("portable/schedule_segments", constants, params, blocks, _THREADS)
+    return Launch("portable/schedule_segments", constants, params, blocks, _THREADS, auxiliary=True)
 
 
 def plan_schedule(step: Step, device: Device) -> list[Launch]:
     return [_plan_segments(step["lengths"], step.result)]
+
+
+def _wgmma_cost(step: Step, device: Device) -> float:
+    given = _operands(step)
+    query, keys = given.query, given.keys
+    dtypes = (torch.float8_e4m3fn, torch.float16, torch.bfloat16)
+    vector = VECTOR_BYTES // query.element_size()
+    fits = (
+        query.dtype == keys.dtype
+        and query.dtype in dtypes
+        and all(x.numel() and is_vectorised(x, vector) for x in (query, keys))
+        and given.logits.shape[:2].numel() * ceil_div(given.logits.shape[2], PAGE) < 2**31
+        and query.shape[2] <= _MOST_COLUMNS
+        and given.row_bytes <= 4 * _BOX_BYTES
+    )
+    supported(fits, "the operands do not suit wgmma")
+    return device.architecture.costs.wgmma_gemm
+
+
+def _stock_cost(step: Step, device: Device) -> float:
+    """Stock ops store every head's scores, but multiply float32 operands faster."""
+    costs = device.architecture.costs
+    return costs.vendor_gemm if _common_dtype(_operands(step)) == torch.float32 else costs.unfused
+
+
+enter(
+    [ops.indexer_logits, ops.paged_indexer_logits],
+    Kernel(
+        lambda step, device: _plan_hopper(step, _operands(step), device),
+        _wgmma_cost,
+        with_wgmma,
+        anchors=True,
+    ),
+    Kernel(
+        lambda step, device: [_plan_portable(step, _operands(step), device)],
+        lambda _, device: device.architecture.costs.portable_gemm,
+        anchors=True,
+    ),
+)
+enter(
+    [ops.indexer_logits],
+    Stock("the vendor's product is faster for float32 or mixed queries and keys", _stock_cost),
+)
+enter([ops.indexer_schedule], Kernel(plan_schedule, anchors=True))

@@ -4,7 +4,7 @@ from typing import Any
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Header
-from fusedk.lowering.kernels.attention import check_sizes, decode
+from fusedk.lowering.kernels.attention import decode, scores
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.pages import (
     head_stride,
@@ -13,6 +13,7 @@ from fusedk.lowering.kernels.pages import (
     page_strides,
 )
 from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.paged import caches_in
 from fusedk.lowering.ops.pages import Pages
 from fusedk.lowering.runtime.platform import Device
@@ -34,7 +35,7 @@ def plan_paged_attention(step: Step, device: Device) -> list[Launch]:
     dense = (query.new_empty(()).expand(*shape, x.shape[3]) for x in (keys, values))
     options = {name: step[name] for name in ("sinks", "scale", "soft_cap")}
     attention = Step(ops.attention, ops.attention.bind(query, *dense, **options), step.result)
-    check_sizes(attention)
+    scores.check_sizes(attention)
     vector = VECTOR_BYTES // query.element_size()
     moved = (query, moved_by_vectors(keys), moved_by_vectors(values))
     source = decode.Source(
@@ -59,3 +60,6 @@ def plan_paged_attention(step: Step, device: Device) -> list[Launch]:
         early=[lengths],
     )
     return decode.plan_attention(attention, device, source)
+
+
+enter([ops.paged_attention], Kernel(plan_paged_attention, anchors=True))

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, strided
-from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.kernels.records import Step, supported
+
+_WIDEST = 256
 
 
 def heads_of(x: Tensor | None) -> dict[str, Any]:
@@ -83,3 +85,11 @@ def output_params(step: Step) -> dict[str, Any]:
     sinks = step["sinks"]
     stride = 0 if sinks is None else sinks.stride(0)
     return {"y": heads_of(step.results[0]), "sinks": sinks, "sink_stride": stride}
+
+
+def check_sizes(step: Step) -> None:
+    heads, queries, key_width = step["query"].shape[1:]
+    keys, value_width = step["value"].shape[2:]
+    supported(max(key_width, value_width) <= _WIDEST, f"heads are over {_WIDEST} wide")
+    supported(keys > 0 and max(keys, heads * queries) < 2**30, "there are no keys, or too many")
+    supported(step.results[0].numel(), "its tensors are empty")

@@ -16,9 +16,6 @@ from fusedk.lowering.runtime.platform import Device
 
 _MOST_KEY_TILES = 4096
 
-# The summaries that a list of launches has made so far, by what they summarise.
-Summaries = dict[Any, dict[str, Any]]
-
 
 def tile_constants(step: Step, query_tile: int, key_tile: int) -> dict[str, Constant]:
     _, bias = scores.mask_and_bias(step)
@@ -43,7 +40,6 @@ def summary_of(
     query_tile: int,
     key_tile: int,
     device: Device,
-    summaries: Summaries,
     launches: list[Launch],
 ) -> dict[str, Any]:
     """The `Summary` of portable/attention/summary.h. If it is new, its launch is added."""
@@ -56,7 +52,9 @@ def summary_of(
     constants |= {"CAPPED": False, "ROUND_SCORES": False, "THREADS": 1024}
     given = (x for x in (mask, bias) if x is not None)
     views = tuple((storage_of(x), x.storage_offset(), x.stride()) for x in given)
+    sources = frozenset(storage for storage, _offset, _strides in views)
     identity = (views, batch, heads, queries, keys, step["masked_score"], *constants.values())
+    summaries: dict[Any, dict[str, Any]] = step.reusable.setdefault(sources, {})
     if identity in summaries:
         return summaries[identity]
 
@@ -64,7 +62,7 @@ def summary_of(
     if mask is not None:
         bits = _words(step, queries if mask.stride(2) else 1, key_tiles * key_tile // 32)
         bits = bits.expand(-1, -1, queries, -1)
-    summary = summaries[identity] = {
+    summary = {
         "lists": heads_of(_words(step, query_tiles, 1 + key_tiles)),
         "bits": heads_of(bits),
         "counter": _words(step, 1, 1),
@@ -76,7 +74,10 @@ def summary_of(
     params: dict[str, Any] = {"scores": scores.score_params(step), "summary": summary}
     params |= {"heads": distinct[1], "queries": queries, "keys": keys}
     blocks = math.prod(distinct) * query_tiles
-    launches.append(Launch("portable/summarise_mask", constants, params, blocks, 1024))
+    launches.append(
+        Launch("portable/summarise_mask", constants, params, blocks, 1024, auxiliary=True)
+    )
+    summaries[identity] = summary
     return summary
 
 
@@ -88,13 +89,5 @@ def transposed(step: Step, summary: dict[str, Any], launches: list[Launch]) -> d
     params = {"by_queries": summary["lists"], "by_keys": by_keys, "heads": distinct[1]}
     params |= {"query_tiles": query_tiles, "key_tiles": key_tiles}
     blocks = math.prod(distinct) * key_tiles
-    launches.append(Launch("portable/transpose_summary", {}, params, blocks, 32))
+    launches.append(Launch("portable/transpose_summary", {}, params, blocks, 32, auxiliary=True))
     return summary | {"lists": by_keys}
-
-
-def drop_stale(summaries: Summaries, written: set[int]) -> None:
-    """Forget those whose mask or bias lies in a storage that has been written."""
-    for identity in list(summaries):
-        views, *_ = identity
-        if any(storage in written for storage, _offset, _strides in views):
-            del summaries[identity]

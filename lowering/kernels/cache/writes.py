@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from fusedk.lowering import ops
 from fusedk.lowering.kernels.copies import plan_copy, slot_targets
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import Rotation, plan_rotations
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.pages import CACHE_FP8
 from fusedk.lowering.runtime.platform import Device
 
@@ -57,3 +59,9 @@ def plan_claims(steps: Sequence[Step]) -> Launch:
     claims = [{"length": s["length"], "positions": s.result, "count": s["count"]} for s in steps]
     constants = {"CACHES": len(steps), "THREADS": 32}
     return Launch("portable/claim_slots", {**constants}, {"claims": claims}, len(steps), 32)
+
+
+enter([ops.cache_append], Kernel(plan_append))
+enter([ops.cache_roll], Kernel(plan_roll))
+enter([ops.cache_write], Kernel(plan_write))
+enter([ops.claim_slots], Kernel(lambda step, _: [plan_claims([step])]))

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.kernels.attention.scores import mask_and_bias, score_params
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch, row_of
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
@@ -74,9 +76,12 @@ def plan_attention(step: Step, device: Device) -> list[Launch]:
     return launches
 
 
-def check_is_faster(step: Step, device: Device) -> None:
-    """Only torch's kernel uses AMX."""
-    query = step["query"]
-    plain = not needs_scores(step.arguments)
-    on_amx = device.tensor_cores and query.dtype == torch.bfloat16 and plain
-    supported(not on_amx or query.shape[2] <= _FEW_QUERIES, "torch's attention uses AMX")
+def _stock_cost(step: Step, device: Device) -> float:
+    query, plain = step["query"], not needs_scores(step.arguments)
+    on_amx = device.architecture.tensor_cores and query.dtype == torch.bfloat16 and plain
+    supported(on_amx and query.shape[2] > _FEW_QUERIES, "torch's attention does not use AMX")
+    return device.architecture.costs.best
+
+
+_STOCK = Stock("torch's attention uses AMX", _stock_cost, on_cpus)
+enter([ops.attention], Kernel(plan_attention, runs_on=on_cpus, anchors=True), _STOCK)

@@ -17,6 +17,7 @@ from fusedk.lowering.kernels.cpu.products import (
 )
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.mixture import unpacked
 from fusedk.lowering.ops.routing import OUT_OF_RANGE
 from fusedk.lowering.runtime.platform import Device
@@ -107,8 +108,14 @@ def plan_top_k(step: Step, device: Device) -> list[Launch]:
     return [launch_over_rows("top_k", rows, width, params)]
 
 
-def check_is_faster(step: Step, device: Device) -> None:
+def _stock_cost(step: Step, device: Device) -> float:
     weight = step["up_weight" if step.op is ops.experts else "weight"]
-    # For torch's product, narrower weights would have to be converted on every call.
-    few = step["ids"].numel() <= FEW_TOKENS * len(weight) or weight.dtype != step["x"].dtype
-    supported(few, "torch's product is faster for many rows an expert")
+    supported(step["ids"].numel() > FEW_TOKENS * len(weight), "an expert has few rows")
+    supported(weight.dtype == step["x"].dtype, "the weights would be converted on every call")
+    return device.architecture.costs.best
+
+
+_STOCK = Stock("torch's product is faster for many rows an expert", _stock_cost, on_cpus)
+enter([ops.experts], Kernel(plan_experts, runs_on=on_cpus, anchors=True), _STOCK)
+enter([ops.chosen_linear], Kernel(plan_chosen_linear, runs_on=on_cpus, anchors=True), _STOCK)
+enter([ops.top_k_routing], Kernel(plan_top_k, runs_on=on_cpus))

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.kernels.cpu.operands import launch, row_of, rows_of
 from fusedk.lowering.kernels.cpu.rows import norm_params
 from fusedk.lowering.kernels.gemm.gemv import token_count, weights_of
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
@@ -92,5 +94,10 @@ def plan_linear(step: Step, device: Device) -> list[Launch]:
     return [plan_products([step])]
 
 
-def check_is_faster(step: Step, device: Device) -> None:
-    supported(token_count(step["x"]) <= FEW_TOKENS, "torch's product is faster for many rows")
+def _stock_cost(step: Step, device: Device) -> float:
+    supported(token_count(step["x"]) > FEW_TOKENS, "there are few rows")
+    return device.architecture.costs.best
+
+
+_STOCK = Stock("torch's product is faster for many rows", _stock_cost, on_cpus)
+enter([ops.linear, ops.gated_linear], Kernel(plan_linear, runs_on=on_cpus, anchors=True), _STOCK)

@@ -8,6 +8,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch_over_rows, row_of, rows_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import broadcast_tables, rotated_width
+from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
 from fusedk.lowering.ops.turns import PAIRINGS, Turn
 from fusedk.lowering.runtime.platform import Device
 
@@ -44,3 +45,7 @@ def plan_rotary(step: Step, device: Device) -> list[Launch]:
     }
     rows = rows_of(x=step["x"], cos=cos, sin=sin, y=step.result)
     return [launch_over_rows("rotary", rows, width, params)]
+
+
+enter([ops.add, ops.rms_norm, ops.layer_norm], Kernel(plan_norm, runs_on=on_cpus))
+enter([ops.rotary], Kernel(plan_rotary, runs_on=on_cpus))

@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.kernels.cpu.operands import launch, launch_over_rows, row_of, rows_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
 from fusedk.lowering.runtime.platform import Device
 
 
@@ -51,3 +53,9 @@ def plan_roll(step: Step, device: Device) -> list[Launch]:
 def plan_claim(step: Step, device: Device) -> list[Launch]:
     params = {"length": step["length"], "positions": step.result, "count": step["count"]}
     return [launch("claim_slots", params, 1)]
+
+
+enter([ops.cache_append], Kernel(plan_append, runs_on=on_cpus))
+enter([ops.cache_roll], Kernel(plan_roll, runs_on=on_cpus))
+enter([ops.cache_write], Kernel(plan_write, runs_on=on_cpus))
+enter([ops.claim_slots], Kernel(plan_claim, runs_on=on_cpus))

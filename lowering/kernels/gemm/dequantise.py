@@ -74,7 +74,9 @@ def _decode(
         "vectors": vectors,
     }
     blocks = ceil_div(batches * rows * vectors, _THREADS)
-    launches.append(Launch("portable/decode_blocks", constants, params, blocks, _THREADS))
+    launches.append(
+        Launch("portable/decode_blocks", constants, params, blocks, _THREADS, auxiliary=True)
+    )
 
 
 def as_floats(x: Scaled, dtype: torch.dtype, launches: list[Launch]) -> Tensor:
@@ -118,5 +120,7 @@ def float_scales(x: Scaled, launches: list[Launch], lengths: Tensor | None = Non
     }
     constants: dict[str, Constant] = {"GROUPED": lengths is not None, "THREADS": _THREADS}
     if grid := ceil_div(scales.numel(), _THREADS):
-        launches.append(Launch("portable/unpack_scales", constants, params, grid, _THREADS))
+        launches.append(
+            Launch("portable/unpack_scales", constants, params, grid, _THREADS, auxiliary=True)
+        )
     return scales

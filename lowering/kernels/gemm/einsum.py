@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.expression import generate
 from fusedk.lowering.codegen.source import Expression
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import dense, plan_rearrangement
+from fusedk.lowering.kernels.gemm import vendor
 from fusedk.lowering.kernels.gemm.problem import Gemm
-from fusedk.lowering.kernels.gemm.tiled import plan_gemm, suits_warpgroups
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus, with_wgmma
 from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
 from fusedk.lowering.kernels.templates.operands import Problem
 from fusedk.lowering.kernels.templates.reduction import reduction_template
@@ -185,22 +188,40 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
     launches: list[Launch] = []
     for part in Contraction(step).parts if step.arguments.get("out", step.result).numel() else ():
         if isinstance(part, Gemm):
-            launches += plan_gemm(part, device)
+            launches += table.plan(part, device)
         else:
             launches += part.plan(device) if isinstance(part, Template) else [part]
     return launches
 
 
-def check_is_faster(step: Step, device: Device) -> None:
-    supported(step.result.numel(), "its tensors are empty")
+def _cost(step: Step, device: Device) -> float:
+    """That of its slowest GEMM."""
+    products = [part for part in Contraction(step).parts if isinstance(part, Gemm)]
+    costs = (table.cost(product, device) for product in products)
+    return max(costs, default=device.architecture.costs.one_pass)
+
+
+def _cost_of_reducing(step: Step, device: Device) -> float:
+    """Inductor's, where it never stores a product that fusedk would read back from memory."""
     parts = Contraction(step).parts
-    products = [part for part in parts if isinstance(part, Gemm)]
-    supported(
-        all(suits_warpgroups(product, device) for product in products),
-        "the vendor's product is faster, but for aligned 16-bit operands on Hopper",
-    )
-    spills = any(x.ys[0].nbytes > _CACHED_BYTES for x in products)
-    supported(
-        not (spills and isinstance(parts[-1], Template)),
+    spills = any(isinstance(x, Gemm) and x.ys[0].nbytes > _CACHED_BYTES for x in parts)
+    supported(spills and isinstance(parts[-1], Template), "no large product is only reduced")
+    return device.architecture.costs.best
+
+
+def _plain_cost(step: Step, device: Device) -> float:
+    return vendor.cost_if_large(Contraction(step).multiplications, device)
+
+
+enter(
+    [ops.einsum],
+    Kernel(plan_einsum, _cost, anchors=True),
+    Stock("the vendor's product is faster, but for aligned 16-bit operands on Hopper", vendor.cost),
+    Stock(
         "Inductor is faster where a product too large for the cache is only reduced",
-    )
+        _cost_of_reducing,
+        with_wgmma,
+    ),
+    Stock(vendor.LARGE_AND_PLAIN, _plain_cost, on_untimed_gpus),
+)
+enter([ops.einsum_into], Kernel(plan_einsum))

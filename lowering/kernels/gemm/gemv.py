@@ -125,7 +125,9 @@ def plan_gemv(
     supported(0 < depth < 2**30, "the rows are empty or too long")
     x = x if norm is None else norm["x"]
     stored, vector = weight_constants(weights), _vector(x, norm, weights)
-    tensor_cores = device.tensor_cores and _suits_tensor_cores(x, norm, weights[0], vector)
+    tensor_cores = device.architecture.tensor_cores and _suits_tensor_cores(
+        x, norm, weights[0], vector
+    )
     terms = 4 if tensor_cores and x.element_size() == 4 else 1
     block_tokens = 1 if chosen.choices else min(power_of_two_above(tokens), MOST_TOKENS)
     groups = ceil_div(tokens, block_tokens)
@@ -183,10 +185,10 @@ def weights_of(step: Step) -> list[tuple[Tensor, Tensor | None]]:
     return [(weight.data, weight.bias) for weight in layer_of(step).weights]
 
 
-def check_is_faster(step: Step) -> None:
-    """Than a tiled product."""
+def cost(step: Step, device: Device) -> float:
     x = step["x"]
     supported(token_count(x) <= MOST_TOKENS and x.shape[-1], "there are too many rows, or no depth")
     supported(step.arguments.get("x_scales") is None, "the rows are quantised")
     weights = layer_of(step).weights
     supported(_vector(x, None, weights) > 1, "the rows are not aligned")
+    return device.architecture.costs.gemv

@@ -82,7 +82,7 @@ def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
 
 
 def _fewest_tiles(problem: Problem, device: Device) -> int:
-    return problem.head_pairs // (8 * (8 if device.clusters else 1))
+    return problem.head_pairs // (8 * (8 if device.architecture.clusters else 1))
 
 
 def folded(problem: Problem, tiling: Tiling) -> tuple[int, int]:
@@ -100,7 +100,7 @@ def _rules(problem: Problem, device: Device, tiling: Tiling) -> Rules:
     )
     yield problem.tokens * tiling.tiles <= 4 * tiling.warps, "a pair of results needs a thread"
     finished = folded(problem, tiling)[1] * 8 * tiling.tiles  # Each with a sum from each warp.
-    fits = 8 * finished * tiling.warps <= device.shared_bytes * 2 // 3
+    fits = 8 * finished * tiling.warps <= device.architecture.shared_bytes * 2 // 3
     yield fits, "a block has too many results to finish"
 
 

@@ -1,9 +1,11 @@
 """Plans for the four forms of grouped product."""
 
+from fusedk.lowering import ops
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import Gemm, as_matrices
-from fusedk.lowering.kernels.gemm.tiled import plan_gemm
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.grouped import as_weights
 from fusedk.lowering.runtime.platform import Device
 
@@ -36,4 +38,11 @@ def plan_grouped(step: Step, device: Device) -> list[Launch]:
         addend=None if addend is None else as_matrices(addend, count),
         groups=groups,
     )
-    return plan_gemm(product, device)
+    return table.plan(product, device)
+
+
+enter(
+    [ops.grouped_gemm, ops.k_grouped_gemm, ops.masked_grouped_gemm, ops.prefix_grouped_gemm],
+    Kernel(plan_grouped, anchors=True),
+)
+enter([ops.group_products], Kernel(plan_grouped))

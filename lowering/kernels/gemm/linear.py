@@ -1,4 +1,4 @@
-"""Plans for linear layers: the few-row product where it can run, and otherwise a tiled one."""
+"""The table's entries for linear layers: the GEMV, a tiled GEMM, and the vendor's library."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,20 +6,21 @@ from dataclasses import replace
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
-from fusedk.lowering.kernels.gemm import gemv, gemv_layer
+from fusedk.lowering.kernels.gemm import gemv, gemv_layer, vendor
 from fusedk.lowering.kernels.gemm.formats import Activation, Layer, layer_of
 from fusedk.lowering.kernels.gemm.gemv_heads import Segment
 from fusedk.lowering.kernels.gemm.head_rotation import Rotation
 from fusedk.lowering.kernels.gemm.problem import Gemm, product_of
-from fusedk.lowering.kernels.gemm.tiled import plan_gemm, suits_warpgroups
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus
 from fusedk.lowering.ops.blocks import FP8, Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.runtime.platform import Device
 
 
 def _rows_of(step: Step, copies: list[Launch]) -> Tensor | Scaled:
@@ -47,7 +48,7 @@ def as_product(steps: Sequence[Step]) -> tuple[Gemm, list[Launch]]:
 
 def plan_tiled(steps: Sequence[Step], device: Device) -> list[Launch]:
     product, copies = as_product(steps)
-    return [*copies, *plan_gemm(product, device)]
+    return [*copies, *table.plan(product, device)]
 
 
 def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
@@ -59,7 +60,7 @@ def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
     plain = product.addend is None and step.result.dtype == product.a.dtype
     supported(blocks and stored and plain, "the blocks are not those of the product's tiles")
     product = replace(product, quantising=replace(to, values=values, scales=scales))
-    return [*copies, *plan_gemm(product, device)]
+    return [*copies, *table.plan(product, device)]
 
 
 def plan_rotated(
@@ -73,31 +74,33 @@ def plan_rotated(
         results[step].as_strided(y.shape, y.stride()) if step in results else y
         for step, y in zip(steps, product.ys, strict=True)
     ]
-    return [*copies, *plan_gemm(replace(product, ys=ys, rotation=rotation), device)]
-
-
-def plan_linear(step: Step, device: Device) -> list[Launch]:
-    try:
-        gemv.check_is_faster(step)
-        return gemv_layer.plan_product(step, device)
-    except Unsupported:
-        return plan_tiled([step], device)
+    return [*copies, *table.plan(replace(product, ys=ys, rotation=rotation), device)]
 
 
 def plan_accumulation(step: Step, device: Device) -> list[Launch]:
     y = step["y"]
     arguments = ops.linear.bind(step["x"], step["weight"], step["bias"], residual=y)
-    return plan_linear(Step(ops.linear, arguments, y), device) if y.numel() else []
+    return table.plan(Step(ops.linear, arguments, y), device) if y.numel() else []
 
 
-def check_is_faster(step: Step, device: Device) -> None:
-    try:
-        gemv.check_is_faster(step)
-    except Unsupported:
-        product, copies = as_product([step])
-        # The vendor would need a wider copy of narrower weights too.
-        mixed = layer_of(step).weights[0].data.dtype != step.result.dtype
-        supported(
-            suits_warpgroups(product, device) and (mixed or not copies),
-            "the vendor's product is faster, but for few aligned rows or 16-bit ones on Hopper",
-        )
+def _tiled_cost(step: Step, device: Device) -> float:
+    product, copies = as_product([step])
+    # Inductor fuses such a copy with whatever makes the operand, unless it widens a weight.
+    mixed = layer_of(step).weights[0].data.dtype != step.result.dtype
+    return table.cost(product, device) + (
+        device.architecture.costs.one_pass if copies and not mixed else 0
+    )
+
+
+def _plain_cost(step: Step, device: Device) -> float:
+    """A layer is plain if one call of the vendor's library does all of it."""
+    supported(not step["activation"], "the layer is not plain")
+    return vendor.cost_if_large(step.result.numel() * step["x"].shape[-1], device)
+
+
+GEMV = Kernel(gemv_layer.plan_product, gemv.cost, anchors=True)
+TILED = Kernel(lambda step, device: plan_tiled([step], device), _tiled_cost, anchors=True)
+_SLOWER = "the vendor's product is faster, but for few aligned rows or 16-bit ones on Hopper"
+enter([ops.linear, ops.gated_linear, ops.scaled_linear], GEMV, TILED, Stock(_SLOWER, vendor.cost))
+enter([ops.linear], Stock(vendor.LARGE_AND_PLAIN, _plain_cost, on_untimed_gpus))
+enter([ops.accumulate_linear], Kernel(plan_accumulation, anchors=True))

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.kernels.copies import as_matrix, dense
 from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
 from fusedk.lowering.kernels.pointwise.partials import plan_sum_of_partials
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.prenorm import MOST_COLUMNS, SPLIT_UNIT
 from fusedk.lowering.runtime.platform import Device
 
@@ -27,7 +29,7 @@ class Tiling:
 
 
 def choose_tiling(rows: int, device: Device) -> Tiling:
-    if not device.tensor_cores:
+    if not device.architecture.tensor_cores:
         return Tiling(4, 1, 64, 2)
     return Tiling(4, 1, 128, 3) if rows <= 64 else Tiling(4, 2, 128, 2)
 
@@ -42,10 +44,12 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
 
     choice = Choice(
         "pre-norm product",
-        {"columns": columns + -columns % 8, "tensor cores": device.tensor_cores},
+        {"columns": columns + -columns % 8, "tensor cores": device.architecture.tensor_cores},
         {"rows": rows, "depth": depth, "splits": splits},
         *(device, choose_tiling(rows, device)),
-        space=_SPACE if device.tensor_cores else {"resident_blocks": _SPACE["resident_blocks"]},
+        space=_SPACE
+        if device.architecture.tensor_cores
+        else {"resident_blocks": _SPACE["resident_blocks"]},
         is_sensible=lambda tiling: 8 <= tiling.warps * tiling.resident_blocks <= 16,
     )
     tiling = choice.config
@@ -62,7 +66,7 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
         "STEP": tiling.step,
         "UNIT": SPLIT_UNIT,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
-        "TENSOR_CORES": device.tensor_cores,
+        "TENSOR_CORES": device.architecture.tensor_cores,
     }
     params = {
         "a": a,
@@ -84,3 +88,6 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
         if pieces == 1
         else [*launches, plan_sum_of_partials(stored, results, splits, pieces)]
     )
+
+
+enter([ops.prenorm_product], Kernel(plan_prenorm, anchors=True))

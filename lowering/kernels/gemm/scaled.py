@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from fusedk.lowering import ops
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.gemm.formats import extents_of
 from fusedk.lowering.kernels.gemm.grouped import groups_of
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import as_matrices, scaled_product
-from fusedk.lowering.kernels.gemm.tiled import plan_gemm
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.ops.scaled import around_gaps, heads_in, operands_in
@@ -33,7 +35,7 @@ def _plan(
     product = scaled_product(a, [b], [out], launches, groups, concatenated)
     if addend is not None:
         product = replace(product, addend=as_matrices(addend, len(product.a)))
-    return [*launches, *plan_gemm(product, device)]
+    return [*launches, *table.plan(product, device)]
 
 
 def plan_dense(step: Step, device: Device) -> list[Launch]:
@@ -84,3 +86,13 @@ def plan_gapped(step: Step, device: Device) -> list[Launch]:
         for x, its_scales, y in zip(data, scales, sides, strict=True)
         for launch in _plan(device, a, replace(b, data=x, scales=its_scales), y)
     ]
+
+
+enter([ops.scaled_gemm], Kernel(plan_dense, anchors=True))
+enter([ops.scaled_einsum], Kernel(plan_einsum, anchors=True))
+enter([ops.gapped_gemm], Kernel(plan_gapped, anchors=True))
+enter([ops.scaled_k_grouped_gemm], Kernel(plan_k_grouped, anchors=True))
+enter(
+    [ops.scaled_grouped_gemm, ops.scaled_masked_grouped_gemm, ops.scaled_prefix_grouped_gemm],
+    Kernel(plan_grouped, anchors=True),
+)

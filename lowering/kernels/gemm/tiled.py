@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,7 +19,6 @@ from fusedk.lowering.kernels.gemm.head_rotation import Rotation
 from fusedk.lowering.kernels.gemm.problem import Gemm, Scaling
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.kernels.layouts import (
-    HOPPER_SHARED_BYTES,
     VECTOR_BYTES,
     ceil_div,
     fits_tma,
@@ -27,9 +27,11 @@ from fusedk.lowering.kernels.layouts import (
     strided,
 )
 from fusedk.lowering.kernels.records import Launch, TensorMap, supported
+from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma
 from fusedk.lowering.runtime.platform import Device
 
 MOST_PARTS = 3
+_WGMMA_ONLY = "only the wgmma GEMM has this epilogue"
 _AXES = ("outer_stride", "inner_stride", "fold_stride", "row_stride", "step")
 
 
@@ -45,12 +47,6 @@ def _is_transposed(x: Tensor) -> bool:
 
 def _stored(x: Tensor) -> Tensor:
     return x.mT if _is_transposed(x) else x
-
-
-def suits_warpgroups(product: Gemm, device: Device) -> bool:
-    operands = (product.a, *product.bs)
-    alike = len(set(map(_is_transposed, product.bs))) == 1
-    return device.warpgroups and alike and all(fits_tma(_stored(x)) for x in operands)
 
 
 def _shape(product: Gemm, tile_depth: int) -> tiles.Shape:
@@ -104,18 +100,27 @@ def _kind(product: Gemm, shape: tiles.Shape) -> dict[str, Any]:
     }
 
 
-def plan_gemm(product: Gemm, device: Device) -> list[Launch]:
+def _wgmma_cost(product: Gemm, device: Device) -> float:
+    alike = len(set(map(_is_transposed, product.bs))) == 1
+    operands = map(_stored, (product.a, *product.bs))
+    supported(alike and all(map(fits_tma, operands)), "the operands are not 16-bit and aligned")
+    return device.architecture.costs.wgmma_gemm
+
+
+def _portable_cost(product: Gemm, device: Device) -> float:
+    supported(not (product.quantising or product.gate_products or product.rotation), _WGMMA_ONLY)
+    return device.architecture.costs.portable_gemm
+
+
+def _plan(product: Gemm, device: Device, hopper: bool) -> list[Launch]:
     largest = max(n for x in (product.a, *product.bs) for n in x.shape)
     supported(largest < 2**30, "the matrices are too large")
-    hopper = suits_warpgroups(product, device)
-    supported(hopper or not product.quantising, "only warpgroups quantise their results")
     shape = _shape(product, tiles.DEPTH if hopper else _portable_depth(product))
     choose = tiles.hopper_choice if hopper else tiles.portable_choice
     choice = choose(shape, _kind(product, shape), device)
     tiling = choice.config
     if product.rotation:
-        whole_heads = hopper and tiles.holds_heads(shape, tiling)
-        supported(whole_heads, "the best tiles do not hold whole heads")
+        supported(tiles.holds_heads(shape, tiling), "the best tiles do not hold whole heads")
 
     def multiply(product: Gemm) -> Launch:
         launch = (_plan_hopper if hopper else _plan_portable)(product, tiling, device)
@@ -248,7 +253,7 @@ def _plan_hopper(product: Gemm, tiling: Tiling, device: Device) -> Launch:
     steps, scales = _shape(product, tiles.DEPTH).steps, _scales_in_step(product, tiling)
     training = product.gate_products
     kept, gradients = (training.kept, training.gradients) if training else ((), ())
-    stages, buffers = tiles.share_memory(tiling, box, steps, scales)
+    stages, buffers = tiles.share_memory(tiling, box, steps, scales, device)
     rotation = product.rotation or Rotation.none(a, len(product.ys))
     constants |= rotation.constants
     constants |= _orientations(product) | {
@@ -298,7 +303,7 @@ def _plan_hopper(product: Gemm, tiling: Tiling, device: Device) -> Launch:
         blocks=clusters * tiling.cluster,
         threads=384,
         cluster=tiling.cluster,
-        shared_bytes=HOPPER_SHARED_BYTES,
+        shared_bytes=device.architecture.most_shared_bytes,
     )
 
 
@@ -316,7 +321,7 @@ def _plan_portable(product: Gemm, tiling: Tiling, device: Device) -> Launch:
         "MXFP4": product.mxfp4 is not None,
         "B_VECTOR": vector(product.bs),
         "THREADS": 2 * tiling.rows,
-        "TENSOR_CORES": device.tensor_cores and widest == 8,
+        "TENSOR_CORES": device.architecture.tensor_cores and widest == 8,
     }
     params = {
         "a": strided(product.a, _AXES),
@@ -335,4 +340,13 @@ def _plan_sum(product: Gemm, splits: Sequence[Tensor]) -> Launch:
         "problem": problem | {"splits": splits[0].shape[2]},
     }
     constants["THREADS"] = 2 * tiling.rows
-    return Launch("portable/sum_splits", constants, params, problem["works"], 2 * tiling.rows)
+    return Launch(
+        "portable/sum_splits", constants, params, problem["works"], 2 * tiling.rows, auxiliary=True
+    )
+
+
+enter(
+    [Gemm],
+    Kernel(partial(_plan, hopper=True), _wgmma_cost, with_wgmma),
+    Kernel(partial(_plan, hopper=False), _portable_cost),
+)

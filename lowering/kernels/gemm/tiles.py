@@ -4,10 +4,12 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
+from itertools import starmap
 from typing import Any
 
+from fusedk.lowering.architectures.architecture import Tile
 from fusedk.lowering.configs.choice import MOST_WORKSPACE_BYTES, Choice, Rules, powers_of_two
-from fusedk.lowering.kernels.layouts import HOPPER_SHARED_BYTES, ceil_div
+from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.spans import Span, samples_of, span_of
 from fusedk.lowering.runtime.platform import Device
 
@@ -44,30 +46,15 @@ class Tiling:
         return self.columns // (2 if gated else 1)
 
     @property
+    def tile(self) -> Tile:
+        return self.rows, self.columns, self.alternating
+
+    @property
     def kernel(self) -> Hashable:
         """Tilings that agree in this are compiled once."""
         return self.rows, self.columns, self.alternating, self.cluster, self.splits > 1
 
 
-# Each with the share of the tensor cores' rate that its main loop reaches.
-_TILES = {
-    Tiling(128, 256): 1.0,
-    Tiling(128, 192): 0.99,
-    Tiling(128, 192, alternating=True): 1.0,
-    Tiling(128, 128, alternating=True): 0.85,
-    Tiling(128, 128): 0.85,
-    Tiling(128, 64): 0.6,
-    Tiling(64, 128, alternating=True): 0.62,
-    Tiling(64, 64, alternating=True): 0.45,
-}
-# The same for e4m3, where a step has twice the numbers and takes as long.
-_SCALED_TILES = {
-    Tiling(128, 256): 0.8,
-    Tiling(256, 128): 0.77,
-    Tiling(128, 192): 0.76,
-    Tiling(128, 128): 0.68,
-    Tiling(128, 64): 0.5,
-}
 _PORTABLE_TILE = Tiling(64, 64)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _SPACE = {
@@ -78,14 +65,13 @@ _SPACE = {
     "splits": _SPLITS,
     "band": powers_of_two(2, 32),
 }
-# Costs are in clock cycles of an H100.
-_PRODUCTS_PER_CYCLE = 2048
-_MEMORY_BYTES_PER_CYCLE = 1750
-_LAUNCH_CYCLES = 4000
-_CLUSTER_CYCLES = 2500
-_L2_BYTES_PER_CYCLE = 60  # For one multiprocessor.
 # A span's kernel can be slower than this where only its shortest lengths need a split sum.
 _MOST_SPAN_LOSS = 1.6
+
+
+def _rates(shape: Shape, device: Device) -> Mapping[Tile, float]:
+    model = device.architecture.gemm
+    return model.fp8_tiles if shape.scaled else model.tiles
 
 
 def _tiles(shape: Shape, tiling: Tiling) -> int:
@@ -103,17 +89,16 @@ def _with_splits(tiling: Tiling, steps: int, wanted: int) -> Tiling:
 
 
 def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
-    tile = Tiling(tiling.rows, tiling.columns, tiling.alternating)
-    yield tile in (_SCALED_TILES if shape.scaled else _TILES), "the kernel has no such tile"
+    yield tiling.tile in _rates(shape, device), "the kernel has no such tile"
     yield (
-        not (shape.two_transposed and tile.columns % 128),
+        not (shape.two_transposed and tiling.columns % 128),
         "a transposed box is 64 wide, and may not hold parts of both weights",
     )
     yield (
-        shape.output_columns in (0, tile.output_columns(shape.gated)),
+        shape.output_columns in (0, tiling.output_columns(shape.gated)),
         "a tile's columns must be a block of the quantised result",
     )
-    shares = shape.rows > tile.rows and tile.columns >= 128 and device.multiprocessors > 1
+    shares = shape.rows > tiling.rows and tiling.columns >= 128 and device.multiprocessors > 1
     yield (
         tiling.cluster == 1 or (shares and tiling.splits == 1),
         "a cluster needs two tiles of rows, 128 columns and an undivided sum",
@@ -147,7 +132,7 @@ def _is_sensible(shape: Shape, device: Device, tiling: Tiling) -> bool:
 
 
 def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
-    for tile in _SCALED_TILES if shape.scaled else _TILES:
+    for tile in starmap(Tiling, _rates(shape, device)):
         spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
         split = [_with_splits(tile, shape.steps, spare)] if spare > 1 else []
         for tiling in (replace(tile, band=16), replace(tile, cluster=2), *split):
@@ -156,14 +141,14 @@ def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
 
 
 def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
-    rate = (_SCALED_TILES if shape.scaled else _TILES)[
-        Tiling(tiling.rows, tiling.columns, tiling.alternating)
-    ]
+    model, rate = device.architecture.gemm, _rates(shape, device)[tiling.tile]
     works = _tiles(shape, tiling) * tiling.splits
     waves = ceil_div(works, device.multiprocessors)
     area = tiling.rows * tiling.columns
     loaded = 2 * DEPTH * (min(tiling.rows, shape.rows) + tiling.columns / tiling.cluster)
-    step = max(area * DEPTH / _PRODUCTS_PER_CYCLE / rate, loaded / _L2_BYTES_PER_CYCLE)
+    step = max(
+        area * DEPTH / model.multiplications_per_cycle / rate, loaded / model.l2_bytes_per_cycle
+    )
     main_loop = step * ceil_div(shape.steps, tiling.splits)
     epilogue = 300 + area * (0.04 + 0.08 * shape.activated + 0.02 * shape.adds)
     if tiling.alternating:  # One warpgroup takes twice as long, but beside the next main loop.
@@ -172,15 +157,15 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
         total = waves * (main_loop + epilogue)
     columns = sum(shape.columns) * (2 if shape.gated else 1)
     operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * DEPTH
-    total = max(total, operands / _MEMORY_BYTES_PER_CYCLE + total / 10)
+    total = max(total, operands / model.memory_bytes_per_cycle + total / 10)
     if tiling.splits > 1:
         splits = 8 * shape.batches * tiling.splits * shape.rows * columns
-        total += _LAUNCH_CYCLES + splits / _MEMORY_BYTES_PER_CYCLE / 2
+        total += model.launch_cycles + splits / model.memory_bytes_per_cycle / 2
     if not holds_heads(shape, tiling):  # They are then turned in a pass of their own.
-        total += _LAUNCH_CYCLES + 4 * shape.rows * columns / _MEMORY_BYTES_PER_CYCLE
+        total += model.launch_cycles + 4 * shape.rows * columns / model.memory_bytes_per_cycle
     # Sharing loads saves power, and under a long load that is what limits a 16-bit product's clock.
     shared = total if shape.scaled else 0.98 * total
-    return shared + _CLUSTER_CYCLES if tiling.cluster > 1 else total
+    return shared + model.cluster_cycles if tiling.cluster > 1 else total
 
 
 def choose(shape: Shape, device: Device) -> Tiling:
@@ -246,10 +231,15 @@ def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choi
     )
 
 
-def share_memory(tiling: Tiling, output_box: int, steps: int, scales: int) -> tuple[int, int]:
+def share_memory(
+    tiling: Tiling, output_box: int, steps: int, scales: int, device: Device
+) -> tuple[int, int]:
     """How many stages, each with so many scales, and output buffers for each warp fit."""
     stage = 2 * DEPTH * (tiling.rows + tiling.columns) + 4 * scales
-    buffer, room = 8 * 16 * output_box * 2, HOPPER_SHARED_BYTES - 256  # Less the barriers.
+    buffer, room = (
+        8 * 16 * output_box * 2,
+        device.architecture.most_shared_bytes - 256,
+    )  # Less the barriers.
     # With a short sum, the results are most of the traffic.
     stages = min((room - buffer) // stage, 10 if steps > 4 else max(steps + 1, 3))
     return stages, min((room - stages * stage) // buffer, 6)

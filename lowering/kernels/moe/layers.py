@@ -9,16 +9,18 @@ from dataclasses import replace
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.gemm import vendor
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
 from fusedk.lowering.kernels.gemm.formats import Activation, Layer, Weight
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import product_of
-from fusedk.lowering.kernels.gemm.tiled import plan_gemm
 from fusedk.lowering.kernels.moe.routing import Routes, plan_gather_rows, plan_scatter_rows, route
 from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
@@ -51,19 +53,15 @@ def _grouped(
 ) -> list[Launch]:
     launches: list[Launch] = []
     groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
-    decodes = not device.warpgroups or groups.expected_rows <= _DECODED_ROWS
+    decodes = not device.architecture.wgmma or groups.expected_rows <= _DECODED_ROWS
     product = product_of(x, layer, [y], launches, groups=groups, decodes=decodes)
-    return [*launches, *plan_gemm(product, device)]
+    return [*launches, *table.plan(product, device)]
 
 
 def plan_scaled_expert_linear(step: Step, device: Device) -> list[Launch]:
     scales = step["x_scales"].expand(len(step["x"]), -1)
     x, layer = as_scaled("x_scales", step["x"], scales), Layer([_weight(step)])
     return _grouped(x, step["offsets"], layer, step.result, device)
-
-
-def check_has_fp8_cores(step: Step, device: Device) -> None:
-    supported(device.warpgroups, "fusedk's fp8 products are fast only on Hopper")
 
 
 def _check_are_few(rows: int, layer: Layer) -> None:
@@ -163,12 +161,39 @@ def plan_chosen_linear(step: Step, device: Device) -> list[Launch]:
     return [*copies, *launches, plan_gather_rows(z, Routes(singly, routes.offsets, routes.rank), y)]
 
 
-def check_is_faster(step: Step, device: Device) -> None:
-    weight = _weight(step, "up_" if step.op is ops.experts else "")
+def _first_weight(step: Step) -> Weight:
+    return _weight(step, "up_" if step.op is ops.experts else "")
+
+
+def _cost(step: Step, device: Device) -> float:
+    costs = device.architecture.costs
+    fits = device.architecture.wgmma and _first_weight(step).data.itemsize == 2
+    return costs.wgmma_gemm if fits else costs.portable_gemm
+
+
+def _cost_of_a_loop(step: Step, device: Device) -> float:
+    """That of the vendor's GEMM for each expert in turn."""
+    weight = _first_weight(step).data
     rows = len(step["x"]) if step.op is ops.expert_linear else step["ids"].numel()
-    # The vendor has no product for stored weights that are narrower than the activations.
-    ours = weight.data.dtype != step["x"].dtype or (device.warpgroups and weight.data.itemsize == 2)
-    supported(
-        ours or rows <= _MANY_ROWS * len(weight.data),
-        "the vendor's product is faster, but for few rows an expert or 16-bit ones on Hopper",
-    )
+    # The vendor has no GEMM for stored weights that are narrower than the activations.
+    suits = weight.dtype == step["x"].dtype and rows > _MANY_ROWS * len(weight)
+    return device.architecture.costs.vendor_gemm if suits else device.architecture.costs.unfused
+
+
+def _fp8_cost(step: Step, device: Device) -> float:
+    costs = device.architecture.costs
+    return costs.wgmma_gemm if device.architecture.wgmma else costs.portable_gemm
+
+
+_LOOP = Stock(
+    "the vendor's product is faster, but for few rows an expert or 16-bit ones on Hopper",
+    _cost_of_a_loop,
+)
+enter([ops.experts], Kernel(plan_experts, _cost, anchors=True), _LOOP)
+enter([ops.expert_linear], Kernel(plan_expert_linear, _cost, anchors=True), _LOOP)
+enter([ops.chosen_linear], Kernel(plan_chosen_linear, _cost, anchors=True), _LOOP)
+enter(
+    [ops.scaled_expert_linear],
+    Kernel(plan_scaled_expert_linear, _fp8_cost, anchors=True),
+    Stock("fusedk's fp8 products are fast only on Hopper", vendor.cost),
+)

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.copies import viewed_as_matrix
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, per_assignment
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, strided, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
 
@@ -62,7 +64,9 @@ def route(choices: Choices, launches: list[Launch], *tables: Tensor) -> Routes:
     params = {"choices": choices.params, "assignments": count, "offsets": offsets, "rank": rank}
     constants = choices.constants | {"THREADS": threads}
     launches.append(
-        Launch("portable/rank_assignments", constants, params, choices.experts, threads)
+        Launch(
+            "portable/rank_assignments", constants, params, choices.experts, threads, auxiliary=True
+        )
     )
     return Routes(choices, offsets, rank)
 
@@ -98,7 +102,7 @@ def plan_scatter_rows(x: Tensor, routes: Routes, y: Tensor) -> Launch:
     rank, params = as_rows(x=x)
     constants |= routes.choices.constants | {"T": x.dtype, "RANK": rank}
     params |= {"routes": routes.params, "y": y}
-    return Launch("portable/scatter_rows", constants, params, blocks, _THREADS)
+    return Launch("portable/scatter_rows", constants, params, blocks, _THREADS, auxiliary=True)
 
 
 def plan_scatter(step: Step, device: Device) -> list[Launch]:
@@ -133,7 +137,7 @@ def plan_gather_rows(
         "y": strided(y, axes),
         "tokens": len(y),
     }
-    return Launch("portable/gather_rows", constants, params, blocks, _THREADS)
+    return Launch("portable/gather_rows", constants, params, blocks, _THREADS, auxiliary=True)
 
 
 def plan_combine(step: Step, device: Device) -> list[Launch]:
@@ -147,3 +151,10 @@ def plan_embedding(step: Step, device: Device) -> list[Launch]:
     return [
         plan_gather_rows(table, routes, viewed_as_matrix(step.result, "the result"), by_id=True)
     ]
+
+
+enter([ops.top_k_routing], Kernel(plan_top_k))
+enter([ops.routing_metadata], Kernel(plan_metadata))
+enter([ops.scatter_tokens], Kernel(plan_scatter))
+enter([ops.combine_experts], Kernel(plan_combine))
+enter([ops.embedding], Kernel(plan_embedding))

@@ -13,6 +13,7 @@ from fusedk.lowering.kernels.pointwise.partials import plan_sum_of_partials
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.runtime.platform import Device
 
@@ -186,3 +187,7 @@ def plan_norm_gradients(step: Step, device: Device) -> list[Launch]:
     params["affine"] = affine_params(step)
     first = Launch("portable/norm_gradients", constants, params, blocks, threads, choice=choice)
     return [first, plan_sum_of_partials(pieces, sums, 1, len(pieces[0]))]
+
+
+enter([ops.rms_norm, ops.layer_norm], Kernel(plan_norm))
+enter([ops.norm_gradients], Kernel(plan_norm_gradients))

@@ -6,6 +6,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Enumerator
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 256
@@ -28,3 +29,6 @@ def plan_elementwise(step: Step, device: Device) -> list[Launch]:
     params["value"] = float(step.arguments.get("value", 0))
     blocks = ceil_div(params["shape"]["rows"], _THREADS)
     return [Launch("portable/elementwise", constants, params, blocks, _THREADS)]
+
+
+enter([ops.add, ops.multiply, ops.fill], Kernel(plan_elementwise))

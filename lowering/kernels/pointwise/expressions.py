@@ -8,9 +8,11 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.expression import scaled, trace
 from fusedk.lowering.codegen.source import Expression
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
 from fusedk.lowering.kernels.templates.operands import Problem
 from fusedk.lowering.kernels.templates.reduction import Reduction, reduction_template
@@ -52,3 +54,7 @@ def _problem(step: Step) -> Problem:
     shape = common_shape(operands)
     expression, _ = expression_of(step["formula"], kinds_of(operands))
     return Problem(expression, [x.expand(shape) for x in operands], (), step.result)
+
+
+enter([ops.map_expression], Kernel(plan_map))
+enter([ops.reduce_expression], Kernel(plan_reduce))

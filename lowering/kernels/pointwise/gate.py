@@ -6,6 +6,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.gemm.formats import Activation
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.mixture import unpacked
 from fusedk.lowering.runtime.platform import Device
 
@@ -43,3 +44,6 @@ def plan_gate(step: Step, device: Device) -> list[Launch]:
     params["gate"] = activation.params
     blocks = ceil_div(y.numel() // vector, _THREADS)
     return [Launch("portable/gate", constants, params, blocks, _THREADS)]
+
+
+enter([ops.apply_gate, ops.gate_gradients], Kernel(plan_gate))

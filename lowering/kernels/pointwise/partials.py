@@ -23,4 +23,6 @@ def plan_sum_of_partials(
     )
     params = {"first": first, "second": second, "pieces": pieces, "first_blocks": blocks[0]}
     constants: dict[str, Constant] = {"LANES": lanes, "THREADS": _THREADS}
-    return Launch("portable/sum_pieces", constants, params, sum(blocks), _THREADS, splits)
+    return Launch(
+        "portable/sum_pieces", constants, params, sum(blocks), _THREADS, splits, auxiliary=True
+    )

@@ -11,6 +11,7 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.gemm.formats import Activation
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, is_vectorised, power_of_two_above
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import FP4
 from fusedk.lowering.ops.quantisation import LEAST_PEAK, ROW_BLOCK
 from fusedk.lowering.runtime.platform import Device
@@ -114,7 +115,7 @@ def _plan_rows(
     }
     params = rows | {"width": width, "scaling": to.scaling}
     grid = ceil_div(teams, threads // team)
-    return Launch("portable/quantise_rows", constants, params, grid, threads)
+    return Launch("portable/quantise_rows", constants, params, grid, threads, auxiliary=True)
 
 
 def _plan_tiles(x: Tensor, to: Quantising) -> Launch:
@@ -135,4 +136,7 @@ def _plan_tiles(x: Tensor, to: Quantising) -> Launch:
         "RANK": rank,
     }
     tiles = params["shape"]["rows"] * ceil_div(height, _TILE) * ceil_div(width, _TILE)
-    return Launch("portable/quantise_tiles", constants, params, tiles, _THREADS)
+    return Launch("portable/quantise_tiles", constants, params, tiles, _THREADS, auxiliary=True)
+
+
+enter([ops.quantise, ops.quantise_rows], Kernel(plan_quantise))

@@ -12,6 +12,7 @@ from fusedk.lowering.kernels.layouts import viewed_alike
 from fusedk.lowering.kernels.pages import Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.launch import Sections, Segment, plan_segments
+from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.paged import caches_in, split_heads
 from fusedk.lowering.ops.rotation import HEADS
 from fusedk.lowering.ops.turns import PAIRINGS, Turn
@@ -131,3 +132,8 @@ def plan_cache_write(step: Step, device: Device) -> list[Launch]:
         replace(heads, x=value, slots=value_slots, turned=False),
     ]
     return [plan_segments(segments, device, rounds_norm=True)]
+
+
+enter([ops.rotary], Kernel(plan_rotary))
+enter([ops.rotary_in_place, ops.rotary_pair], Kernel(plan_rotary, anchors=True))
+enter([ops.rotary_cache_write], Kernel(plan_cache_write, anchors=True))

@@ -1,5 +1,6 @@
 """The elementwise templates, on portable/map_expression.cu."""
 
+from dataclasses import replace
 from typing import Any
 
 from fusedk.lowering.configs.choice import Rules
@@ -60,7 +61,8 @@ class _Map(Walker):
         vector = self.usable(config.vector)
         constants, operands = describe_operands(self.problem, self.xs, self.ys, vector)
         constants["X_AT_ONCE"], constants["Y_AT_ONCE"] = self._batch(config)
-        return [self.launch("portable/map_expression", config, constants, operands)]
+        launch = self.launch("portable/map_expression", config, constants, operands)
+        return [replace(launch, auxiliary=True)]
 
 
 class _Tiled(_Map):

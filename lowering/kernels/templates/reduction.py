@@ -103,7 +103,7 @@ class _Reduce(Walker):
         pieces = result.new_empty((config.groups_x, *result.shape), dtype=torch.float32)
         rest = _reducer(Problem(_UNCHANGED, [pieces], (), result), self._reduction, [0])
         last = rest._launch(rest.problem, replace(rest.default(device), groups_x=1))
-        last.chained = device.dependent_launch
+        last.chained = device.architecture.dependent_launch
         return [self._launch(replace(self.problem, result=pieces), config), last]
 
     def _launch(self, problem: Problem, config: Config2D) -> Launch:

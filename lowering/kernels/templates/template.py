@@ -115,14 +115,15 @@ class Template(ABC, Generic[C]):
 
 def _device_rules(needs: Description, device: Device) -> Rules:
     threads, shared = math.prod(needs.threads), needs.shared_bytes
+    most = device.architecture.shared_bytes
     yield threads <= MOST_GROUP_THREADS, f"a group has {threads} threads, over {MOST_GROUP_THREADS}"
     yield threads % 32 == 0, f"a group has {threads} threads, which is not a multiple of 32"
     yield (
-        shared <= device.shared_bytes,
-        f"it needs {shared} bytes of shared memory, and the device has {device.shared_bytes}",
+        shared <= most,
+        f"it needs {shared} bytes of shared memory, and the device has {most}",
     )
     groups = math.prod(needs.groups)
-    fits = groups < 2**31 and groups * threads <= device.most_threads
+    fits = groups < 2**31 and groups * threads <= device.architecture.most_threads
     yield fits, f"{groups} groups are more than the device can launch"
 
 

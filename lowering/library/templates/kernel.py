@@ -166,15 +166,12 @@ class Kernel(ABC):
             return result, None
 
     def _tune(self, signatures: Signatures, tensors: list[Tensor], session: Session) -> None:
-        from fusedk.lowering.tuning.tuner import tune  # Few processes need it.
-
         if STATE.stock_only or not all(map(_is_plain, tensors)):
             return
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             traced = self._traced(signatures)
             result = traced.problem.result
-            tune(
-                session,
+            session.tune(
                 lambda _, __, device: self._checked_launches(traced, None, device),
                 *((), [result], [*traced.tensors, result]),
                 [*tensors, _room_for(result, tensors[0].device)],

@@ -199,7 +199,7 @@ class Product(Template[ProductConfig]):
         params = {"operands": operands, "pieces": pieces, "depth": config.depth}
         blocks = ceil_div(operands["xs"]["count"] * len(result), _FINISHING_THREADS)
         last = Launch("portable/finish_product", constants, params, blocks, _FINISHING_THREADS)
-        last.chained = device.dependent_launch
+        last.chained = device.architecture.dependent_launch
         return [self._multiply(Problem(_UNCHANGED, (), (), pieces[0]), config), last]
 
     def _multiply(self, problem: Problem, config: ProductConfig) -> Launch:

@@ -15,7 +15,7 @@ def runtime(launches):
 @pytest.fixture
 def tiled(runtime):
     """The kernel of an aligned 16-bit product."""
-    return "hopper/gemm" if runtime.device.warpgroups else "portable/gemm"
+    return "hopper/gemm" if runtime.device.architecture.wgmma else "portable/gemm"
 
 
 @pytest.fixture
@@ -39,5 +39,5 @@ def survives_failure(gpu):
 
 @pytest.fixture
 def hopper(runtime):
-    if not runtime.device.warpgroups:
+    if not runtime.device.architecture.wgmma:
         pytest.skip("only Hopper's kernels do this")

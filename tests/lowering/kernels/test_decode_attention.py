@@ -21,7 +21,9 @@ def test_static_cache(launches, policy, dtype):
 # Both sides of a tile, and enough tiles for a cluster.
 @pytest.mark.parametrize("keys", [1, 16, 17, 700])
 def test_key_counts(launches, runtime, keys):
-    kernels = KERNELS + ["merge_attention"] * (keys == 700 and not runtime.device.clusters)
+    kernels = KERNELS + ["merge_attention"] * (
+        keys == 700 and not runtime.device.architecture.clusters
+    )
     check(ops.attention, launches, kernels, *operands(keys, batch=1))
 
 

@@ -16,7 +16,7 @@ def folder(launches, policy, monkeypatch):
     """Of the kernel for aligned operands. With few multiprocessors, a block has several spans."""
     runtime = runtime_for(torch.empty(0).device)
     monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=2))
-    return "hopper" if policy == "own" and runtime.device.warpgroups else "portable"
+    return "hopper" if policy == "own" and runtime.device.architecture.wgmma else "portable"
 
 
 def operands(queries, heads, width, keys, dtype=FP8, batch=()):

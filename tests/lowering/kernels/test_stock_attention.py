@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from fusedk import ops
-from fusedk.lowering.kernels import vendor
-from fusedk.lowering.kernels.vendor import misread_by_stock
+from fusedk.lowering.ops import vendor
+from fusedk.lowering.ops.vendor import misread_by_stock
 from support.formulas import attention
 from support.tables import each, in_both_settings
 from support.tensors import BF16, F32, assert_agrees, embedded

@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_map
 
 from fusedk import ops
+from fusedk.lowering.runtime.platform import runtime_for
 
 
 def norm(x):
@@ -122,3 +123,27 @@ def test_a_rotation_joins_the_product_where_the_heads_share_it(
     assert entries(launches) == kernels
     assert launches[-1].steps[-1].op is ops.rotary
     torch.testing.assert_close(got, model(*inputs), atol=3e-2, rtol=3e-3)
+
+
+@pytest.mark.parametrize("proven", [True, False])
+def test_a_size_that_one_op_refuses_leaves_the_rest_of_its_list_joined(
+    launches, monkeypatch, caplog, proven
+):
+    def model(x, weight, cos, sin):
+        hidden = F.linear(norm(x), weight)
+        total = hidden + norm(hidden)
+        return ops.rotary(norm(total), cos, sin), total
+
+    monkeypatch.setattr(runtime_for(torch.empty(0).device), "proven", proven)
+    compiled = torch.compile(model, backend="fusedk", options={"remainder": "aten"})
+    constants = torch.randn(16, 16), *torch.randn(2, 8)
+    for rows in (3, 40, 40):  # With many float32 rows the vendor's product is faster.
+        x = torch.randn(rows, 16)
+        torch._dynamo.mark_dynamic(x, 0)
+        wanted = model(x, *constants)
+        launches.clear()
+        with caplog.at_level("INFO", "fusedk"):
+            torch.testing.assert_close(compiled(x, *constants), wanted)
+    served = [[step.op.name for step in launch.steps] for launch in launches]
+    assert served == [["rms_norm"], ["rms_norm", "add", "rms_norm"], ["rotary"]]
+    assert caplog.text.count("linear is left to stock ops here: the vendor's product") == 1

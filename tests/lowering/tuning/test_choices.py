@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from fusedk import templates
+from fusedk.lowering.architectures.sm80 import SM80
 from fusedk.lowering.configs import predictor, results
 from fusedk.lowering.configs.choice import Choice, Family, powers_of_two
 from fusedk.lowering.configs.results import Result
@@ -19,7 +20,7 @@ from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.tuning import search
 
-DEVICE = Device(100, name="A test's GPU")
+DEVICE = Device(SM80, 100, name="A test's GPU")
 pytestmark = [pytest.mark.usefixtures("folder"), pytest.mark.filterwarnings("error::UserWarning")]
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedk.lowering.graph.nodes import aten
-from fusedk.lowering.kernels.vendor import misread_by_stock
+from fusedk.lowering.ops.vendor import misread_by_stock
 from fusedk.lowering.passes import lower
 from support.cuts import lists_cut_at_random
 from support.memory import assert_as_lean_as_inductor

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
+from fusedk.lowering.architectures.cpu import CPU_WITH_AMX
 from fusedk.lowering.runtime.platform import runtime_for
 from support.accuracy import FLOATS, assert_accurate, check, misaligned
 
@@ -103,7 +104,7 @@ def test_a_16_bit_bias_swallows_the_scores_that_it_hides(launches):
 def test_auto_leaves_many_bfloat16_queries_to_amx(launches, monkeypatch):
     monkeypatch.setenv("FUSEDK_KERNELS", "auto")
     runtime = runtime_for(torch.device("cpu"))
-    runtime.device = replace(runtime.device, tensor_cores=True)
+    runtime.device = replace(runtime.device, architecture=CPU_WITH_AMX)
     many, few = (heads(queries, 20, dtype=torch.bfloat16) for queries in (17, 16))
     check(ops.attention, launches, [], *many)
     check(ops.attention, launches, WHOLE, *many, soft_cap=9.0)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from fusedk import ops
-from fusedk.lowering.kernels.cpu import onednn
+from fusedk.lowering.ops import onednn
 from support.accuracy import assert_accurate, exactly
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedk import _C
-from fusedk.lowering import ops
+from fusedk.lowering.ops import products
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.shapes import example_size
 
@@ -50,6 +50,7 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return bool(large and step == 1 and torch.backends.mkldnn.enabled)
 
 
+@products.linear.vendor_spelling
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -58,11 +59,12 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     if not _suits(x, weight, bias):
-        return ops.linear.reference(x, weight, bias, activation, residual)
+        return products.linear.reference(x, weight, bias, activation, residual)
     y = ACTIVATIONS[activation](_onednn_linear(x, weight, bias))
     return y if residual is None else residual + y
 
 
+@products.gated_linear.vendor_spelling
 def gated_linear(
     x: Tensor,
     gate_weight: Tensor,

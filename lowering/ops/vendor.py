@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
-from fusedk.lowering import ops
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES
+from fusedk.lowering.ops import contraction, scaled_layers, softmax_attention
 from fusedk.lowering.ops.einsum_order import contraction_order, labels_of, left_to_right
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.shapes import example_size, same
@@ -18,8 +17,10 @@ from fusedk.lowering.ops.softmax_attention import needs_scores, visible_keys
 
 # Torch's GPU kernels give the batch and the heads an axis of the grid each.
 _LONGEST_GRID_AXIS = 2**16 - 1
+_VECTOR_BYTES = 16
 
 
+@softmax_attention.attention.vendor_spelling
 def attention(**arguments: Any) -> Tensor:
     query, key, value, mask, bias = (
         arguments[n] for n in ("query", "key", "value", "mask", "bias")
@@ -31,7 +32,7 @@ def attention(**arguments: Any) -> Tensor:
     unfit = unfit or (arguments["scale"] is not None and arguments["scale"] <= 0)
     unfit = unfit or same(key.numel(), 0)
     if unfit or needs_scores(arguments) or misread_by_stock(query, key, value, bias):
-        return ops.attention.reference(**arguments)
+        return softmax_attention.attention.reference(**arguments)
 
     if mask is not None and nan_if_empty:
         key = key.where(mask[(None,) * (4 - mask.ndim)].mT, 0)
@@ -74,7 +75,7 @@ def misread_by_stock(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | N
 
 def _uneven(x: Tensor, *counts: Any) -> bool:
     """Whether so many elements of `x` can end inside a vector."""
-    return any(guard_or_true(count * x.element_size() % VECTOR_BYTES != 0) for count in counts)
+    return any(guard_or_true(count * x.element_size() % _VECTOR_BYTES != 0) for count in counts)
 
 
 def _may_use_cudnn(query: Tensor) -> bool:
@@ -110,6 +111,7 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
 
 
+@contraction.einsum.vendor_spelling
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     """Left to itself, torch contracts from left to right unless opt_einsum is installed."""
     shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
@@ -122,11 +124,12 @@ def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     return result
 
 
+@scaled_layers.scaled_linear.vendor_spelling
 def scaled_linear(**given: Any) -> Tensor:
     """What the model gave to `torch._scaled_mm` goes back there."""
     x, x_scales, dtype = given["x"], given["x_scales"], given["dtype"]
     if given["torch_summing"] is None or (x.is_cpu and not same(x_scales.shape[-1], 1)):
-        return ops.scaled_linear.reference(**given)
+        return scaled_layers.scaled_linear.reference(**given)
     rows, x_scales = x.flatten(0, -2), x_scales.flatten(0, -2)
     in_blocks, fast = not same(x_scales.shape[1], 1), given["torch_summing"] == "fast"
 
@@ -147,9 +150,10 @@ def scaled_linear(**given: Any) -> Tensor:
     return y if given["residual"] is None else y + given["residual"]
 
 
+@scaled_layers.scaled_expert_linear.vendor_spelling
 def scaled_expert_linear(**given: Any) -> Tensor:
     if given["torch_summing"] is None or not given["x"].is_cuda:
-        return ops.scaled_expert_linear.reference(**given)
+        return scaled_layers.scaled_expert_linear.reference(**given)
     return torch._scaled_grouped_mm(
         *(given["x"], given["weight"].mT, given["x_scales"][:, 0], given["scales"][..., 0]),
         offs=given["offsets"][1:].clone(),

@@ -1,0 +1,1 @@
+"""A file for each kind of processor, with its features, limits and costs."""

@@ -1,0 +1,70 @@
+"""What planning may know of a kind of processor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Costs:
+    """How long each kind of kernel takes, as a multiple of the least that the hardware allows.
+
+    These are estimates that put the kernel table's entries in order. They do not predict times.
+    """
+
+    best: float = 1.0  # Stock ops, on the problems where they beat every kernel of fusedk's.
+    gemv: float = 1.1
+    wgmma_gemm: float = 1.15
+    vendor_gemm: float = 1.2
+    portable_gemm: float = 4.0
+    decode_attention: float = 1.2
+    wgmma_attention: float = 1.5
+    vendor_attention: float = 1.6
+    portable_attention: float = 5.0
+    one_pass: float = 1.1  # A kernel that reads and writes each element once.
+    inductor: float = 1.2
+    unfused: float = 10.0  # Stock ops that must write out what one kernel would keep on the chip.
+
+
+Tile = tuple[int, int, bool]  # Block M, block N, and whether two warpgroups work in ping-pong.
+
+
+@dataclass(frozen=True, eq=False)
+class GemmModel:
+    """What the choice of a wgmma GEMM's tiles rests on. Times are in clock cycles."""
+
+    # For each tile, the share of the tensor cores' rate that its main loop reaches.
+    tiles: Mapping[Tile, float] = field(default_factory=dict)
+    fp8_tiles: Mapping[Tile, float] = field(default_factory=dict)
+    multiplications_per_cycle: int = 0  # Of 16-bit numbers, on one multiprocessor.
+    l2_bytes_per_cycle: int = 0  # For one multiprocessor.
+    memory_bytes_per_cycle: int = 0
+    launch_cycles: int = 0
+    cluster_cycles: int = 0
+
+
+@dataclass(frozen=True)
+class Architecture:
+    platform: str
+    tensor_cores: bool = False  # With CUDA's mma.sync, or on a CPU with AMX.
+    wgmma: bool = False  # And TMA.
+    clusters: bool = False
+    dependent_launch: bool = False  # Programmatic dependent launch (PDL).
+    shared_bytes: int = 48 * 1024  # That a kernel may declare.
+    most_shared_bytes: int = 48 * 1024  # That a launch may ask for.
+    shared_l2_bytes: int = 0  # The part of L2 that tiles which several blocks read may fill.
+    most_buffers: int = 2**31  # In one launch.
+    most_threads: int = 2**41  # Along the grid's first axis.
+    costs: Costs = Costs()
+    gemm: GemmModel = GemmModel()
+    # Whether the costs rest on timings. If not, fusedk's kernels are the default.
+    timed: bool = True
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform != "cpu"
+
+    def portable(self) -> "Architecture":
+        """Without the features that only some GPUs have."""
+        return replace(
+            self, tensor_cores=False, wgmma=False, clusters=False, dependent_launch=False
+        )

@@ -1,0 +1,71 @@
+"""The table's entries for attention and its gradients."""
+
+from functools import partial
+
+from fusedk.lowering import ops
+from fusedk.lowering.kernels.attention import decode, flash, gradients, scores
+from fusedk.lowering.kernels.layouts import fits_tma
+from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_wgmma
+from fusedk.lowering.ops.softmax_attention import needs_scores
+from fusedk.lowering.runtime.platform import Device
+
+_FEW_QUERIES = 16
+
+
+def _plan_decode(step: Step, device: Device) -> list[Launch]:
+    scores.check_sizes(step)
+    return decode.plan_attention(step, device, decode.dense_source(step))
+
+
+def _decode_cost(step: Step, device: Device) -> float:
+    batch, _, queries, _ = step["query"].shape
+    supported(queries == 1 or batch * queries <= _FEW_QUERIES, "there are too many queries")
+    return device.architecture.costs.decode_attention
+
+
+def _wgmma_cost(step: Step, device: Device) -> float:
+    operands = (step[name] for name in ("query", "key", "value"))
+    supported(all(map(fits_tma, operands)), "the heads are not 16-bit and aligned")
+    costs = device.architecture.costs
+    if step.op is ops.attention or gradients.fit_in_registers(step):
+        return costs.wgmma_attention
+    supported(step.op is ops.attention_for_backward, "the heads are too wide")
+    return (costs.wgmma_attention + costs.portable_attention) / 2  # With its backward pass.
+
+
+def _portable_cost(step: Step, device: Device) -> float:
+    return device.architecture.costs.portable_attention
+
+
+def _stock_cost(step: Step, device: Device) -> float:
+    """What the vendor's kernels lack takes stock ops that write the scores out."""
+    # Without tensor cores the portable kernel is slower even than those.
+    lacking = step.op is ops.attention_gradients or needs_scores(step.arguments)
+    costs = device.architecture.costs
+    return costs.unfused if lacking and step["query"].itemsize == 2 else costs.vendor_attention
+
+
+def _cost_if_unaligned(step: Step, device: Device) -> float:
+    """The vendor pads such heads, where fusedk's kernels would load single elements."""
+    supported(not scores.has_aligned_heads(step), "the heads are aligned")
+    return device.architecture.costs.best
+
+
+enter([ops.attention], Kernel(_plan_decode, _decode_cost, anchors=True))
+enter(
+    [ops.attention, ops.attention_for_backward],
+    Kernel(partial(flash.plan_attention, hopper=True), _wgmma_cost, with_wgmma, anchors=True),
+    Kernel(partial(flash.plan_attention, hopper=False), _portable_cost, anchors=True),
+    Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),
+    Stock(
+        "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",
+        _stock_cost,
+    ),
+)
+enter(
+    [ops.attention_gradients],
+    Kernel(partial(gradients.plan_gradients, hopper=True), _wgmma_cost, with_wgmma, anchors=True),
+    Kernel(partial(gradients.plan_gradients, hopper=False), _portable_cost, anchors=True),
+    Stock("stock ops are faster for float32 gradients", _stock_cost),
+)
