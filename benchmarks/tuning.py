@@ -1,6 +1,7 @@
 """Measure the tuning results that ship with fusedk, and judge the predictor that they feed.
 
     python benchmarks/tuning.py ship        # Measure all, and write the results into the package.
+    python benchmarks/tuning.py fit         # Only fit the shipped predictors again. Needs no GPU.
     python benchmarks/tuning.py measure gemm product-NN    # Only some, into the cache.
     python benchmarks/tuning.py judge gemm product-NN
 
@@ -13,22 +14,27 @@ import random
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
 from fusedk import ops, templates
-from fusedk.lowering.configs import results
-from fusedk.lowering.configs.choice import Family
+from fusedk.lowering.configs import predictor, results
+from fusedk.lowering.configs.choice import Choice, Family
+from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.tuning_sessions import Finding, Session, tuning
+from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Device, runtime_for
 from fusedk.lowering.runtime.targets import default_device
+from fusedk.lowering.tuning import fitting
 
 _LEAST, _MOST = 16, 16384
 _FITTING_SEED, _JUDGING_SEED, _JUDGED = 1, 2, 30
 _CUBES = (4096, 1024, 256)  # Searched thoroughly, and first: their winners start other searches.
 _PRODUCT = templates.product()
 _REDUCTIONS = [templates.reduce(torch.mul, dim=dim) for dim in (0, 1)]
+_SHIPPED_FOR = [cuda.describe((9, 0), 132, "NVIDIA H100 80GB HBM3")]
 
 
 def product(layout: str, m: int, n: int, k: int) -> None:
@@ -107,23 +113,56 @@ def write_shipped(device: Device) -> None:
             print(f"wrote {len(ordered)} results to {folder}")
 
 
+def swept_choices(device: Device) -> list[Choice[Any]]:
+    """A problem for each predictor that the sweeps feed. The product's layouts share one."""
+    matrix = torch.empty(1024, 1024, device="meta")
+    arguments = ops.linear.bind(matrix.bfloat16(), matrix.bfloat16())
+    step = Step(ops.linear, arguments, ops.linear.layout(arguments))
+    plans = [plan([step], step.results, device, "own")]
+    plans.append(_PRODUCT.plan([matrix, matrix], None, device)[1])
+    for dim, kernel in enumerate(_REDUCTIONS):
+        plans.append(kernel.plan([matrix, matrix[0].unsqueeze(1 - dim)], None, device)[1])
+    return [launch.choice for launches in plans for launch in launches if launch.choice]
+
+
+def fit_shipped(device: Device) -> None:
+    """From the shipped files alone, so that anyone can repeat it."""
+    for choice in swept_choices(device):
+        name = choice.results.device
+        folder = results.folder_in(results.shipped_folder(), name, choice.family)
+        shipped = results.Results(name, [folder])
+        if len(lessons := fitting.lessons(choice, shipped)) >= predictor.FEWEST_PROBLEMS:
+            trees = fitting.fit(choice, lessons)
+            for outdated in folder.glob("*.trees"):
+                outdated.unlink()
+            (path,) = predictor.files(choice, shipped)
+            path.write_bytes(trees.as_bytes())
+            print(f"wrote what {len(lessons)} results teach to {path}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("action", choices=("ship", "measure", "judge"))
+    parser.add_argument("action", choices=("ship", "fit", "measure", "judge"))
     parser.add_argument("names", nargs="*", help=", ".join(SWEEPS))
     parser.add_argument("--seconds", type=float, default=1, help="scales the time of each search")
     args = parser.parse_args()
     if unknown := set(args.names).difference(SWEEPS):
         parser.error(f"unknown: {', '.join(unknown)}")
+    if args.action == "fit":
+        for device in _SHIPPED_FOR:
+            fit_shipped(device)
+        return
     if args.action != "judge":
         os.environ["FUSEDK_SHIPPED_TUNING"] = "0"
     with torch.device("cuda"):
         for name in args.names or SWEEPS:
             (judge if args.action == "judge" else measure)(name, args.seconds)
     if args.action == "ship":
-        write_shipped(runtime_for(default_device()).device)
+        device = runtime_for(default_device()).device
+        write_shipped(device)
+        fit_shipped(device)
 
 
 if __name__ == "__main__":

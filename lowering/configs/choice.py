@@ -146,8 +146,7 @@ class Choice(Generic[C]):
 
     @cached_property
     def _predictions(self) -> predictor.Ranking:
-        model = predictor.fitted(self)
-        return model.ranking(self) if model else {}
+        return predictor.ranking(self)
 
     def _adapted(self, parameters: Parameters) -> C:
         """The default, with those of the parameters that this problem's space has."""

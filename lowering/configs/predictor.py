@@ -1,49 +1,39 @@
-"""Boosted trees, from sizes and a configuration to its share of the best speed at those sizes."""
+"""Stored trees, from sizes and a configuration to its share of the best speed at those sizes."""
 
-import importlib.util
+import hashlib
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from fusedk.lowering.configs.results import Key, Result, Results
+from fusedk.lowering.configs.results import Key, Results
+from fusedk.lowering.configs.trees import Trees, read_trees
 from fusedk.lowering.memo import Memo
+from fusedk.lowering.runtime.disk_cache import publish
 
 if TYPE_CHECKING:
     from fusedk.lowering.configs.choice import Choice
 
-_FEWEST_PROBLEMS = 24
+FEWEST_PROBLEMS = 24
 _REACH = 2  # Trees cannot extrapolate, so they only speak for sizes this close to those seen.
-_FEWEST_TREES, _MOST_TREES = 200, 600
-_GROWTH_TO_REFIT = 1.25
-_LEAST_SHARE = 0.6  # How much slower the hopeless are is not worth learning.
 _WINNERS_VARIED = 4
 _RANKINGS_KEPT = 256
 Ranking = dict[Any, float]  # Configurations with their predicted speeds.
-_FITTED: WeakKeyDictionary[Results, dict[tuple[str, ...], "Model | None"]] = WeakKeyDictionary()
+_LOADED: WeakKeyDictionary[Results, dict[str, "Model | None"]] = WeakKeyDictionary()
 
 
 class Model:
-    def __init__(self, choice: "Choice[Any]", results: Sequence[Result]) -> None:
-        from sklearn.ensemble import HistGradientBoostingRegressor  # Takes a second to import.
-        from threadpoolctl import ThreadpoolController
-
-        self.problems = len(results)
+    def __init__(self, trees: Trees) -> None:
+        self.trees = trees
         self._rankings: Memo[Key, Ranking] = Memo(_RANKINGS_KEPT)
-        # The work is too small to share, and OpenMP's threads would wait for busy cores.
-        self._alone = partial(ThreadpoolController().limit, limits=1, user_api="openmp")
-        if not (samples := list(_samples(choice, results))):
-            raise ValueError(f"no stored result of {choice.family} has valid parameters")
-        features, speeds = zip(*samples, strict=True)
-        trees = min(max(self.problems, _FEWEST_TREES), _MOST_TREES)
-        self._trees = HistGradientBoostingRegressor(
-            max_iter=trees, max_features=0.3, early_stopping=False, random_state=0
+
+    def reaches(self, choice: "Choice[Any]") -> bool:
+        return all(
+            least <= choice.sizes[name] * _REACH <= most * _REACH**2
+            for name, (least, most) in self.trees.ranges.items()
         )
-        with self._alone():
-            self._trees.fit(features, speeds)
 
     def ranking(self, choice: "Choice[Any]") -> Ranking:
         """The best winners' neighbours join them, since no winner has met these very sizes."""
@@ -57,64 +47,46 @@ class Model:
         return self._rankings.keep(choice.key, dict(fastest_first))
 
     def _predicted(self, choice: "Choice[Any]", configs: Sequence[Any]) -> Ranking:
-        features = [_features(choice, choice.key, config) for config in configs]
-        with self._alone():
-            return dict(zip(configs, self._trees.predict(features) if configs else (), strict=True))
+        samples = [features(choice, choice.key, config) for config in configs]
+        return dict(zip(configs, self.trees.predict(samples), strict=True))
 
 
-def fitted(choice: "Choice[Any]") -> Model | None:
-    """None without scikit-learn, or if too few problems like this one were measured."""
-    if len(choice.results.of_kind(choice.key.kind)) < _FEWEST_PROBLEMS:
+def ranking(choice: "Choice[Any]") -> Ranking:
+    """Empty without stored trees, or if too few problems like this one were measured."""
+    if len(choice.results.of_kind(choice.key.kind)) < FEWEST_PROBLEMS:
+        return {}
+    model = stored_model(choice)
+    return model.ranking(choice) if model and model.reaches(choice) else {}
+
+
+def stored_model(choice: "Choice[Any]") -> Model | None:
+    """The user's, or else the shipped one."""
+    if not all(choice.sizes.values()):  # An empty problem has no features.
         return None
-    alike = [result for result in choice.kindred_results() if _fits(result, choice)]
-    if len(alike) < _FEWEST_PROBLEMS or not importlib.util.find_spec("sklearn"):
-        return None
-    for index, (_, size) in enumerate(choice.key.sizes):
-        seen = [result.key.sizes[index][1] for result in alike]
-        if not min(seen) <= size * _REACH <= max(seen) * _REACH**2:
-            return None
-    models, kinds = _FITTED.setdefault(choice.results, {}), choice.kindred
-    model = models.get(kinds)
-    if kinds not in models or (model and len(alike) > _GROWTH_TO_REFIT * model.problems):
-        try:
-            models[kinds] = Model(choice, alike)
-        except Exception as error:  # A broken or an old scikit-learn can raise anything.
-            models[kinds] = None
-            _warn_once(f"{type(error).__name__}: {error}")
-    return models[kinds]
+    models, name = _LOADED.setdefault(choice.results, {}), _name(choice)
+    if name not in models:
+        found = (_read(path, choice) for path in reversed(files(choice, choice.results)))
+        models[name] = next(filter(None, found), None)
+    return models[name]
 
 
-@cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"fusedk cannot predict kernel parameters with scikit-learn: {reason}", stacklevel=1
-    )
+def store(choice: "Choice[Any]", trees: Trees) -> None:
+    _LOADED.setdefault(choice.results, {})[_name(choice)] = Model(trees)
+    publish(files(choice, choice.results)[-1], trees.as_bytes())
 
 
-def _fits(result: Result, choice: "Choice[Any]") -> bool:
-    """Another version of fusedk may have had other sizes or parameters."""
-    parameters = result.timings[0][0]
-    return (
-        dict(result.key.sizes).keys() == choice.sizes.keys()
-        and all(size for _, size in result.key.sizes)
-        and parameters.keys() == vars(choice.default).keys()
-    )
+def files(choice: "Choice[Any]", results: Results) -> list[Path]:
+    """One in each folder of the results. None ends in `.json`, which would be read as results.
+
+    Trees that also learnt from the shipped results have their own name, to be ignored with those.
+    """
+    first, *later = results.folders
+    name = _name(choice)
+    return [first / f"{name}.trees", *(folder / f"{name}-with-shipped.trees" for folder in later)]
 
 
-def _samples(
-    choice: "Choice[Any]", results: Sequence[Result]
-) -> Iterator[tuple[list[float], float]]:
-    for result in results:
-        best = result.timings[0][1]
-        for parameters, time in result.timings:
-            try:
-                features = _features(choice, result.key, replace(choice.default, **parameters))
-            except (ArithmeticError, LookupError, TypeError, ValueError):
-                continue  # Or other values.
-            yield features, min(max(best / time, _LEAST_SHARE), 1.0)
-
-
-def _features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:
+def features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:
+    """Of a configuration at the sizes of `key`, which is of one of the choice's kindred kinds."""
     sizes, kin = dict(key.sizes), choice.kindred.index(key.kind)
     parameters = [
         list(choice.values_of(name)).index(value) if isinstance(value, str) else value
@@ -123,3 +95,23 @@ def _features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:
     counts = (*sizes.values(), *parameters, *(kin == x for x in range(1, len(choice.kin))))
     traits = choice.traits({**sizes, **choice.kin[kin]}, config)
     return [*map(math.log1p, counts), *map(math.log, traits)]
+
+
+def _name(choice: "Choice[Any]") -> str:
+    """A version of fusedk with other sizes or parameters looks for another file."""
+    subject = choice.kindred, sorted(choice.sizes), list(vars(choice.default))
+    return hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
+
+
+def _read(path: Path, choice: "Choice[Any]") -> Model | None:
+    count = len(features(choice, choice.key, choice.default))
+    try:
+        trees = read_trees(path)
+        if trees.features != count or trees.ranges.keys() != choice.sizes.keys():
+            raise ValueError("it was fitted on other features")
+        return Model(trees)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError) as error:
+        warnings.warn(f"fusedk ignores the predictor in {str(path)!r}: {error}", stacklevel=1)
+    return None

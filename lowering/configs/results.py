@@ -43,9 +43,9 @@ class Results:
     """Those of one family on one device. A later result for a problem replaces an earlier one."""
 
     def __init__(self, device: str, folders: Iterable[Path]) -> None:
-        self.device = device
+        self.device, self.folders = device, tuple(folders)
         self._kinds: dict[str, dict[Key, Result]] = {}
-        for folder in folders:
+        for folder in self.folders:
             for path in sorted(folder.glob("*.json")):
                 for result in _read(path, device):
                     self._add(result)

@@ -23,7 +23,7 @@ from fusedk.lowering.regions.first_use import is_capturing
 from fusedk.lowering.regions.tuning_sessions import Finding, Session
 from fusedk.lowering.runtime.controls import CONTROLS
 from fusedk.lowering.runtime.platform import KernelError, Unsupported, is_out_of_memory, runtime_for
-from fusedk.lowering.tuning import search
+from fusedk.lowering.tuning import fitting, search
 from fusedk.lowering.tuning.scratch import compile_together, memory_of
 from fusedk.lowering.tuning.trials import Job, Planner, Trials
 
@@ -97,7 +97,7 @@ def _problems(job: Job, session: Session) -> list[Trials]:
 def _tune_all(
     job: Job, problems: list[Trials], session: Session, is_interrupted: Callable[[], bool]
 ) -> None:
-    console = Console(stderr=True)
+    console, choices = Console(stderr=True), [trials.choice for trials in problems]
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
@@ -124,6 +124,9 @@ def _tune_all(
                 if not is_out_of_memory(error):
                     raise
                 warnings.warn(f"fusedk has no memory to tune {trials.choice.key}", stacklevel=1)
+        if session.stores and not is_interrupted():
+            bar.update(task, description="fusedk fits its predictor", completed=count)
+            fitting.refit(choices, only_if_outgrown=session.keeps_measured)
 
 
 def _tune_one(trials: Trials, session: Session, has_time: Callable[[], bool]) -> None:

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from fusedk import handover, ops, templates, tuning
 from fusedk.cli import app
 from fusedk.lowering.codegen.source import Expression
-from fusedk.lowering.configs import results
+from fusedk.lowering.configs import predictor, results
 from fusedk.lowering.kernels.templates import elementwise, walks
 from support.tables import each
 
@@ -54,6 +54,24 @@ def test_the_winner_runs_at_once_and_in_a_new_process(clock, launches, only_grou
     with tuning.force("elementwise 1-D", groups=4):
         kernel(x)
     assert launches[-1].blocks == 4
+
+
+def test_a_search_fits_a_predictor_to_earlier_results_too(clock, launches, only_groups, folder):
+    kernel, x = only_groups
+    clock(best_at(2))
+    kernel(x)
+    choice = launches[-1].choice
+    timings = [(vars(templates.Config1D(4, 256, 2**n)), 10 + abs(n - 1)) for n in (1, 0, 3, 5)]
+    for count in range(1, predictor.FEWEST_PROBLEMS + 1):
+        key = choice.key._replace(sizes=(("n", 32768 + 8 * count),))
+        choice.results.store(results.Result(key, timings))
+    kernel(x[:32000])
+    assert launches[-1].choice.decision[1] == "heuristic" and not list(folder.rglob("*.trees"))
+    with tuning.search():
+        kernel(x)
+    kernel(x[:32000])
+    assert launches[-1].choice.decision == (templates.Config1D(4, 256, 2), "predicted")
+    assert len(list(folder.rglob("*.trees"))) == 1
 
 
 @pytest.mark.parametrize("fault", ["  return tensors[0];", "  no C++;", "stores nothing"])
