@@ -7,6 +7,12 @@ from fusedk.lowering.ops.checks import ArgumentError, expect, expect_dtype
 from fusedk.lowering.ops.definition import op
 
 
+def _left_to_right(equation: str, operands: list[Tensor]) -> Tensor:
+    """`torch.einsum` would ask opt_einsum for an order, which fixes symbolic sizes."""
+    result: Tensor = torch.ops.aten.einsum(equation, operands)
+    return result
+
+
 def result_of(equation: str, operands: list[Tensor]) -> Tensor:
     expect(len(operands) > 1, f"operands has {len(operands)} tensors, expected two or more")
     expect_dtype("operands[0]", operands[0].dtype)
@@ -14,7 +20,7 @@ def result_of(equation: str, operands: list[Tensor]) -> Tensor:
         expect_dtype(f"operands[{index}]", operand.dtype, [operands[0].dtype])
     shapes = [x.new_empty_strided(x.shape, x.stride(), device="meta") for x in operands]
     try:
-        result = torch.einsum(equation, shapes)
+        result = _left_to_right(equation, shapes)
     except RuntimeError as error:
         raise ArgumentError(f"equation {equation!r} does not fit the operands: {error}") from None
     return torch.empty_like(result, device=operands[0].device)
@@ -23,4 +29,4 @@ def result_of(equation: str, operands: list[Tensor]) -> Tensor:
 @op(result_of)
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
     """`torch.einsum` of two or more operands."""
-    return torch.einsum(equation, operands)
+    return _left_to_right(equation, operands)

@@ -1,38 +1,36 @@
 """Reading an einsum's equation, and choosing the order in which its operands are contracted."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import combinations
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from opt_einsum import DynamicProgramming
+from opt_einsum.parser import parse_einsum_input
+from opt_einsum.paths import greedy, optimal
 
 Order = list[tuple[int, int]]
-_MOST_SEARCHED = 6  # With more operands, the cheapest pair is taken first.
 _PRODUCTS_PER_ELEMENT = 256  # That take as long as moving one element through memory.
+# An intermediate is moved twice: it is written, and then read.
+_WITH_TRAFFIC = DynamicProgramming(
+    f"combo-{2 * _PRODUCTS_PER_ELEMENT}", cost_cap=False, search_outer=True
+)
+# Takes the pair that moves least. By default it would take the one that frees most memory.
+_GREEDY = partial(greedy, cost_fn=lambda product, a, b, *_: product + a + b)
+# Each with the most operands for which it is quick. The first takes a sum within one operand
+# to be free, and the second does not but counts only products.
+_SEARCHES = (_WITH_TRAFFIC, 8), (optimal, 6), (_GREEDY, math.inf)
 
 
 def labels_of(
     equation: str, shapes: Sequence[Sequence[int]]
 ) -> tuple[list[list[str]], list[str], dict[str, int]]:
     """The labels of each operand and of the result, and their sizes. The equation is valid."""
-    inputs, arrow, output = equation.replace(" ", "").replace("...", ".").partition("->")
-    written = inputs.split(",")
-    spans = [
-        len(shape) - len(term.replace(".", "")) for term, shape in zip(written, shapes, strict=True)
-    ]
-    if not arrow:
-        once = sorted(label for label, n in Counter(inputs).items() if n == 1 and label.isalpha())
-        output = "." + "".join(once)
-
-    def spelled_out(term: str, span: int) -> list[str]:
-        """The axes of an ellipsis are numbered from the last, as they broadcast."""
-        before, _, after = term.partition(".")
-        return [*before, *(map(str, range(span, 0, -1)) if "." in term else ()), *after]
-
-    terms = list(map(spelled_out, written, spans))
+    inputs, output, _ = parse_einsum_input([equation, *map(tuple, shapes)], shapes=True)
+    terms = list(map(list, inputs.split(",")))
     sizes: dict[str, int] = {}
     for term, shape in zip(terms, shapes, strict=True):
         sizes |= {n: size for n, size in zip(term, shape, strict=True) if sizes.get(n, 1) == 1}
-    return terms, spelled_out(output, max(spans)), sizes
+    return terms, list(output), sizes
 
 
 def contraction_order(terms: list[set[str]], output: set[str], sizes: Mapping[str, int]) -> Order:
@@ -40,35 +38,43 @@ def contraction_order(terms: list[set[str]], output: set[str], sizes: Mapping[st
 
     Left to right is the order that the author chose, so it stays unless another is clearly cheaper.
     """
-
-    def elements(labels: set[str]) -> int:
-        return math.prod(sizes[label] for label in labels)
-
-    def contract(terms: list[set[str]], pair: tuple[int, int]) -> tuple[int, list[set[str]]]:
-        a, b = (terms[i] for i in pair)
-        rest = [term for i, term in enumerate(terms) if i not in pair]
-        product = (a | b) & output.union(*rest)
-        moved = sum(map(elements, (a, b, product)))
-        return elements(a | b) + _PRODUCTS_PER_ELEMENT * moved, [*rest, product]
-
-    def search(terms: list[set[str]]) -> tuple[int, Order]:
-        pairs = list(combinations(range(len(terms)), 2))
-        if len(terms) > _MOST_SEARCHED:
-            pairs = [min(pairs, key=lambda pair: contract(terms, pair)[0])]
-        orders = []
-        for pair in pairs:
-            cost, left = contract(terms, pair)
-            later_cost, later = search(left)
-            orders.append((cost + later_cost, [pair, *later]))
-        return min(orders, default=(0, []))
-
-    least, cheapest = search(terms)
-    as_written, total = left_to_right(len(terms)), 0
-    for pair in as_written:
-        cost, terms = contract(terms, pair)
-        total += cost
-    return cheapest if least < 0.8 * total else as_written
+    as_written = left_to_right(len(terms))
+    if len(terms) < 3:
+        return as_written
+    paths = (search(terms, output, sizes) for search, most in _SEARCHES if len(terms) <= most)
+    cost = partial(_cost, terms, output, sizes)
+    cheapest = min((_in_pairs(path, len(terms)) for path in paths), key=cost)
+    return cheapest if cost(cheapest) < 0.8 * cost(as_written) else as_written
 
 
 def left_to_right(operands: int) -> Order:
     return [(0, 1), *((0, last) for last in range(operands - 2, 0, -1))]
+
+
+def _in_pairs(path: Iterable[Sequence[int]], operands: int) -> Order:
+    """opt_einsum may sum over one operand by itself. Here that is part of its first product."""
+    theirs, ours, order = list(range(operands)), list(range(operands)), []
+    for product, places in enumerate(path, operands):
+        taken = [theirs.pop(place) for place in sorted(places, reverse=True)]
+        if len(taken) == 1:
+            theirs += taken
+            continue
+        first, second = sorted(map(ours.index, taken))
+        order.append((first, second))
+        ours = [*(x for x in ours if x not in taken), product]
+        theirs.append(product)
+    return order
+
+
+def _cost(terms: list[set[str]], output: set[str], sizes: Mapping[str, int], order: Order) -> int:
+    """In products. opt_einsum's own figure leaves out the traffic with memory."""
+
+    def elements(labels: set[str]) -> int:
+        return math.prod(sizes[label] for label in labels)
+
+    terms, total = list(terms), 0
+    for first, second in order:
+        b, a = terms.pop(second), terms.pop(first)
+        terms.append((a | b) & output.union(*terms))
+        total += elements(a | b) + _PRODUCTS_PER_ELEMENT * sum(map(elements, (a, b, terms[-1])))
+    return total

@@ -1,3 +1,6 @@
+import itertools
+import time
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -6,7 +9,7 @@ from hypothesis import strategies as st
 from fusedk import ops
 from fusedk.lowering.kernels.gemm import einsum
 from fusedk.lowering.kernels.records import Step
-from fusedk.lowering.ops.einsum_order import contraction_order
+from fusedk.lowering.ops.einsum_order import contraction_order, labels_of
 from fusedk.lowering.runtime import cuda
 from fusedk.lowering.runtime.platform import Unsupported
 from support.accuracy import assert_accurate, check
@@ -139,3 +142,48 @@ def test_any_equation(launches, data):
 def test_the_cheap_end_of_a_chain_goes_first():
     sizes = dict.fromkeys("ijk", 1000)
     assert contraction_order([set("ij"), set("jk"), set("k")], set("i"), sizes) == [(1, 2), (0, 1)]
+
+
+@pytest.mark.parametrize(("columns", "order"), [(900, [(0, 1), (0, 1)]), (500, [(1, 2), (0, 1)])])
+def test_the_written_order_stays_unless_another_is_a_fifth_cheaper(columns, order):
+    sizes = dict.fromkeys("ijk", 1000) | {"l": columns}
+    assert contraction_order([set("ij"), set("jk"), set("kl")], set("il"), sizes) == order
+
+
+def test_an_axis_that_one_operand_sums_over_takes_no_step_of_its_own():
+    sizes = dict.fromkeys("ijk", 1000) | {"l": 2}
+    assert contraction_order([set("ij"), set("jk"), set("kl")], set("i"), sizes) == [(1, 2), (0, 1)]
+
+
+@pytest.mark.parametrize("count", [6, 8, 9, 50])
+def test_a_long_chain_is_ordered_quickly(count):
+    labels = list(map(str, range(count)))
+    terms = [*map(set, itertools.pairwise(labels)), {labels[-1]}]
+    start = time.process_time()
+    order = contraction_order(terms, {"0"}, dict.fromkeys(labels, 1000))
+    assert time.process_time() - start < 1
+    assert order == [(last - 1, last) for last in range(count - 1, 0, -1)]
+
+
+def test_the_axes_of_an_ellipsis_broadcast_from_the_last():
+    (a, b), output, sizes = labels_of("...ij, ...jK", [(2, 1, 3, 5), (4, 5, 6)])
+    assert a[1] == b[0] and output == [*a[:2], "K", "i"]
+    assert [sizes[label] for label in output] == [2, 4, 6, 3]
+
+
+def test_three_operands_keep_their_sizes_symbolic():
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return module
+
+    chain = torch.compile(lambda *x: ops.einsum("ij,jk,k->i", [*x]), backend=backend, dynamic=True)
+    for rows in (5, 7):
+        chain(*operands("ij,jk,k", torch.float32, i=rows, j=16, k=24))
+    assert len(graphs) == 1
+
+
+def test_three_operands_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match="does not fit the operands"):
+        ops.einsum("ij,jk,k->i", [torch.ones(2, 3), torch.ones(4, 5), torch.ones(5)])
