@@ -113,13 +113,12 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 @contraction.einsum.vendor_spelling
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
-    """Left to itself, torch contracts from left to right unless opt_einsum is installed."""
+    """`torch.einsum` would choose an order too, and in doing so fix every symbolic size."""
     shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
     terms, output, sizes = labels_of(equation, shapes)
     order = contraction_order(list(map(set, terms)), set(output), sizes)
-    if order == left_to_right(len(operands)):
-        return torch.einsum(equation, operands)
-    path = [place for pair in order for place in pair]
+    as_written = order == left_to_right(len(operands))
+    path = None if as_written else [place for pair in order for place in pair]
     result: Tensor = torch.ops.aten.einsum(equation, operands, path=path)
     return result
 
