@@ -14,6 +14,7 @@ from fusedk.dynamo import guard_forward_mode
 from fusedk.exemptions import Exemption, exemption_of
 from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
+from fusedk.lowering.passes.formulas import POINTWISE
 from fusedk.lowering.passes.precompile import precompile
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
@@ -73,5 +74,7 @@ def _tell(sites: Sequence[Site], exemption: Exemption | None, strict: Strictness
         misses.append(printable("a graph is left as it is: {reason} ({source})".format_map(why)))
     for line in misses + fallbacks:
         log.info("%s", line)
+    # Pointwise work is no pattern that a model could be held to: Inductor does it well.
+    fallbacks = refusals(site for site in sites if site.op and site.pattern != POINTWISE)
     if strict and (forbidden := misses if strict == "misses" else misses + fallbacks):
         raise StrictError("\n  ".join([f"fusedk's option strict is {strict!r}, and:", *forbidden]))

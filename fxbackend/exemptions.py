@@ -20,7 +20,7 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sites import source_of
 from fusedk.lowering.graph.transforms import first_differentiable_gradient, mark_transformed
-from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.shapes import example_size
 
 # Eager refuses most mixtures of dtypes in these calls, and tracing does not notice.
 _CHOOSY = {

@@ -9,9 +9,9 @@ from torch import fx
 from torch.utils._python_dispatch import _pop_mode_temporarily, is_traceable_wrapper_subclass
 
 from fusedk import dynamo
+from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import name_modules
-from fusedk.lowering.ops.checks import expect, expect_choice
 from fusedk.lowering.passes import lower
 from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.options import Options

@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
 
+from fusedk.lowering.checks import expect
 from fusedk.lowering.library.user import UserOp
-from fusedk.lowering.ops.checks import expect
 from fusedk.patterns.language import Pattern, call, number, tensor
 from fusedk.patterns.matcher import Rule, require
 from fusedk.registry import USER_RULES

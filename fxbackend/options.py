@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args
 
-from fusedk.lowering.ops.checks import expect, expect_choice
+from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
 from fusedk.registry import pattern_names
 

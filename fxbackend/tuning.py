@@ -6,8 +6,8 @@ from typing import get_args
 
 import torch
 
+from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.configs.choice import Family
-from fusedk.lowering.ops.checks import expect, expect_choice
 from fusedk.lowering.regions.tuning_sessions import tuning
 from fusedk.lowering.runtime.controls import CONTROLS
 from fusedk.lowering.tuning.sessions import Finding, Session

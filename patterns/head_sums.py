@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.shapes import example_size, same, same_shape
+from fusedk.lowering.shapes import example_size, same, same_shape
 from fusedk.patterns.equations import Labelled
 from fusedk.patterns.matcher import require
 from fusedk.patterns.spellings import as_dtype, as_shape, expanded, specialised

@@ -13,7 +13,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes, erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_view, storages, value_of
 from fusedk.lowering.ops.definition import LIBRARY, OPS
-from fusedk.lowering.ops.shapes import dense_in_order, same_strides
+from fusedk.lowering.shapes import dense_in_order, same_strides
 from fusedk.patterns.recorder import bypass, replay
 
 LIBRARY.define("relayout(Tensor x, int[] order) -> Tensor")

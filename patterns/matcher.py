@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves
 
+from fusedk.lowering.checks import ArgumentError
 from fusedk.lowering.graph.effects import erase_unused, is_barrier, is_write, writes
 from fusedk.lowering.graph.nodes import (
     VALUE,
@@ -30,10 +31,9 @@ from fusedk.lowering.graph.sites import (
     site_at,
 )
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.ops.checks import ArgumentError
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.shapes import axis_order, same_layout, same_shape, same_strides
 from fusedk.lowering.runtime.platform import FallbackWarning
+from fusedk.lowering.shapes import axis_order, same_layout, same_shape, same_strides
 from fusedk.patterns.language import Match, Pattern, values_in
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import Recorded, adopt, emit, record, redirect

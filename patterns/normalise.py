@@ -27,7 +27,7 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.ops.shapes import same, same_layout
+from fusedk.lowering.shapes import same, same_layout
 from fusedk.patterns.recorder import bypass, replay
 from fusedk.patterns.temporaries import drop_writes_to_temporaries
 

@@ -7,7 +7,7 @@ from torch import fx
 
 from fusedk.lowering.graph.effects import is_factory
 from fusedk.lowering.graph.nodes import aten, is_tensor, value_of
-from fusedk.lowering.ops.shapes import same_shape
+from fusedk.lowering.shapes import same_shape
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
 from fusedk.patterns.spellings import reshaped
 

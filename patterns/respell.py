@@ -19,7 +19,7 @@ from fusedk.lowering.graph.effects import erase_unused, under_autocast
 from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, function_of, is_tensor, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.graph.transforms import is_transformed
-from fusedk.lowering.ops.shapes import same_layout
+from fusedk.lowering.shapes import same_layout
 from fusedk.patterns.recorder import Recorded, adopt, emit, record
 
 _STOCK_MODULES = (
@@ -31,6 +31,7 @@ _SEVERAL_OPS = (
     operator.setitem,
     operator.truediv,
     F.multi_head_attention_forward,
+    F.tanhshrink,
 )
 # Dynamo applies these to the example value itself, which then misdescribes earlier nodes.
 _METADATA_WRITERS = {

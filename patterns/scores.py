@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import PREVIOUS, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
 from fusedk.patterns.spellings import as_dtype, as_shape, cast, reshaped, specialised

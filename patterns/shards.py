@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from fusedk.lowering.graph.effects import is_barrier, note_reads_only
 from fusedk.lowering.graph.nodes import VALUE, is_tensor, value_of
 from fusedk.lowering.graph.sites import missed_sites, origin_of, site_at
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.shapes import same
 from fusedk.patterns.matcher import Miss, require
 
 _MODULE = "torch.distributed.tensor"  # It is slow to import, and not in every build of torch.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten, is_tensor, is_view, value_of
-from fusedk.lowering.ops.checks import FLOATS
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.constants import sizes_in
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
 from fusedk.patterns.matcher import require

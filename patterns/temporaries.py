@@ -20,7 +20,7 @@ from fusedk.lowering.graph.nodes import (
     value_of,
 )
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.ops.shapes import axis_order, example_size, same, same_layout, same_strides
+from fusedk.lowering.shapes import axis_order, example_size, same, same_layout, same_strides
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import adopt, below_autograd, emit, record, replay, set_requires_grad
 from fusedk.patterns.spellings import as_dtype, channels_of, expanded

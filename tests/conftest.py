@@ -10,6 +10,7 @@ from fusedk.lowering.regions.program import Program
 from fusedk.lowering.runtime import platform
 from fusedk.lowering.runtime.platform import RUNTIMES
 from support.emulator import EMULATORS
+from support.lists import Lists
 from support.trial import Trial
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -27,7 +28,14 @@ def pytest_addoption(parser):
     parser.addoption("--portable", action="store_true", help="hide what only CUDA has from them")
     parser.addoption("--inductor", action="store_true", help="end every trial in it")
     parser.addoption("--programs", type=int, default=20, help="how many random programs to try")
-    parser.addoption("--seed", type=int, default=0, help="that of the first random program")
+    parser.addoption("--seed", type=int, default=0, help="that of the first random case")
+    parser.addoption("--expressions", type=int, default=6, help="how many random ones to try")
+
+
+def pytest_generate_tests(metafunc):
+    if "expression_seed" in metafunc.fixturenames:
+        first, count = map(metafunc.config.getoption, ("seed", "expressions"))
+        metafunc.parametrize("expression_seed", range(first, first + count))
 
 
 @pytest.fixture(autouse=True)
@@ -89,6 +97,11 @@ def launches(recorded, monkeypatch, request, gpu):
             monkeypatch.setattr(runtime, "device", runtime.device.portable())
             monkeypatch.setenv("FUSEDK_KERNELS", "portable")
         yield recorded
+
+
+@pytest.fixture
+def lists(launches, monkeypatch):
+    return Lists(launches, monkeypatch)
 
 
 @pytest.fixture(params=["own", "portable"])

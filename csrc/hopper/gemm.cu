@@ -117,7 +117,7 @@ FK_FUNCTION void store_staged(const Params& p, StagedOutput& output, const Tile&
     output.store(p.problem, p.y[1], tile, row, strip, plain(0), as_it_is);
     output.store(p.problem, p.y[2], tile, row, strip, plain(OUTPUT_COLUMNS / 8), as_it_is);
   }
-  const auto result = [&](int i) { return activated(p.problem, sums, biases, i, output.lane); };
+  const auto result = [&](int i) { return activated(sums, biases, i, output.lane); };
   output.store(p.problem, p.y[tile.part], tile, row, strip, result, as_it_is);
 }
 

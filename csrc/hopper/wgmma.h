@@ -112,14 +112,3 @@ FK_PRODUCTS(160, 80, 81, 82, 83, 84, 85, 86)
 FK_PRODUCTS(192, 96, 97, 98, 99, 100, 101, 102)
 FK_PRODUCTS(224, 112, 113, 114, 115, 116, 117, 118)
 FK_PRODUCTS(256, 128, 129, 130, 131, 132, 133, 134)
-
-// The sum of two pairs of 16-bit numbers, rounded.
-template <class Element>
-FK_FUNCTION u32 add_pairs(u32 a, u32 b) {
-  if constexpr (is_same<Element, f16>) {
-    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-}

@@ -79,19 +79,22 @@ FK_FUNCTION float cosf(float x) { return metal::precise::cos(x); }
 FK_FUNCTION float tanhf(float x) { return metal::precise::tanh(x); }
 FK_FUNCTION float sqrtf(float x) { return metal::precise::sqrt(x); }
 FK_FUNCTION float powf(float x, float y) { return metal::precise::pow(x, y); }
+FK_FUNCTION float atan2f(float y, float x) { return metal::precise::atan2(y, x); }
+FK_FUNCTION float fmodf(float x, float y) { return metal::precise::fmod(x, y); }
 FK_FUNCTION float floorf(float x) { return metal::floor(x); }
 FK_FUNCTION float rintf(float x) { return metal::rint(x); }
 FK_FUNCTION float fabsf(float x) { return metal::fabs(x); }
 FK_FUNCTION float fmaxf(float x, float y) { return metal::fmax(x, y); }
 FK_FUNCTION float fmaf(float x, float y, float z) { return metal::fma(x, y, z); }
 
-// Metal has none. This is formula 7.1.26 of Abramowitz and Stegun, which is good to 2e-7.
-FK_FUNCTION float erff(float x) {
+// Metal has neither. This is formula 7.1.26 of Abramowitz and Stegun, which is good to 2e-7.
+FK_FUNCTION float erfcf(float x) {
   const float t = 1.0f / (1.0f + 0.3275911f * fabsf(x));
   const float high = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
   const float tail = t * (0.254829592f + t * (-0.284496736f + t * high)) * expf(-x * x);
-  return x < 0.0f ? tail - 1.0f : 1.0f - tail;
+  return x < 0.0f ? 2.0f - tail : tail;
 }
+FK_FUNCTION float erff(float x) { return x < 0.0f ? erfcf(-x) - 1.0f : 1.0f - erfcf(x); }
 
 // Torch raises the message when the stream is next waited for.
 FK_FUNCTION void fail(constant const char* message) { TORCH_REPORT_ERROR(fk_errors, message); }

@@ -19,23 +19,26 @@ struct alignas(8) Real {
   FK_FUNCTION operator float() const { return value; }
 };
 
-enum class Activation {
-  none,
-  relu,
-  relu_squared,
-  silu,
-  gelu,
-  gelu_tanh,
-  gelu_sigmoid,
-  sigmoid,
-  tanh
-};
 enum class Operation { add, multiply, fill };
 enum class Reduction { sum, max, min };
 enum class GatePass { none, forward, backward };  // hopper/gemm/staged_output.h
 enum class Norm { none, rms, layer };
 enum class Choice { none, ids, offsets };                   // few_rows/expert.h
 enum class Groups { ids, offsets, ends, counts, lengths };  // products/groups.py
+
+// A tensor that an epilogue reads. Its address depends on AXES indices of the row: none, the row's
+// number, or that and its sequence's. If PACKED, a vector of its columns is one load.
+template <class Element, int AXES, bool COLUMNS, bool VECTORS>
+struct Input {
+  using Type = Element;
+  static constexpr int ROW_AXES = AXES;
+  static constexpr bool BY_COLUMN = COLUMNS, PACKED = VECTORS;
+};
+
+template <class... Inputs>
+struct InputList {
+  static constexpr int COUNT = sizeof...(Inputs), SLOTS = COUNT ? COUNT : 1;  // No array is empty.
+};
 
 template <class A, class B>
 constexpr bool is_same = false;

@@ -1,7 +1,7 @@
 // An activation or a gate in a pass of its own, or if BACKWARD its gradients. Training needs the
 // products before them, which an epilogue would not keep. A thread has one vector of the result.
-// Constants: GATED, INTERLEAVED, BACKWARD, RANK, VECTORS, VECTOR, THREADS, and the header's.
-#include "portable/activation.h"
+// Constants: GATED, INTERLEAVED, BACKWARD, RANK, VECTORS, VECTOR, THREADS, Out, and the
+// functions activation_of(), gradient_of_first() and gradient_of_second().
 #include "portable/rows.h"
 
 struct Params {
@@ -10,7 +10,6 @@ struct Params {
   Rows<const Out> first, second;
   Rows<Out> of_first, of_second;
   Rows<Out> y;  // If BACKWARD, its gradient, which is read.
-  Gate gate;
 };
 
 FK_KERNEL(gate, THREADS, 1) {
@@ -31,9 +30,9 @@ FK_KERNEL(gate, THREADS, 1) {
   for (int i = 0; i < VECTOR; ++i) {
     const int g = INTERLEAVED ? 2 * i : i, u = INTERLEAVED ? g + 1 : VECTOR + i;
     const float gate = given[g / VECTOR][g % VECTOR], up = given[u / VECTOR][u % VECTOR];
-    y[i] = GATED ? p.gate.apply(gate, up) : activate(gate);
-    gradients[g] = incoming[i] * (GATED ? p.gate.by_gate(gate, up) : slope(gate));
-    gradients[u] = incoming[i] * p.gate.by_up(gate, up);
+    y[i] = activation_of(gate, up);
+    gradients[g] = gradient_of_first(gate, up, incoming[i]);
+    gradients[u] = gradient_of_second(gate, up, incoming[i]);
   }
   if (!BACKWARD) p.y.at(place).store(channel, Pack<Out, VECTOR>::of(y));
   if (BACKWARD) p.of_first.at(place).store(first, Pack<Out, VECTOR>::of(gradients));

@@ -2,8 +2,7 @@
 //
 // TEAM threads share a block and hold it in registers, ITEMS vectors of 8 each, so it is read once.
 // Constants: Out (the dtype of x), FP4, POWER_OF_TWO, GATED, ALIGNED, RANK, BLOCK, BLOCKS (in a
-// row), ITEMS, TEAM, THREADS, and those of activation.h.
-#include "portable/activation.h"
+// row), ITEMS, TEAM, THREADS, and activation_of().
 #include "portable/quantised.h"
 #include "portable/rows.h"
 
@@ -46,7 +45,8 @@ FK_KERNEL(quantise_rows, THREADS, 1) {
     if constexpr (GATED) {
       float gated[8];
       FK_UNROLL
-      for (int i = 0; i < 8; ++i) gated[i] = rounded_to<Out>(activate(x[item][i])) * up[item][i];
+      for (int i = 0; i < 8; ++i)
+        gated[i] = rounded_to<Out>(activation_of(x[item][i], 0.0f)) * up[item][i];
       x[item] = Pack<Out, 8>::of(gated);
     }
     peak = peak_of(peak, x[item]);

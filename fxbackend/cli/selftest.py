@@ -9,7 +9,7 @@ from typer import Exit, Option
 from fusedk.cli.bench import hardware
 from fusedk.cli.errors import Refusal
 from fusedk.cli.terminal import progress, show
-from fusedk.lowering.ops.checks import FLOATS
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.runtime.platform import FallbackWarning, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import Platform, default_device, find_device
 from fusedk.report.tables import Table, make_table

@@ -24,7 +24,7 @@ from fusedk.handover.functional import (
     value_of,
     write_backs,
 )
-from fusedk.lowering.ops.shapes import same, same_layout
+from fusedk.lowering.shapes import same, same_layout
 
 _FOR_BACKWARD = "fusedk_for_backward"
 

@@ -14,7 +14,7 @@ from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 
 from fusedk.handover.functional import base_of, is_tensor, value_of
-from fusedk.lowering.ops.shapes import axis_order, inverse_order
+from fusedk.lowering.shapes import axis_order, inverse_order
 
 _lower_node = GraphLowering.run_node
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.expression.ir import Expression, call, where
 from fusedk.selftest.sample import sample
 
 
@@ -57,9 +58,21 @@ def einsum(a: Tensor, b: Tensor) -> Any:
     return ops.einsum("mkb,bkn->bmn", [a, b])
 
 
+@sample(x=(2, 35, 72), weight=(72, 72), gates=(2, 1, 72), hidden=lambda: torch.arange(35) % 3 == 0)
+def epilogues(x: Tensor, weight: Tensor, gates: Tensor, hidden: Tensor) -> Any:
+    def gated(y: Tensor, residual: Tensor) -> Tensor:
+        expression = Expression.building(lambda a, b, c, d: where(d, c, a * b + c), 4)
+        operands = [y, gates[: len(y)], residual, hidden[: y.shape[1], None]]
+        return ops.map_expression(expression.serialised(), operands, x.dtype, [0, 1, 2])
+
+    y, few = ops.linear(x, weight), x[:1, :2]
+    stream = gated(y, x)
+    return y, gated(ops.layer_norm(stream), stream), gated(ops.linear(few, weight), few)
+
+
 @sample(x=(5, 36), y=(36,))
 def pointwise_work(x: Tensor, y: Tensor) -> Any:
-    formula = '[["expm1.default",{"self":"$0"}],["mul.Tensor",{"self":"$2","other":"$1"}]]'
+    formula = Expression.building(lambda a, b: call("expm1", a) * b, 2).serialised()
     return (
         ops.map_expression(formula, [x, y], x.dtype, [0, 1]),
         ops.reduce_expression(formula, [x, y], x.dtype, "mean", [0], False),

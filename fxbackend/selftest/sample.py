@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import tensors_in
 from fusedk.lowering.kernels.records import Launch, Step
-from fusedk.lowering.ops.checks import FLOATS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.select import is_result
 from fusedk.lowering.regions.program import Instruction, Program, Value, stand_in, traced_signature

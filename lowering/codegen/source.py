@@ -17,6 +17,7 @@ _TYPES = {
     torch.bfloat16: "bf16",
     torch.int8: "i8",
     torch.uint8: "u8",
+    torch.bool: "u8",
     torch.int32: "int",
     torch.int64: "Index",
 }
@@ -31,7 +32,7 @@ class Enumerator:
 @dataclass(frozen=True)
 class Template:
     name: str
-    arguments: tuple[torch.dtype | bool, ...]
+    arguments: "tuple[torch.dtype | int | Template, ...]"
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,14 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Expression:
-    """The statements of a function that gives a float. With `SHORT` it takes quicker formulas."""
+class Function:
+    returns: str
+    parameters: str
+    statements: tuple[str, ...]
+    header: str = "portable/expression/functions.h"  # That has what it calls.
 
-    body: str
-    parameters: str = "const float* tensors, const float* numbers, float product"
 
-
-Constant = bool | int | torch.dtype | Enumerator | Template | Header | Expression
+Constant = bool | int | torch.dtype | Enumerator | Template | Header | Function
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,10 @@ def kernel_source(name: str, constants: Mapping[str, Constant], fields: Mapping[
 def _definition(name: str, constant: Constant) -> str:
     if isinstance(constant, Header):
         return f'#define {name} "{constant.path}"'
-    if isinstance(constant, Expression):
-        opening = '#include "portable/templates/functions.h"\ntemplate <bool SHORT = false>'
-        return f"{opening}\nFK_FUNCTION float {name}({constant.parameters}) {{\n{constant.body}\n}}"
+    if isinstance(constant, Function):
+        opening = f"FK_FUNCTION {constant.returns} {name}({constant.parameters}) {{"
+        body = (f"  {statement}" for statement in constant.statements)
+        return "\n".join([f'#include "{constant.header}"', opening, *body, "}"])
     is_type = isinstance(constant, torch.dtype | Template)
     return f"{'using' if is_type else 'constexpr auto'} {name} = {_text(constant)};"
 

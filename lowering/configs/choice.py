@@ -7,9 +7,9 @@ from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
+from fusedk.lowering.checks import expect
 from fusedk.lowering.configs import predictor
 from fusedk.lowering.configs.results import Key, Parameters, Result, Results, results_for
-from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.runtime.platform import Device
 
 Family = Literal[

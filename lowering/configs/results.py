@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusedk.lowering.ops.checks import expect_choice
+from fusedk.lowering.checks import expect_choice
 from fusedk.lowering.runtime.disk_cache import cache_directory, package_folder, publish
 from fusedk.lowering.runtime.platform import Device
 

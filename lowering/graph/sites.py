@@ -29,6 +29,7 @@ class Site:
     op: str | None = None
     kernel: str | None = None
     reason: str | None = None
+    expression: str | None = None  # The formula of pointwise work.
 
 
 def site_at(node: fx.Node, pattern: str, reason: str | None = None) -> Site:

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import supported
+from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.shapes import axis_order, inverse_order, same_layout
 
 VECTOR_BYTES = 16
 
@@ -108,3 +111,22 @@ def row_stride(x: Tensor, name: str) -> int:
     contiguous = x.stride(-1) == 1 or x.shape[-1] == 1
     supported(rank == 1 and contiguous, f"the rows of {name} are not contiguous and evenly spaced")
     return int(params["x"]["strides"][0])
+
+
+def in_memory_order(x: Tensor, leader: Tensor) -> Tensor:
+    """`x`, which has the shape of `leader`, with its axes in the order that those lie in memory."""
+    return x.permute(axis_order(leader))
+
+
+def shaped_like(x: Tensor, leader: Tensor) -> Tensor:
+    """The inverse of `in_memory_order`, for `x` with any shape that has as many elements."""
+    order = axis_order(leader)
+    try:
+        return x.view(leader.permute(order).shape).permute(inverse_order(order))
+    except (RuntimeError, ValueError):
+        raise Unsupported("the rows are regrouped between two steps") from None
+
+
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    starts_alike = storage_of(a) == storage_of(b) and a.storage_offset() == b.storage_offset()
+    return starts_alike and same_layout(a, b)

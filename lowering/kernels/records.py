@@ -14,6 +14,7 @@ from torch import Tensor
 from fusedk.lowering.codegen.source import Constant, kernel_source
 from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.runtime.platform import Unsupported
 
@@ -32,17 +33,22 @@ class Step:
     result: Any
     # What launches of its list have computed so far for any step, by the storages that they read.
     reusable: dict[frozenset[int], dict[Any, Any]] = field(default_factory=dict)
+    # What its kernel also does, with tensors in the order that the op's own result has in memory.
+    epilogue: Epilogue = NO_EPILOGUE
+    merged: Sequence["Step"] = ()  # The steps that it stands for, if not itself.
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
     @property
     def results(self) -> tuple[Tensor, ...]:
-        return results_in(self.result)
+        kept = self.epilogue.kept
+        return (*results_in(self.result), *([kept.tensor] if kept else []))
 
     @cached_property
     def operands(self) -> dict[str, Tensor]:
-        return {name: x for name, x in _flattened(self.arguments).items() if isinstance(x, Tensor)}
+        given = _flattened(self.arguments | {"epilogue": self.epilogue.inputs})
+        return {name: x for name, x in given.items() if isinstance(x, Tensor)}
 
     @cached_property
     def reads(self) -> set[int]:
@@ -52,6 +58,11 @@ class Step:
     def writes(self) -> set[int]:
         written = [*self.results, *(self[name] for name in self.op.writes)]
         return {storage_of(x) for x in written if x is not None}
+
+    @property
+    def originals(self) -> list["Step"]:
+        """The program's own steps that it stands for."""
+        return [step for part in self.merged for step in part.originals] or [self]
 
     def reads_what_it_writes(self) -> bool:
         """A kernel's blocks run in no order. Only an addend may be the very result."""

@@ -54,6 +54,7 @@ class Kernel(Generic[P]):
     runs_on: Callable[[Architecture], bool] = on_gpus
     # Whether it repays a launch list of its own. Inductor fuses the others better.
     anchors: bool = False
+    takes_epilogue: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,10 @@ def enter(kinds: Sequence[object], *entries: Entry) -> None:
 
 def is_anchor(op: object) -> bool:
     return any(isinstance(entry, Kernel) and entry.anchors for entry in _ENTRIES[op])
+
+
+def takes_epilogue(op: object) -> bool:
+    return any(isinstance(entry, Kernel) and entry.takes_epilogue for entry in _ENTRIES[op])
 
 
 def cheapest(problem: object, device: Device, policy: Policy = "own") -> Kernel[Any]:
@@ -109,8 +114,12 @@ def _ranked(problem: object, device: Device, policy: Policy) -> list[tuple[float
     kind: Any = problem.op if isinstance(problem, Step) else type(problem)
     refusal = f"fusedk has no kernel for {getattr(kind, 'name', kind)}"
     accepting: list[tuple[float, Entry]] = []
+    is_plain = not isinstance(problem, Step) or problem.epilogue.is_empty
     for entry in _ENTRIES[kind]:
-        if entry.runs_on(device.architecture) and (policy == "auto" or isinstance(entry, Kernel)):
+        competes = (
+            policy == "auto" if isinstance(entry, Stock) else is_plain or entry.takes_epilogue
+        )
+        if competes and entry.runs_on(device.architecture):
             try:
                 accepting.append((entry.cost(problem, device), entry))
             except Unsupported as error:

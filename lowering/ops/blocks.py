@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering.checks import expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops import mxfp4
-from fusedk.lowering.ops.checks import expect, expect_dtype, expect_tensor
 
 FP8, FP4 = torch.float8_e4m3fn, torch.uint8
 EXPONENTS = torch.int32  # Scales that are powers of two, four to a word.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import ArgumentError, expect, expect_dtype
+from fusedk.lowering.checks import ArgumentError, expect, expect_dtype
 from fusedk.lowering.ops.definition import op
 
 

@@ -12,9 +12,9 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from fusedk.lowering.ops.checks import ArgumentError, expect
+from fusedk.lowering.checks import ArgumentError, expect
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
-from fusedk.lowering.ops.shapes import with_strides
+from fusedk.lowering.shapes import with_strides
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fusedk.lowering.checks import expect, expect_choice, expect_tensor, expect_writable
 from fusedk.lowering.ops import contraction
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 
 _LAYOUTS = {"nt": "mk,nk->mn", "nn": "mk,kn->mn", "tn": "km,kn->mn", "tt": "km,nk->mn"}

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import FLOATS, FP8, expect, expect_dtype, expect_tensor
+from fusedk.lowering.checks import FLOATS, FP8, expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
 
 

@@ -1,21 +1,20 @@
-"""Pointwise ATen ops as one op, perhaps with a reduction after them. The compiler makes these.
+"""A pointwise expression as one op, perhaps with a reduction after it. The compiler makes these.
 
-A formula is JSON: a list of calls, each an overload's name and its arguments by name. "$3" stands
-for the fourth value, where the operands come first and each call adds one. The last is the result.
+A formula is an `Expression`, serialised.
 """
 
-import json
 from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_dtype
+from fusedk.lowering.checks import FLOATS, INDICES, expect, expect_choice, expect_dtype
+from fusedk.lowering.expression.ir import Expression
+from fusedk.lowering.expression.pytorch import evaluate
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.shapes import inverse_order
+from fusedk.lowering.shapes import inverse_order
 
+READABLE = (*FLOATS, *INDICES, torch.bool, torch.uint8)
 REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.sum,
     "mean": torch.mean,
@@ -24,24 +23,14 @@ REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(formula: str, *operands: Tensor) -> Tensor:
-    values = list(operands)
-
-    def resolved(name: str, item: Any) -> Any:
-        if name == "dtype":
-            return getattr(torch, item)
-        return values[int(item[1:])] if isinstance(item, str) and item.startswith("$") else item
-
-    for overload, arguments in json.loads(formula):
-        call: Any = reduce(getattr, overload.split("."), torch.ops.aten)
-        values.append(call(**{name: resolved(name, item) for name, item in arguments.items()}))
-    return values[-1]
+def _evaluate(formula: str, operands: list[Tensor]) -> Tensor:
+    return evaluate(Expression.parse(formula), operands).expand(common_shape(operands))
 
 
 def common_shape(operands: Sequence[Tensor]) -> Sequence[int]:
     expect(operands, "operands is empty")
     for index, x in enumerate(operands):
-        expect_dtype(f"operands[{index}]", x.dtype)
+        expect_dtype(f"operands[{index}]", x.dtype, READABLE)
     return torch.broadcast_tensors(*operands)[0].shape  # type: ignore[no-any-return]
 
 
@@ -58,7 +47,7 @@ def map_expression(
     formula: str, operands: list[Tensor], dtype: torch.dtype, order: list[int]
 ) -> Tensor:
     """The formula of operands that broadcast, with its axes in this `order` in memory."""
-    return evaluate(formula, *operands).to(dtype, copy=True)
+    return _evaluate(formula, operands).to(dtype, copy=True)
 
 
 def _reduce_layout(
@@ -85,4 +74,4 @@ def reduce_expression(
     keepdim: bool,
 ) -> Tensor:
     """The formula, reduced in float32 over `dims`, which are counted from the first axis."""
-    return REDUCTIONS[reduction](evaluate(formula, *operands).float(), dims, keepdim).to(dtype)
+    return REDUCTIONS[reduction](_evaluate(formula, operands), dims, keepdim).to(dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_rows, expect_tensor
+from fusedk.lowering.checks import expect, expect_rows, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.grouped import k_grouped_gemm
 from fusedk.lowering.ops.mixture import activated, after_gate, unpacked

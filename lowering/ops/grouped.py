@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_tensor, expect_writable
+from fusedk.lowering.checks import expect, expect_choice, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 
 ALIGNMENT = 128

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import FLOATS, FP8, expect, expect_dtype, expect_tensor
+from fusedk.lowering.checks import FLOATS, FP8, expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
 
 PAGE = 64  # Keys in a block of the cache.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import INDICES, expect_dtype, expect_tensor
+from fusedk.lowering.checks import INDICES, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_rows, expect_tensor, expect_writable
+from fusedk.lowering.checks import expect, expect_rows, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.dense import vendor_gemm
 from fusedk.lowering.ops.routing import checked

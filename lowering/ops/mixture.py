@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops import mxfp4
-from fusedk.lowering.ops.checks import (
+from fusedk.lowering.checks import (
     INDICES,
     expect,
     expect_broadcasts,
@@ -15,6 +14,7 @@ from fusedk.lowering.ops.checks import (
     expect_rows,
     expect_tensor,
 )
+from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.products import ACTIVATIONS, weight_dtypes
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK, rounded_to_fp8

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect_dtype, expect_rows, expect_tensor
+from fusedk.lowering.checks import expect_dtype, expect_rows, expect_tensor
 from fusedk.lowering.ops.definition import op
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedk import _C
 from fusedk.lowering.ops import products
 from fusedk.lowering.ops.products import ACTIVATIONS
-from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.shapes import example_size
 
 _LEAST_TOKENS = 32
 _LEAST_PRODUCTS_A_THREAD = 2**23  # Fewer do not repay the call from Python.

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from torch import Tensor
 
+from fusedk.lowering.checks import expect, expect_writable
 from fusedk.lowering.graph.nodes import storage_of
-from fusedk.lowering.ops.checks import expect, expect_writable
 
 Axes = tuple[tuple[int, int], ...]  # The stride in bytes and the last index of each.
 Term = tuple[int, int, int]  # A stride, and the least and the most times that it may be taken.

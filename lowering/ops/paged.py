@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import INDICES, expect, expect_choice, expect_tensor
+from fusedk.lowering.checks import INDICES, expect, expect_choice, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.norm import rms_norm
 from fusedk.lowering.ops.overlap import expect_apart

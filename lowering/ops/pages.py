@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_dtype, expect_tensor
+from fusedk.lowering.checks import expect, expect_dtype, expect_tensor
 
 CACHE_FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _RUN_BYTES = 16

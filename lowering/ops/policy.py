@@ -3,7 +3,7 @@
 import os
 from typing import Literal, cast, get_args
 
-from fusedk.lowering.ops.checks import expect_choice
+from fusedk.lowering.checks import expect_choice
 
 Policy = Literal["auto", "own", "portable"]
 POLICIES: tuple[Policy, ...] = get_args(Policy)

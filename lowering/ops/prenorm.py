@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_tensor
+from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.ops.definition import op
 
 SPLIT_UNIT = 64  # Splits start at multiples of this many channels.

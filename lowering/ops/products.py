@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect_choice, expect_rows, expect_tensor, expect_writable
+from fusedk.lowering.checks import expect_choice, expect_rows, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {

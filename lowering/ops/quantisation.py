@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedk.lowering.checks import expect, expect_choice, expect_dtype, expect_tensor
 from fusedk.lowering.ops.blocks import FP4, FP8, Scaled, count_of, spread
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.mxfp4 import MAGNITUDES
 from fusedk.lowering.ops.products import ACTIVATIONS

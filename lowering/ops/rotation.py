@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect_choice, expect_dtype
+from fusedk.lowering.checks import expect_choice, expect_dtype
 from fusedk.lowering.ops.definition import Op, P, R, op, results_in, saved_leaves
 from fusedk.lowering.ops.overlap import expect_apart
 from fusedk.lowering.ops.turns import PAIRINGS_IN_PLACE, Turn

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import (
+from fusedk.lowering.checks import (
     INDICES,
     expect,
     expect_dtype,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fusedk.lowering.checks import expect, expect_choice, expect_tensor
 from fusedk.lowering.ops.blocks import count_of
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.grouped import ALIGNMENT
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering.checks import expect, expect_choice, expect_tensor, expect_writable
 from fusedk.lowering.ops.blocks import Recipe, Scaled, with_recipe
-from fusedk.lowering.ops.checks import expect, expect_choice, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 
 # For each equation, how to order the axes of `a`, `b` and `out` as [head, row, column].

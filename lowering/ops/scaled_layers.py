@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops import mxfp4
-from fusedk.lowering.ops.blocks import FP4, FP8, Scaled, block_of
-from fusedk.lowering.ops.checks import (
+from fusedk.lowering.checks import (
     expect,
     expect_broadcasts,
     expect_choice,
     expect_dtype,
     expect_tensor,
 )
+from fusedk.lowering.ops import mxfp4
+from fusedk.lowering.ops.blocks import FP4, FP8, Scaled, block_of
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.products import ACTIVATIONS, linear
 from fusedk.lowering.ops.ragged import ragged_product

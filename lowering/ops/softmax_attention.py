@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_broadcasts, expect_dtype, expect_tensor
+from fusedk.lowering.checks import expect, expect_broadcasts, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.shapes import same
 
 
 def attention_layout(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import (
+from fusedk.lowering.checks import (
     INDICES,
     expect,
     expect_broadcasts,

@@ -12,8 +12,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 from fusedk.lowering.ops import contraction, scaled_layers, softmax_attention
 from fusedk.lowering.ops.einsum_order import contraction_order, labels_of, left_to_right
 from fusedk.lowering.ops.products import ACTIVATIONS
-from fusedk.lowering.ops.shapes import example_size, same
 from fusedk.lowering.ops.softmax_attention import needs_scores, visible_keys
+from fusedk.lowering.shapes import example_size, same
 
 # Torch's GPU kernels give the batch and the heads an axis of the grid each.
 _LONGEST_GRID_AXIS = 2**16 - 1

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops.checks import expect, expect_tensor, expect_writable
+from fusedk.lowering.checks import expect, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.products import linear
 from fusedk.lowering.ops.rotation import rotary

@@ -7,11 +7,12 @@ from torch import fx
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.bridges import POINTWISE, bridge_regions
+from fusedk.lowering.passes.bridges import bridge_regions
+from fusedk.lowering.passes.epilogues import Epilogues
+from fusedk.lowering.passes.formulas import POINTWISE
 from fusedk.lowering.passes.join import join
 from fusedk.lowering.passes.lookups import share_lookups
 from fusedk.lowering.passes.regions import find_regions
-from fusedk.lowering.passes.residuals import claim_residual_adds
 from fusedk.lowering.passes.select import select
 from fusedk.lowering.passes.tables import pack_rotary_tables
 
@@ -29,14 +30,23 @@ def lower(
     """
     sites: list[Site] = []
     for body in graphs_in(module):
-        claim_residual_adds(body.graph)
         share_lookups(body.graph, platform)
         select(body.graph, policy, platform)
         if body is module:  # The bodies of higher-order ops must stay free of writes.
-            pack_rotary_tables(body.graph)
-            regions = find_regions(body.graph)
-            if POINTWISE not in disabled:
-                sites = bridge_regions(body.graph, regions, policy)
-            join(body.graph, find_regions(body.graph) if sites else regions, policy)
+            sites = _form_lists(body.graph, policy, POINTWISE not in disabled)
         body.recompile()
+    return sites
+
+
+def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[Site]:
+    pack_rotary_tables(graph)
+    if not takes_pointwise:
+        join(graph, find_regions(graph), policy)
+        return []
+    epilogues = Epilogues(graph, policy)
+    sites, regions = epilogues.grow(), find_regions(graph)
+    if bridged := bridge_regions(graph, regions, policy):
+        regions = find_regions(graph)
+    sites += [*bridged, *epilogues.refused()]
+    join(graph, regions, policy)
     return sites

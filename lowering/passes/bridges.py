@@ -1,26 +1,29 @@
-"""Making ops of the small pointwise and reduction work that would cut a launch list in two."""
+"""Making ops of small work that follows no core, and would cut a launch list in two."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
 import networkx as nx
 from torch import fx
 
-from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import Scopes, all_writes, dependencies, scopes_of
 from fusedk.lowering.graph.nodes import between, is_view, storages, value_of
-from fusedk.lowering.graph.sites import Site, fused_sites, set_fused_sites, site_at
+from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.kernels.records import supported
-from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.formulas import as_op, is_expressible, is_reduction
+from fusedk.lowering.passes.formulas import (
+    Formula,
+    become,
+    formula_of,
+    is_expressible,
+    is_reduction,
+    new_site,
+)
 from fusedk.lowering.passes.regions import Region, key_of, pays
 from fusedk.lowering.passes.select import device_of, in_example, is_result, select_like
 from fusedk.lowering.runtime.platform import Unsupported
 
-POINTWISE = "pointwise"
 # Up to here a pass takes about as long as its launch. On more, Inductor's fusion is what counts.
 _MOST_ELEMENTS = 2**18
 _MOST_LAUNCHES = 4  # In one gap, which Inductor might do in one.
@@ -31,8 +34,7 @@ class _Bridge:
     """Nodes that become one op, in the place of the last."""
 
     nodes: list[fx.Node]
-    op: Any
-    arguments: tuple[Any, ...]
+    formula: Formula
 
 
 @dataclass
@@ -102,10 +104,7 @@ def _bridges(
 
     gap = _gap(chain, region, order)
     supported(all(map(fits, gap)), "the templates cannot do all the work")
-    adds = (node for node in region.ops if OPS[node.target] is ops.add)
-    # A residual add costs nothing here, and its norm is then free to join the next product.
-    gap |= {add for add in adds if not gap.isdisjoint(add.all_input_nodes) and fits(add)}
-    bridges = [_Bridge(nodes, *as_op(nodes)) for nodes in _groups(gap)]
+    bridges = [_Bridge(nodes, formula_of(nodes)) for nodes in _groups(gap)]
     supported(len(bridges) <= _MOST_LAUNCHES, "it would take too many launches")
     chain.bridged |= gap
     return bridges
@@ -134,12 +133,7 @@ def _groups(gap: Collection[fx.Node]) -> list[list[fx.Node]]:
 
 
 def _build(bridge: _Bridge, like: fx.Node, policy: Policy) -> Site:
-    *inner, last = bridge.nodes
-    site = site_at(bridge.nodes[0], POINTWISE)
-    for node in bridge.nodes:
-        set_fused_sites(node, (*fused_sites(node), site))
-    last.target, last.args, last.kwargs = bridge.op.opaque, bridge.arguments, {}
-    for node in reversed(inner):
-        node.graph.erase_node(node)
-    select_like(last, like, policy)
+    site = new_site(bridge.nodes, bridge.formula)
+    become(bridge.nodes[-1], bridge.formula)
+    select_like(bridge.nodes[-1], like, policy)
     return site

@@ -17,8 +17,8 @@ from fusedk.lowering.graph.nodes import (
     value_of,
 )
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.passes.select import is_result
+from fusedk.lowering.shapes import example_size
 
 _NEGLIGIBLE_BYTES = 2**19
 

@@ -21,8 +21,8 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.kernels.gemm.gemv import MOST_TOKENS
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
+from fusedk.lowering.shapes import example_size
 
 
 def share_lookups(graph: fx.Graph, platform: str | None) -> None:

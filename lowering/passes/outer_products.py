@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from fusedk.lowering.graph.nodes import aten, is_tensor, value_of
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.shapes import same
 
 
 def spell_outer_products(module: fx.GraphModule) -> None:

@@ -25,7 +25,6 @@ from fusedk.lowering.kernels.records import Step, main_kernel, supported
 from fusedk.lowering.library.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.stored_weights import decode_weights, reads_stored_weights
@@ -33,6 +32,7 @@ from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import description_of, platform_of
+from fusedk.lowering.shapes import example_size
 from fusedk.lowering.training import FORMULAS
 
 _PLATFORM = "fusedk_platform"
@@ -69,6 +69,12 @@ def select_like(node: fx.Node, neighbour: fx.Node, policy: Policy) -> None:
     """For an op that is made after its graph's selection."""
     node.meta[_PLATFORM] = neighbour.meta[_PLATFORM]
     _select(node, policy)
+
+
+def accept_like(node: fx.Node, core: fx.Node, policy: Policy) -> None:
+    """For an op that is made after its graph's selection, and that this core's kernel will do."""
+    node.meta[_PLATFORM] = core.meta[_PLATFORM]
+    node.target = OPS[node.target].with_policy[policy]
 
 
 def _select(node: fx.Node, policy: Policy) -> None:
@@ -208,7 +214,7 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
     if policy == "auto":
         supported(not needs_gradient(node), "Inductor is faster where a gradient is needed")
     kernels = _KERNELS.setdefault(node.graph, {})
-    key = (node.target, _example_key(value_of([*named_arguments(node).values()])), device_of(node))
+    key = (node.target, example_key(value_of([*named_arguments(node).values()])), device_of(node))
     if key not in kernels:
         step = _step_of(node)
         launches = plan([step], step.results, device_of(node), policy)
@@ -222,11 +228,11 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
     return kernels[key]
 
 
-def _example_key(value: Any) -> Any:
+def example_key(value: Any) -> Any:
     if isinstance(value, Tensor):
         value = traced_signature(value)
     if isinstance(value, list | tuple):
-        return tuple(map(_example_key, value))
+        return tuple(map(example_key, value))
     return in_example(value) if isinstance(value, SYMBOLIC) else value
 
 

@@ -10,7 +10,7 @@ from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.blocks import FP4
 from fusedk.lowering.ops.definition import LIBRARY, OPS
 from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.shapes import same
 
 
 def _decode(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import VALUE, aten, named_arguments, storages, value_of
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.shapes import example_size, same
+from fusedk.lowering.shapes import example_size, same
 
 _LEAST_ELEMENTS = 2**16  # Of the heads. With fewer, the copy's launch costs more than it saves.
 

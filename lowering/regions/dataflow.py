@@ -11,7 +11,7 @@ from fusedk.lowering.kernels.records import Step
 
 class Dataflow:
     def __init__(self, steps: Sequence[Step], outputs: Collection[Tensor]) -> None:
-        self.steps = list(steps)
+        self.steps, self.outputs = list(steps), outputs
         self.index = {step: index for index, step in enumerate(steps)}
         self.kernels: dict[Step, object] = {}  # The table's choice, for the steps that have one.
         self._leaders: dict[Step, Step] = {}
@@ -36,6 +36,16 @@ class Dataflow:
     def sole_reader(self, result: Tensor) -> Step | None:
         uses = self.uses(result) or []
         return uses[0][0] if len(uses) == 1 else None
+
+    def is_read_only_by(self, result: Tensor, step: Step) -> bool:
+        uses = self.uses(result)
+        return uses is not None and all(reader is step for reader, _ in uses)
+
+    def with_merged(self, merged: Sequence[Step]) -> "Dataflow":
+        """With each of these steps in place of those that it has `merged`, which are gathered."""
+        places = {part: step for step in merged for part in step.merged}
+        steps = dict.fromkeys(places.get(step, step) for step in self.steps)
+        return Dataflow(list(steps), self.outputs) if merged else self
 
     def gather(self, group: Collection[Step]) -> bool:
         """Make the steps of `group` consecutive, if those between them can go before or after."""

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import Launch, Step, StockCall
-from fusedk.lowering.ops.checks import FLOATS
 from fusedk.lowering.oracle.agreement import Expected, agrees
 from fusedk.lowering.oracle.reference import Places, expected, live_view, needed_from
 from fusedk.lowering.runtime.platform import Run, Runtime, is_out_of_memory, warn_once

@@ -11,16 +11,18 @@ from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.cache import writes
 from fusedk.lowering.kernels.cpu.products import plan_products
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
+from fusedk.lowering.kernels.layouts import is_same_view
 from fusedk.lowering.kernels.norm import forward
+from fusedk.lowering.kernels.pointwise.expressions import is_pointwise
 from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary import plans
 from fusedk.lowering.kernels.rotary.plans import Rotation
 from fusedk.lowering.regions import heads
 from fusedk.lowering.regions.dataflow import Dataflow
+from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
-_NORMS = (ops.rms_norm, ops.layer_norm)
 _NEARBY = 4  # How many steps may stand between those for queries, keys and values.
 
 
@@ -119,7 +121,8 @@ def _cpu_products(step: Step, flow: Dataflow, device: Device) -> Attempts:
 
 def _is_plain(step: Step) -> bool:
     extras = map(step.arguments.get, ("activation", "residual", "gate_weight"))
-    return step.op in (ops.linear, ops.scaled_linear) and all(x is None for x in extras)
+    bare = step.epilogue.is_empty and all(x is None for x in extras)
+    return step.op in (ops.linear, ops.scaled_linear) and bare
 
 
 def _is_alike(a: Step, b: Step) -> bool:
@@ -154,39 +157,26 @@ def _sole_norm(linears: list[Step], flow: Dataflow) -> Step | None:
     """The norm that gives these layers their input, if nothing else wants its result."""
     x = linears[0]["x"]
     maker = flow.maker(x)
-    if maker is None or maker.op not in _NORMS:
+    if maker is None or maker.op not in NORMS or not maker.epilogue.is_empty:
         return None
     private = len(flow.uses(maker.result) or ()) == len(linears)
     fits = maker["x"].dtype == x.dtype and _is_same_matrix(x, maker.result)
     return maker if private and fits else None
 
 
-def _rows(step: Step, flow: Dataflow, device: Device) -> Attempts:
-    """An add, with the norms before and after it."""
-    first = None if step.op is ops.add else step
-    add = flow.sole_reader(step.result) if first else step
-    if add is None or add.op is not ops.add:
-        return
-    if first and not any(
-        x is first.result and x.dtype == first["x"].dtype for x in add.operands.values()
-    ):
-        return
-    readers = [
-        s for s, x in flow.readers(add.result) if s.op in _NORMS and x is s["x"] is add.result
-    ]
+def _before_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """A pointwise step or a norm, in the pass of the norm that reads its result."""
 
-    def fuse(after: Step | None, quantiser: Step | None = None) -> Fusion:
-        stores_sum = after is None or flow.sole_reader(add.result) is not after
-        ending = _quantised_ending(after, quantiser, flow) if after and quantiser else ()
-        launch = forward.plan_rows(first, add, after, stores_sum, device, *ending)
-        inputs = [x for x in (step["x"], add["x"], add["y"]) if not first or x is not first.result]
-        return _fused([s for s in (first, add, after, quantiser) if s], inputs, [launch])
+    def fuse(norm: Step, quantiser: Step | None) -> Fusion:
+        stored = flow.sole_reader(step.result) is not norm
+        ending = _quantised_ending(norm, quantiser, flow) if quantiser else ()
+        launches = forward.plan_norm(norm, device, step, stored, *ending)
+        return _fused([step, norm, *filter(None, [quantiser])], [*step.operands.values()], launches)
 
-    if readers:
-        for quantiser in (*_quantisers(readers[0], flow), None):
-            yield partial(fuse, readers[0], quantiser)
-    if first:
-        yield partial(fuse, None)
+    for norm, x in flow.readers(step.result) if step.op in NORMS or is_pointwise(step) else ():
+        if norm.op in NORMS and x is norm["x"] and is_same_view(x, step.result):
+            for quantiser in (*_quantisers(norm, flow), None):
+                yield partial(fuse, norm, quantiser)
 
 
 def _quantisers(step: Step, flow: Dataflow) -> list[Step]:
@@ -207,10 +197,10 @@ def _quantised_ending(step: Step, quantiser: Step, flow: Dataflow) -> tuple[Quan
 def _after_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
     def fuse(quantiser: Step) -> Fusion:
         ending = _quantised_ending(step, quantiser, flow)
-        launch = forward.plan_rows(None, None, step, True, device, *ending)
-        return _fused([step, quantiser], [step["x"]], [launch])
+        launches = forward.plan_norm(step, device, None, False, *ending)
+        return _fused([step, quantiser], [step["x"]], launches)
 
-    yield from _rows(step, flow, device)
+    yield from _before_norm(step, flow, device)
     for quantiser in _quantisers(step, flow):
         yield partial(fuse, quantiser)
 
@@ -221,7 +211,7 @@ def _rotation_from(step: Step, flow: Dataflow) -> Rotation | None:
     turn = flow.sole_reader(step.result) if before else step
     if turn is None or turn.op is not ops.rotary or not turn.result.numel():
         return None
-    if before and flow.maker(turn["x"]) is not before:
+    if before and not (flow.maker(turn["x"]) is before and before.epilogue.is_empty):
         return None
     write = flow.sole_reader(turn.result)
     writes = write and write.op is ops.cache_write and flow.maker(write["values"]) is turn
@@ -255,7 +245,8 @@ def _after_rms_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
 
 
 _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
-    ops.add: _rows,
+    ops.add: _before_norm,
+    ops.map_expression: _before_norm,
     ops.claim_slots: _claims,
     ops.gated_linear: _products,
     ops.layer_norm: _after_norm,

@@ -13,6 +13,7 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.records import Launch, Step, StockCall, supported
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
+from fusedk.lowering.regions.epilogues import merge_epilogues
 from fusedk.lowering.regions.fusion import Fusion, fusions_of
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
@@ -29,8 +30,8 @@ def plan(
     A step that no kernel takes raises `Unsupported`, or `with_stock` becomes a `StockCall`.
     """
     device = device.portable() if policy == "portable" else device
-    flow = Dataflow(steps, outputs)
-    for step in steps:
+    flow = merge_epilogues(Dataflow(steps, outputs), device, policy)
+    for step in flow.steps:
         with suppress(Unsupported):
             _check_overlap(step)
             flow.kernels[step] = table.cheapest(step, device, policy)
@@ -48,7 +49,8 @@ def plan(
                 raise
             fusion = Fusion([step], [StockCall.of(step, str(refusal))])
         if step is fusion.steps[0]:
-            launches += [replace(launch, steps=fusion.steps) for launch in fusion.launches]
+            originals = [original for part in fusion.steps for original in part.originals]
+            launches += [replace(launch, steps=originals) for launch in fusion.launches]
         reusable = {key: work for key, work in reusable.items() if key.isdisjoint(step.writes)}
     if device.architecture.dependent_launch:
         _chain(launches)

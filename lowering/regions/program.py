@@ -14,13 +14,12 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk import _C
+from fusedk.lowering.checks import expect
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.memo import Memo
-from fusedk.lowering.ops.checks import expect
 from fusedk.lowering.ops.definition import OPS, Op, results_in
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.ops.shapes import example_size
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.tuning_sessions import SESSIONS, Session, current_session
@@ -32,6 +31,7 @@ from fusedk.lowering.runtime.platform import (
     runtime_for,
     warn_once,
 )
+from fusedk.lowering.shapes import example_size
 
 log = logging.getLogger("fusedk")
 # A plan takes memory in proportion to its calls, so a long program keeps fewer.

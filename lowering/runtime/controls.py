@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusedk.lowering.ops.checks import expect
+from fusedk.lowering.checks import expect
 from fusedk.lowering.runtime.disk_cache import package_folder
 from fusedk.lowering.runtime.platform import Device, Forced, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import default_device

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusedk.lowering.checks import expect
 from fusedk.lowering.configs.choice import Origin
 from fusedk.lowering.configs.results import Key, Parameters
-from fusedk.lowering.ops.checks import expect
 
 
 @dataclass(frozen=True)

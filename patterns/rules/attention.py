@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import under_autocast
 from fusedk.lowering.graph.nodes import aten, named_arguments, value_of
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.equations import Labelled, parse
 from fusedk.patterns.language import (
     ANYTHING,

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.ops.shapes import same_shape
+from fusedk.lowering.shapes import same_shape
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,

@@ -22,7 +22,7 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.ops.pages import CACHE_FP8
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.constants import number_in
 from fusedk.patterns.language import ANYTHING, argument, call, number, one_of, pattern_for, tensor
 from fusedk.patterns.matcher import require, rule

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import INDICES
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.ops.checks import INDICES
 from fusedk.lowering.ops.routing import MOST_EXPERTS
-from fusedk.lowering.ops.shapes import example_size, same, same_shape
+from fusedk.lowering.shapes import example_size, same, same_shape
 from fusedk.patterns.equations import parse
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
 from fusedk.patterns.matcher import require, rule

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, fx
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten, is_tensor, value_of
 from fusedk.lowering.ops.blocks import FP8, block_of, count_of
-from fusedk.lowering.ops.checks import FLOATS
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.equations import parse
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, number, tensor
 from fusedk.patterns.matcher import require, rule

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusedk.lowering.graph.nodes import aten
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.shapes import same
 from fusedk.patterns.language import Pattern, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
 from fusedk.patterns.rules.activation import activated

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import FLOATS, FP8, INDICES
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import aten, base_of, is_tensor, is_view, storages, value_of
-from fusedk.lowering.ops.checks import FLOATS, FP8, INDICES
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.equations import Labelled, parse
 from fusedk.patterns.head_sums import (
     ONE,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten
-from fusedk.lowering.ops.shapes import same
+from fusedk.lowering.shapes import same
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, fx
 
+from fusedk.lowering.checks import FLOATS, INDICES
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import aten, is_tensor, storages, value_of
 from fusedk.lowering.ops.blocks import FP4
-from fusedk.lowering.ops.checks import FLOATS, INDICES
 from fusedk.lowering.ops.mxfp4 import BLOCK, MAGNITUDES
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,

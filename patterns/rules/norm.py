@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import Call, Pattern, argument, call, number, one_of, tensor
 from fusedk.patterns.matcher import Miss, require, rule
 from fusedk.patterns.spellings import (

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import named_arguments, value_of
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
-from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.shapes import example_size
 from fusedk.patterns.language import Call, call
 from fusedk.patterns.matcher import require, rule
 

@@ -11,7 +11,7 @@ from fusedk.lowering.graph.nodes import VALUE, aten, between, is_tensor, is_view
 from fusedk.lowering.graph.sites import fused_sites, set_fused_sites, site_at
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.ops.prenorm import MOST_COLUMNS
-from fusedk.lowering.ops.shapes import example_size, same_layout
+from fusedk.lowering.shapes import example_size, same_layout
 from fusedk.patterns.language import Call, Match, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.recorder import adopt, emit, record

@@ -12,7 +12,7 @@ from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import aten, storages, value_of
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.ops.quantisation import LARGEST, ROW_BLOCK
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,

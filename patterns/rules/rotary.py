@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.ops.shapes import same_shape
+from fusedk.lowering.shapes import same_shape
 from fusedk.patterns.language import Call, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import (

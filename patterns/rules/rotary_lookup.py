@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import INDICES
 from fusedk.lowering.graph.nodes import aten, is_stored, is_tensor, is_view
-from fusedk.lowering.ops.checks import INDICES
-from fusedk.lowering.ops.shapes import same, same_shape
 from fusedk.lowering.ops.turns import Turn
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import Call, Match, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.ops.routing import MOST_EXPERTS
-from fusedk.lowering.ops.shapes import example_size
+from fusedk.lowering.shapes import example_size
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
 from fusedk.patterns.matcher import SEVERAL, require, rule
 from fusedk.patterns.spellings import cast, is_last, item, maybe_cast, maybe_upcast, require_floats

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.ops.blocks import FP8, count_of
-from fusedk.lowering.ops.checks import FLOATS
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import Call, call
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import as_dtype, as_shape

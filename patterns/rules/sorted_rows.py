@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.ops.shapes import same, same_shape
+from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
 from fusedk.patterns.permutations import gathered, scattered

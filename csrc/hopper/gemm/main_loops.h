@@ -1,4 +1,4 @@
-// How a warpgroup gets the sums of one tile. Each loop also loads the biases and the addend, where
+// How a warpgroup gets the sums of one tile. Each loop also loads the biases and the inputs, where
 // that costs it least.
 #pragma once
 
@@ -29,9 +29,10 @@ struct Consumer {
     shared.ring.await_full(cursor);
     multiply_stage(sums, false);
     const Biases biases(p, tile, lane);
-    if constexpr (STAGED_OUTPUT && StagedOutput::EARLY_ADDEND) output.load_addends(p, tile, row);
-    if constexpr (STAGED_OUTPUT && !StagedOutput::EARLY_ADDEND)
-      output.prefetch_addend(p, tile, row);
+    if constexpr (STAGED_OUTPUT) {
+      output.inputs.load_early(p, tile, row);
+      output.inputs.prefetch<StagedInputs::EARLY ? HELD_INPUT : -1>(p, tile, row);
+    }
 
     // A stage is released one step late, so that the tensor cores always have work queued.
     Cursor<STAGES> previous = cursor;
@@ -56,7 +57,7 @@ struct Consumer {
     constexpr int PIECE = TILE_COLUMNS > 192 ? TILE_COLUMNS / 2 : TILE_COLUMNS;
     constexpr int PIECES = TILE_COLUMNS / PIECE, TURNS = RUNS * STRIPS * PIECES;
     const int own_row = row - tile.row;
-    if constexpr (STAGED_OUTPUT) output.prefetch_addend(p, tile, row);
+    if constexpr (STAGED_OUTPUT) output.inputs.prefetch<-1>(p, tile, row);
     FK_UNROLL
     for (int n = 0; n < STRIPS * TILE_COLUMNS / 2; ++n) sums[n % STRIPS][n / STRIPS] = 0.0f;
 
@@ -97,7 +98,7 @@ struct Consumer {
       }
     }
     const Biases biases(p, tile, lane);
-    if constexpr (STAGED_OUTPUT && StagedOutput::EARLY_ADDEND) output.load_addends(p, tile, row);
+    if constexpr (STAGED_OUTPUT) output.inputs.load_early(p, tile, row);
     FK_UNROLL
     for (int strip = 0; strip < STRIPS; ++strip) {
       Factors<true, TILE_COLUMNS>(shared.scales[cursor.stage][0], own_row + 64 * strip, 0, lane)

@@ -1,7 +1,9 @@
 // A warp's way out for 16-bit results: boxes of 16 rows go through shared memory to the copy
 // engine, which writes whole lines while the warp goes on.
-// Constants: OUTPUT_BOX (columns), OUTPUT_BUFFERS, QUANTISES, GATE_PASS, and those of the header.
+// Constants: OUTPUT_BOX (columns), OUTPUT_BUFFERS, QUANTISES, GATE_PASS with its functions
+// gradient_of_first() and gradient_of_second(), and those of the headers.
 #pragma once
+#include "hopper/gemm/staged_inputs.h"
 #include "portable/quantised.h"
 
 // If the product QUANTISES its results, each row of a tile is one block of e4m3 numbers.
@@ -17,12 +19,6 @@ struct GateProducts {
 };
 
 struct StagedOutput {
-  using Vector = Pack<T, 8>;
-  static constexpr int ROW_VECTORS = OUTPUT_BOX / 8, LANE_VECTORS = 16 * ROW_VECTORS / 32;
-  static constexpr int BOXES = OUTPUT_COLUMNS / OUTPUT_BOX;
-  // Where registers allow, all of the addend is loaded before the epilogue.
-  static constexpr bool EARLY_ADDEND = ADDS && STRIPS * TILE_COLUMNS <= 256;
-
   struct Shared {
     Vector boxes[OUTPUT_BUFFERS][16 * ROW_VECTORS];
   };
@@ -30,24 +26,9 @@ struct StagedOutput {
   Shared& shared;
   const int lane;
   int buffer = 0;
-  Vector addends[STRIPS][BOXES > 0 ? BOXES : 1][LANE_VECTORS];
+  StagedInputs inputs;
 
-  FK_FUNCTION StagedOutput(Shared& shared, int lane) : shared(shared), lane(lane) {}
-
-  FK_FUNCTION void load_addends(const Problem& p, const Tile& tile, int row) {
-    FK_UNROLL
-    for (int n = 0; n < STRIPS * BOXES; ++n) load_addend(p, tile, row, n / BOXES, n % BOXES);
-  }
-
-  // Brings it as far as L2, a row for each lane.
-  FK_FUNCTION void prefetch_addend(const Problem& p, const Tile& tile, int row) const {
-    FK_UNROLL
-    for (int column = 0; ADDS && column < OUTPUT_COLUMNS; column += 64) {
-      const int from = smaller<int>(row + lane / 16 % STRIPS * 64 + lane % 16, p.rows - 1);
-      prefetch_line(p.addend.at(tile, 0, from).data +
-                    smaller<int>(tile.column + column, p.parts[0].columns - 8));
-    }
-  }
+  FK_FUNCTION StagedOutput(Shared& shared, int lane) : shared(shared), lane(lane), inputs(lane) {}
 
   // `fragment(i)` gives the values of eight columns. `revise(column)` may change a box once staged.
   template <class Fragments, class Revise>
@@ -55,7 +36,7 @@ struct StagedOutput {
                          Fragments fragment, Revise revise) {
     FK_UNROLL
     for (int box = 0; box < BOXES; ++box) {
-      if (ADDS && !EARLY_ADDEND) load_addend(p, tile, row, strip, box);
+      if (HAS_EPILOGUE) inputs.begin_box(p, tile, row, strip, box);
       u32 words[2 * ROW_VECTORS];
       FK_UNROLL
       for (int i = 0; i < ROW_VECTORS; ++i) {
@@ -70,7 +51,12 @@ struct StagedOutput {
         store_fragments(&staged(lane % 16, i + lane / 16), words + 2 * i);
       }
       const int column = tile.column + box * OUTPUT_BOX;
-      if constexpr (ADDS) add(addends[strip][box]);
+      if constexpr (HAS_EPILOGUE) {
+        warp_barrier();
+        inputs.finish_box(p, tile, row, strip, box, [&](int own_row) -> Vector& {
+          return staged(own_row, lane % ROW_VECTORS);
+        });
+      }
       revise(column);
       publish_to_copy_engine();
       warp_barrier();
@@ -111,11 +97,11 @@ struct StagedOutput {
           const float gate[] = {given[i][0][j], given[i][0][j + 1]};
           const float up[] = {given[i][1][j], given[i][1][j + 1]};
           const auto pair = [](auto of) { return round_pair<T>(of(0), of(1)); };
-          y.words[j / 2] = pair([&](int k) { return p.gate.apply(gate[k], up[k]); });
+          y.words[j / 2] = pair([&](int k) { return activation_of(gate[k], up[k]); });
           gradients[0].words[j / 2] =
-              pair([&](int k) { return incoming[j + k] * p.gate.by_gate(gate[k], up[k]); });
+              pair([&](int k) { return gradient_of_first(gate[k], up[k], incoming[j + k]); });
           gradients[1].words[j / 2] =
-              pair([&](int k) { return incoming[j + k] * p.gate.by_up(gate[k], up[k]); });
+              pair([&](int k) { return gradient_of_second(gate[k], up[k], incoming[j + k]); });
         }
         place = y;
         if (row + own_row >= p.rows || column >= p.parts[0].columns) continue;
@@ -134,7 +120,7 @@ struct StagedOutput {
     Pack<T, 2> pairs[2][FRAGMENTS];  // Rounded, as they would have been stored.
     FK_UNROLL
     for (int i = 0; i < FRAGMENTS; ++i) {
-      const Fragment values = activated(p, sums, biases, i, lane);
+      const Fragment values = activated(sums, biases, i, lane);
       pairs[0][i] = Pack<T, 2>::of(values.at), pairs[1][i] = Pack<T, 2>::of(values.at + 2);
     }
     if (is_leader()) await_stores<OUTPUT_BUFFERS - 1>();
@@ -165,18 +151,7 @@ struct StagedOutput {
     return shared.boxes[buffer][row * ROW_VECTORS + (vector ^ row * ROW_VECTORS / 8 % ROW_VECTORS)];
   }
 
-  FK_FUNCTION int row_of(int i) const { return (32 * i + lane) / ROW_VECTORS; }
-
-  // Past the edges this reads the last row or vector again; those results are not stored.
-  FK_FUNCTION void load_addend(const Problem& p, const Tile& tile, int row, int strip, int box) {
-    const int column = smaller<int>(tile.column + box * OUTPUT_BOX + lane % ROW_VECTORS * 8,
-                                    p.parts[0].columns - 8);
-    FK_UNROLL
-    for (int i = 0; i < LANE_VECTORS; ++i) {
-      const int from = smaller<int>(row + 64 * strip + row_of(i), p.rows - 1);
-      load_streaming(addends[strip][box][i].words, p.addend.at(tile, 0, from).data + column);
-    }
-  }
+  FK_FUNCTION int row_of(int i) const { return row_in_box(lane, i); }
 
   // The copy engine would write the next group's rows as well.
   FK_FUNCTION void store_own_rows(const Problem& p, const Tile& tile, int row, int column) const {
@@ -188,17 +163,5 @@ struct StagedOutput {
                staged(row_of(i), lane % ROW_VECTORS));
     }
     if (is_leader()) store_nothing();
-  }
-
-  FK_FUNCTION void add(const Vector (&addend)[LANE_VECTORS]) const {
-    warp_barrier();
-    FK_UNROLL
-    for (int i = 0; i < LANE_VECTORS; ++i) {
-      Vector& place = staged(row_of(i), lane % ROW_VECTORS);
-      Vector sum = place;
-      FK_UNROLL
-      for (int w = 0; w < 4; ++w) sum.words[w] = add_pairs<T>(sum.words[w], addend[i].words[w]);
-      place = sum;
-    }
   }
 };

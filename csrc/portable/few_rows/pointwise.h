@@ -1,8 +1,7 @@
-// The epilogue y = activation(product + bias) + residual, or, if GATED,
-// y = gate(first product + its bias, second product + its bias).
-// Constants: GATED, ADDS, BIASES (a bit for each layer that has one), and those of the header.
+// The epilogue of one layer, or if GATED of a pair: expression/epilogue.h, after the biases.
+// Constants: GATED, Out, BIASES (a bit for each layer that has one), and those of the header.
 #pragma once
-#include "portable/activation.h"
+#include "portable/expression/epilogue.h"
 
 struct Epilogue {
   struct Params {
@@ -11,10 +10,8 @@ struct Epilogue {
       Index weight, bias, scales;
     } expert_strides[2];
     Index outputs;
-    Gate gate;
-    GLOBAL const T* residual;
-    Index residual_stride;
-    GLOBAL T* y;
+    EpilogueTensors tensors;
+    GLOBAL Out* y;
     Index y_stride;
   };
 
@@ -25,7 +22,7 @@ struct Epilogue {
   const bool finishes;
   const Index expert;
   Bias bias[2] = {};
-  T residual[2] = {};
+  InputValues<Inputs, 1> inputs[2];
 
   FK_FUNCTION Epilogue(const Params& p, int block, int pair, int token, bool finishes, Index expert)
       : p(p), block(block), pair(pair), token(token), finishes(finishes), expert(expert) {}
@@ -45,9 +42,8 @@ struct Epilogue {
 
   FK_FUNCTION void load_operands() {
     FK_UNROLL
-    for (int member = 0; ADDS && member < 2; ++member) {
-      residual[member] = p.residual[token * p.residual_stride + real_output(member)];
-    }
+    for (int member = 0; member < (GATED ? 1 : 2); ++member)
+      inputs[member].load(p.tensors.inputs, RowIndex{0, 0, token}, output(pair, member), p.outputs);
   }
 
   FK_FUNCTION void finish(float first, float second, SHARED Shared&) const {
@@ -55,9 +51,13 @@ struct Epilogue {
     FK_UNROLL
     for (int member = 0; member < (GATED ? 1 : 2); ++member) {
       if (!stores(member)) continue;
-      const float y = GATED ? p.gate.apply(sums[0], sums[1])
-                            : activate(sums[member]) + to_float(residual[member]);
-      p.y[token * p.y_stride + output(pair, member)] = from_float<T>(y);
+      const float x = activation_of(sums[member], sums[1]);
+      const Index column = output(pair, member);
+      if constexpr (KEEPS) {
+        p.tensors.kept[token * p.tensors.kept_stride + column] =
+            from_float<Kept>(kept(x, inputs[member], 0));
+      }
+      p.y[token * p.y_stride + column] = from_float<Out>(finished(x, inputs[member], 0));
     }
   }
 

@@ -1,10 +1,10 @@
-// What becomes of a product's sums. It is one of
-//   y = activation(sums + bias) + addend
-//   y = gate(first sums + their bias, second sums + their bias)               if GATED
-//   y = sums, once hopper/gemm/rotation.h has added the bias and turned them  if HEAD_WIDTH > 0
+// What becomes of a GEMM's accumulators: y = epilogue_of(x, inputs), where x is one of
+//   activation_of(accumulator + bias)
+//   activation_of(first accumulator + its bias, second accumulator + its bias)     if GATED
+//   the accumulator, once hopper/gemm/rotation.h has added the bias and turned it  if HEAD_WIDTH
 //
-// Constants: BIASED, ADDS, HEAD_WIDTH, PAIRED (y, biases and addend move two columns at a time),
-// and those of the headers.
+// Constants: BIASED, HEAD_WIDTH, PAIRED (y and the biases move two columns at a time), and those
+// of the headers.
 #pragma once
 #include "portable/product/problem.h"
 
@@ -68,31 +68,28 @@ FK_FUNCTION Fragment biased(const Sums& sums, const Biases& biases, int index, i
 
 // A lane's two columns give one result, so two fragments make one. Of a row's eight results, lane
 // t of four has numbers t and 4 + t, and trades them for 2t and 2t + 1.
-FK_FUNCTION Fragment interleaved(const Gate& gate, const Fragment& left, const Fragment& right,
-                                 int lane) {
+FK_FUNCTION Fragment interleaved(const Fragment& left, const Fragment& right, int lane) {
   const bool odd = lane % 2, late = lane % 4 >= 2;
   const int giver = lane / 4 * 4 + odd * 2 + late;
   Fragment y;
   FK_UNROLL
   for (int i = 0; i < 4; i += 2) {
-    const float low = gate.apply(left.at[i], left.at[i + 1]);
-    const float high = gate.apply(right.at[i], right.at[i + 1]);
+    const float low = activation_of(left.at[i], left.at[i + 1]);
+    const float high = activation_of(right.at[i], right.at[i + 1]);
     const float a = shuffle(odd ? high : low, giver), b = shuffle(odd ? low : high, giver ^ 1);
     y.at[i] = late ? b : a, y.at[i + 1] = late ? a : b;
   }
   return y;
 }
 
-// The epilogue, up to the addend, of one fragment of the output.
-FK_FUNCTION Fragment activated(const Problem& p, const Sums& sums, const Biases& biases, int index,
-                               int lane) {
+// One fragment of the output, up to its activation.
+FK_FUNCTION Fragment activated(const Sums& sums, const Biases& biases, int index, int lane) {
   const auto fragment = [&](int i) { return biased(sums, biases, i, lane); };
-  if constexpr (INTERLEAVED)
-    return interleaved(p.gate, fragment(2 * index), fragment(2 * index + 1), lane);
+  if constexpr (INTERLEAVED) return interleaved(fragment(2 * index), fragment(2 * index + 1), lane);
   Fragment y = fragment(index);
   const Fragment up = GATED ? fragment(index + OUTPUT_COLUMNS / 8) : y;
   FK_UNROLL
-  for (int i = 0; i < 4; ++i) y.at[i] = GATED ? p.gate.apply(y.at[i], up.at[i]) : activate(y.at[i]);
+  for (int i = 0; i < 4; ++i) y.at[i] = activation_of(y.at[i], up.at[i]);
   return y;
 }
 
@@ -102,16 +99,22 @@ FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_ro
   const int columns = p.parts[tile.part].columns;
   FK_UNROLL
   for (int index = 0; index < OUTPUT_COLUMNS / 8; ++index) {
-    Fragment values = activated(p, sums, biases, index, lane);
+    Fragment values = activated(sums, biases, index, lane);
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;
       const int column = tile.column + 8 * index + lane % 4 * 2;
       if (row >= tile.end_row || column >= columns) continue;
       float* pair = values.at + 2 * half;
-      if constexpr (ADDS) {
-        const Pair addend = load_pair(p.addend.at(tile, 0, row), column, columns);
-        pair[0] += addend.at[0], pair[1] += addend.at[1];
+      InputValues<Inputs, 2> inputs;
+      inputs.load(p.epilogue.inputs, RowIndex{tile.outer, tile.inner, row}, column, columns);
+      FK_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if (KEEPS && column + i < columns) {
+          p.epilogue.kept[row * p.epilogue.kept_stride + column + i] =
+              from_float<Kept>(kept(pair[i], inputs, i));
+        }
+        pair[i] = finished(pair[i], inputs, i);
       }
       const Row<Out> y = p.parts[tile.part].y.at(tile, tile.split, row);
       y.store(column, Pack<Out, 1 + PAIRED>::of(pair));

@@ -7,11 +7,11 @@
 // With ROW_GROUPS or DEPTH_GROUPS the outer batch axis counts groups, each of which has only those
 // rows, or that part of the sum, that a schedule on the device gives it.
 //
-// Constants: T, SCALED (see scales.h), Out, Bias, Addend, GATED, INTERLEAVED (one `b` has
+// Constants: T, SCALED (see scales.h), Out, Bias, GATED, INTERLEAVED (one `b` has
 // the gate's rows at its even places), PARTS, BATCHED, SPLIT, ROW_GROUPS, DEPTH_GROUPS, TILE_ROWS,
 // TILE_COLUMNS, TILE_DEPTH, CLUSTER, and the COMPILED_ sizes.
 #pragma once
-#include "portable/activation.h"
+#include "portable/expression/epilogue.h"
 #include "portable/product/block_scales.h"
 #include "portable/product/schedule.h"
 
@@ -58,8 +58,7 @@ struct Problem {
   GLOBAL const Scheduled* schedule;
   BlockScales<const float> a_scales, b_scales[WEIGHTS];
   Matrices<const Bias> biases[WEIGHTS];  // Of one row.
-  Gate gate;
-  Matrices<const Addend> addend;
+  EpilogueTensors epilogue;
 
   // With groups, this and a Tile are known only once earlier kernels have ended.
   FK_FUNCTION u32 work_count() const { return ROW_GROUPS ? schedule[0].end * column_tiles : works; }

@@ -1,9 +1,11 @@
 // The tensors of a template. Their axes form two groups, x and y, and the innermost axis of one
 // group is counted in vectors.
-// Constants: X_RANK, Y_RANK, VECTOR, INPUTS, NUMBERS, Result, PACKED_RESULT, expression(), and
-// with a bit for each input F16_INPUTS, BF16_INPUTS, PACKED_INPUTS, REPEATED_INPUTS and
-// STREAMED_INPUTS.
+// Constants: X_RANK, Y_RANK, VECTOR, Inputs, NUMBERS, Result, PACKED_RESULT, expression(), and
+// STREAMED_INPUTS, with a bit for each input.
 #pragma once
+#include "portable/expression/inputs.h"
+
+constexpr int INPUTS = Inputs::COUNT;
 
 // A STREAMED run is read only once, so it need not push anything else out of the nearest cache.
 template <int N, bool PACKED, bool STREAMED = false, class Pointer>
@@ -19,7 +21,7 @@ FK_FUNCTION void read_run(float* values, Pointer first, Index step = 1) {
     for (int i = 0; i < N; ++i) values[i] = pack[i];
   } else {
     FK_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = to_float(first[i * step]);
+    for (int i = 0; i < N; ++i) values[i] = input_value(first[i * step]);
   }
 }
 
@@ -76,12 +78,12 @@ struct Operands {
   template <int I = 0>
   FK_FUNCTION void read(Values& values, u32 x, u32 y) const {
     if constexpr (I < INPUTS) {
-      using Wider = typename Choose<(BF16_INPUTS >> I) % 2 == 1, bf16, float>::Type;
-      using T = typename Choose<(F16_INPUTS >> I) % 2 == 1, f16, Wider>::Type;
+      using Kind = typename Nth<I, Inputs>::Kind;
+      using T = typename Kind::Type;
       GLOBAL const T* first = static_cast<GLOBAL const T*>(inputs[I].data);
-      const Index step = (REPEATED_INPUTS >> I) % 2 ? 0 : inputs[I].step;
-      constexpr bool PACKED = (PACKED_INPUTS >> I) % 2, STREAMED = (STREAMED_INPUTS >> I) % 2;
-      read_run<VECTOR, PACKED, STREAMED>(values.of[I], first + offset(inputs[I], x, y), step);
+      const Index step = Kind::BY_COLUMN ? inputs[I].step : 0;
+      constexpr bool STREAMED = (STREAMED_INPUTS >> I) % 2;
+      read_run<VECTOR, Kind::PACKED, STREAMED>(values.of[I], first + offset(inputs[I], x, y), step);
       read<I + 1>(values, x, y);
     }
   }

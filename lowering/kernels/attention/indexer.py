@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import FP8
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.kernels.copies import dense
@@ -18,7 +19,6 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_wgmma
-from fusedk.lowering.ops.checks import FP8
 from fusedk.lowering.ops.indexer import PAGE, SEGMENT, keys_and_scales
 from fusedk.lowering.runtime.platform import Device
 

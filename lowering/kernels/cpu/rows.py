@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.expression.ir import Expression
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch_over_rows, row_of, rows_of
+from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import broadcast_tables, rotated_width
 from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
@@ -25,12 +28,26 @@ def norm_params(norm: Step | None) -> dict[str, Any]:
 
 
 def plan_norm(step: Step, device: Device) -> list[Launch]:
-    """A norm or an add."""
-    supported(step.result.ndim, "its tensors have no axes")
-    rows = rows_of(x=step["x"], addend=step.arguments.get("y"), y=step.result)
-    width = step.result.shape[-1]
-    params = {"width": width, "norm": norm_params(None if step.op is ops.add else step)}
-    return [launch_over_rows("norm_rows", rows, width, params)]
+    return _plan_rows(step["x"], None, step, step.result)
+
+
+def plan_add(step: Step, device: Device) -> list[Launch]:
+    """The only pointwise work that the CPU's kernels do."""
+    x, *others = step.operands.values()
+    y = step.result
+    alike = all(z.dtype == y.dtype and z.shape == y.shape for z in (x, *others))
+    is_sum = (
+        step.op is ops.add
+        or Expression.parse(step["formula"]) == Epilogue.adding(y, y.dtype).expression
+    )
+    supported(alike and is_sum, "the CPU's kernels only add tensors of one kind")
+    return _plan_rows(x, others[0], None, y)
+
+
+def _plan_rows(x: Tensor, addend: Tensor | None, norm: Step | None, y: Tensor) -> list[Launch]:
+    supported(y.ndim, "its tensors have no axes")
+    params = {"width": y.shape[-1], "norm": norm_params(norm)}
+    return [launch_over_rows("norm_rows", rows_of(x=x, addend=addend, y=y), y.shape[-1], params)]
 
 
 def plan_rotary(step: Step, device: Device) -> list[Launch]:
@@ -47,5 +64,6 @@ def plan_rotary(step: Step, device: Device) -> list[Launch]:
     return [launch_over_rows("rotary", rows, width, params)]
 
 
-enter([ops.add, ops.rms_norm, ops.layer_norm], Kernel(plan_norm, runs_on=on_cpus))
+enter([ops.add, ops.map_expression], Kernel(plan_add, runs_on=on_cpus))
+enter([ops.rms_norm, ops.layer_norm], Kernel(plan_norm, runs_on=on_cpus))
 enter([ops.rotary], Kernel(plan_rotary, runs_on=on_cpus))

@@ -3,29 +3,29 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.codegen.expression import generate
-from fusedk.lowering.codegen.source import Expression
+from fusedk.lowering.expression.ir import Expression
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import dense, plan_rearrangement
+from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.kernels.gemm import vendor
 from fusedk.lowering.kernels.gemm.problem import Gemm
+from fusedk.lowering.kernels.layouts import shaped_like
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus, with_wgmma
 from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
-from fusedk.lowering.kernels.templates.operands import Problem
+from fusedk.lowering.kernels.templates.operands import Problem, template_function
 from fusedk.lowering.kernels.templates.reduction import reduction_template
 from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.ops.einsum_order import contraction_order, labels_of
 from fusedk.lowering.runtime.platform import Device
 
 _CACHED_BYTES = 2**25
+_TIMES = template_function(Expression.building(lambda a, b: a * b, 2))
 Run = list[str]  # Labels, outermost first, that step through memory as one axis.
 
 
@@ -65,7 +65,11 @@ class Contraction:
         out = step.arguments.get("out", step.result)
         terms, output, self.sizes = labels_of(step["equation"], [x.shape for x in tensors])
         operands = list(map(Operand.of, tensors, terms))
-        y, addend = Operand.of(out, output), step.arguments.get("addend")
+        y, self._output = Operand.of(out, output), output
+        epilogue = Epilogue.adding(step.arguments.get("addend"), out.dtype)
+        if not step.epilogue.is_empty:
+            own = step.op.layout(step.arguments)
+            epilogue = step.epilogue.viewed(lambda x: shaped_like(x, own))
         order = contraction_order([set(x.strides) for x in operands], set(y.strides), self.sizes)
         for first, second in order[:-1]:
             b, a = operands.pop(second), operands.pop(first)
@@ -74,9 +78,9 @@ class Contraction:
             batched = y.strides.keys() & {label for x in operands for label in x.strides}
             a, b = (b, a) if batched & (b.strides.keys() - a.strides.keys()) else (a, b)
             operands.append(self._room_for(a, b, kept, a.tensor))
-            self._multiply(a, b, operands[-1], None)
+            self._multiply(a, b, operands[-1], NO_EPILOGUE)
         a, b = operands
-        self._multiply(a, b, y, None if addend is None else Operand.of(addend, output))
+        self._multiply(a, b, y, epilogue)
 
     def _room_for(self, a: Operand, b: Operand, kept: set[str], like: Tensor) -> Operand:
         left, right = ([n for n in x.outermost_first() if n in kept] for x in (a, b))
@@ -93,9 +97,9 @@ class Contraction:
                 runs.append([label])
         return runs
 
-    def _product(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> Gemm | None:
+    def _product(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> Gemm | None:
         """The pair as it lies in memory, if a kernel has axes enough."""
-        operands = [x for x in (a, b, y, addend) if x]
+        operands = [a, b, y, *(Operand.of(x, self._output) for x in epilogue.tensors)]
         kept = y.outermost_first()
         summed = [
             n for n in dict.fromkeys(a.outermost_first() + b.outermost_first()) if n not in kept
@@ -117,17 +121,19 @@ class Contraction:
             a.view([*batches, fold, rows, depth], self.sizes),
             [b.view([*batches, fold, columns, depth], self.sizes)],
             [y.view(result, self.sizes)],
-            addend=addend.view(result, self.sizes) if addend else None,
+            epilogue=epilogue.viewed(
+                lambda x: Operand.of(x, self._output).view(result, self.sizes)
+            ),
         )
 
-    def _multiply(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> None:
+    def _multiply(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> None:
         if not y.tensor.numel():
             return
         # A label that only one operand sums over is repeated along the other.
         summed = dict.fromkeys((n for n in a.strides | b.strides if n not in y.strides), 0)
         a, b = (Operand(x.tensor, summed | x.strides) for x in (a, b))
         self.multiplications += math.prod(self.sizes[label] for label in y.strides | summed)
-        if addend is None and self._add_template(a, b, y, list(summed)):
+        if epilogue.is_empty and self._add_template(a, b, y, list(summed)):
             return
         room = self._room_for(a, b, set(y.strides), y.tensor)
         order = [*room.outermost_first(), *summed]
@@ -136,10 +142,10 @@ class Contraction:
         a, b = (
             self._dense(x, order) if shared & set(x.outermost_first()[-1:]) else x for x in (a, b)
         )
-        if not self._add_product(a, b, y, addend):
+        if not self._add_product(a, b, y, epilogue):
             a, b = self._dense(a, order), self._dense(b, order)
-            if not self._add_product(a, b, y, addend):
-                fits = addend is None and self._add_product(a, b, room, None)
+            if not self._add_product(a, b, y, epilogue):
+                fits = epilogue.is_empty and self._add_product(a, b, room, NO_EPILOGUE)
                 supported(fits, "the result has too many separate axes")
                 source, target = (x.view([[n] for n in y.strides], self.sizes) for x in (room, y))
                 self.parts.append(plan_rearrangement(source, target))
@@ -152,7 +158,7 @@ class Contraction:
         inputs = [x.view([[label] for label in kept + summed], self.sizes) for x in (a, b)]
         if not inputs[0].numel() or (summed and (has_matrices or not result.is_contiguous())):
             return False
-        problem = Problem(_times(), inputs, (), result)
+        problem = Problem(_TIMES, inputs, (), result)
         dims = range(len(kept), len(kept + summed)) if kept else None
         self.parts.append(
             reduction_template(problem, "sum", dims)
@@ -161,8 +167,8 @@ class Contraction:
         )
         return True
 
-    def _add_product(self, a: Operand, b: Operand, y: Operand, addend: Operand | None) -> bool:
-        if product := self._product(a, b, y, addend):
+    def _add_product(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> bool:
+        if product := self._product(a, b, y, epilogue):
             self.parts.append(product)
         return product is not None
 
@@ -175,12 +181,6 @@ class Contraction:
         copy = dense(arranged, copies)
         self.parts += copies
         return Operand.of(copy, labels)
-
-
-@cache
-def _times() -> Expression:
-    factors = [torch.ones((), dtype=torch.float32, device="cpu") for _ in range(2)]
-    return generate(torch.mul, factors, ["tensors[0]", "tensors[1]"])
 
 
 def plan_einsum(step: Step, device: Device) -> list[Launch]:
@@ -196,6 +196,9 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
 
 def _cost(step: Step, device: Device) -> float:
     """That of its slowest GEMM."""
+    if not step.epilogue.is_empty:
+        last = Contraction(Step(step.op, step.arguments, step.op.layout(step.arguments))).parts[-1]
+        supported(isinstance(last, Gemm), "an einsum with a vector or no sum takes no epilogue")
     products = [part for part in Contraction(step).parts if isinstance(part, Gemm)]
     costs = (table.cost(product, device) for product in products)
     return max(costs, default=device.architecture.costs.one_pass)
@@ -215,7 +218,7 @@ def _plain_cost(step: Step, device: Device) -> float:
 
 enter(
     [ops.einsum],
-    Kernel(plan_einsum, _cost, anchors=True),
+    Kernel(plan_einsum, _cost, anchors=True, takes_epilogue=True),
     Stock("the vendor's product is faster, but for aligned 16-bit operands on Hopper", vendor.cost),
     Stock(
         "Inductor is faster where a product too large for the cache is only reduced",

@@ -1,23 +1,21 @@
 """A layer's weights as they are stored, and what follows their product."""
 
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.codegen.expression import generate
-from fusedk.lowering.codegen.source import Constant, Enumerator, Expression
+from fusedk.lowering.expression.ir import IDENTITY, Expression
+from fusedk.lowering.kernels.epilogue import Epilogue, activation_of
+from fusedk.lowering.kernels.epilogue_params import as_sequences
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, reinterpreted
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.blocks import FP4, Scaled
 from fusedk.lowering.ops.mixture import unpacked
-from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.scaled_layers import as_scaled
 
 T = TypeVar("T")
@@ -98,55 +96,22 @@ def mxfp4_params(weights: Sequence[Weight]) -> dict[str, Tensor]:
     return {"first_block": weights[0].matrix, "first_scale": scales}
 
 
-@cache
-def _functor(name: str | None) -> Expression:
-    example = torch.zeros((), dtype=torch.float32, device="cpu")
-    return replace(generate(ACTIVATIONS[name], [example], ["x"]), parameters="float x")
-
-
-@dataclass(frozen=True)
-class Activation:
-    """What portable/activation.h does. If `interleaved`, the even columns gate the odd ones."""
-
-    name: str | None = None
-    interleaved: bool = False
-    limit: float | None = None
-    up_offset: float = 0.0
-
-    @property
-    def constants(self) -> dict[str, Constant]:
-        return {
-            "ACTIVATION": Enumerator("Activation", self.name or "none"),
-            "activation_of": _functor(self.name),
-            "CLAMPED": self.limit is not None or self.up_offset != 0,
-            "INTERLEAVED": self.interleaved,
-        }
-
-    @property
-    def params(self) -> dict[str, Any]:
-        limit = math.inf if self.limit is None else self.limit
-        return {"limit": float(limit), "up_offset": float(self.up_offset)}
-
-
-IDENTITY = Activation()
-
-
 @dataclass(frozen=True)
 class Layer:
     """One weight, or a gate's and an up projection's."""
 
     weights: Sequence[Weight]
-    activation: Activation = IDENTITY
+    activation: Expression = IDENTITY  # Of the one accumulator, or of the pair.
+    interleaved: bool = False  # In one weight, whose even rows gate the odd ones.
 
     @property
     def parts(self) -> Sequence[Weight]:
         """The weights, each with one row for each output."""
-        packed = self.activation.interleaved
-        return self.weights[0].unpacked("interleaved") if packed else self.weights
+        return self.weights[0].unpacked("interleaved") if self.interleaved else self.weights
 
     @property
     def outputs(self) -> int:
-        return self.weights[0].outputs // (2 if self.activation.interleaved else 1)
+        return self.weights[0].outputs // (2 if self.interleaved else 1)
 
 
 def layer_of(step: Step) -> Layer:
@@ -158,4 +123,21 @@ def layer_of(step: Step) -> Layer:
         for prefix in prefixes
         if given.get(f"{prefix}weight") is not None
     ]
-    return Layer(weights, Activation(step["activation"]))
+    activation = step["activation"]
+    if not isinstance(activation, Expression):
+        activation = activation_of(activation, rounding_of(step), gated=len(weights) == 2)
+    return Layer(weights, activation)
+
+
+def rounding_of(step: Step) -> torch.dtype:
+    """The dtype of the op's own result, before any epilogue."""
+    dtype: torch.dtype = step.result.dtype if step.epilogue.is_empty else step.epilogue.rounding
+    return dtype
+
+
+def epilogue_of(step: Step, residual: Tensor | None, groups: int = 1) -> Epilogue:
+    """A layer's residual and then its step's epilogue, with tensors as a `Gemm` has them."""
+    whole = Epilogue.adding(residual, rounding_of(step))
+    whole = whole if step.epilogue.is_empty else whole.then(step.epilogue)
+    columns = step.result.shape[-1]
+    return whole.viewed(lambda x: as_sequences(x, columns).expand(groups, 1, -1, -1, -1))

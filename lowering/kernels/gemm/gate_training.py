@@ -8,8 +8,8 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import viewed_as_matrix
+from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.gemm import linear
-from fusedk.lowering.kernels.gemm.formats import Activation
 from fusedk.lowering.kernels.gemm.problem import GateProducts, as_matrices
 from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.pointwise.gate import plan_gate
@@ -32,7 +32,8 @@ def _in_epilogue(
     aligned = all(is_vectorised(x, 8) for pair in matrices for x in (*pair, product.ys[0]))
     paired = all(bias is None or is_vectorised(bias, 2) for bias in product.biases)
     supported(aligned and paired, "the products are not aligned")
-    changes: Any = {"activation": Activation(activation), "gate_products": GateProducts(*matrices)}
+    gate = activation_of(activation, layer.result.dtype, gated=True)
+    changes: Any = {"activation": gate, "gate_products": GateProducts(*matrices)}
     return [*copies, *table.plan(replace(product, **changes), device)]
 
 

@@ -26,7 +26,7 @@ from fusedk.lowering.kernels.layouts import (
     power_of_two_above,
     row_stride,
 )
-from fusedk.lowering.kernels.norm.forward import (
+from fusedk.lowering.kernels.norm.affine import (
     affine_params,
     affine_tensors,
     affine_type,
@@ -40,7 +40,9 @@ MOST_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Output:
+    """The kernel's `Epilogue`, which decides the rows of the weights that a block takes."""
+
     constants: dict[str, Constant]
     params: dict[str, Any]
     blocks: int
@@ -115,12 +117,12 @@ def plan_gemv(
     x: Tensor,
     norm: Step | None,
     weights: Sequence[Weight],
-    epilogue_for: Callable[[int], Epilogue],
+    output_for: Callable[[int], Output],
     device: Device,
     head_pairs: int = 0,
     chosen: Chosen = DENSE,
 ) -> Launch:
-    """`x`, or the `norm` that gives it, times `weights`. The epilogue is told a block's pairs."""
+    """`x`, or the `norm` that gives it, times `weights`. The output is told a block's pairs."""
     tokens, depth = token_count(x) * chosen.sharers, x.shape[-1]
     supported(0 < depth < 2**30, "the rows are empty or too long")
     x = x if norm is None else norm["x"]
@@ -139,7 +141,7 @@ def plan_gemv(
     reason = choice.reason(tiling)
     supported(reason is None, str(reason))
     fold, block_tokens = folded(problem, tiling)
-    epilogue = epilogue_for(8 * tiling.tiles)
+    output = output_for(8 * tiling.tiles)
     constants: dict[str, Constant] = {
         "T": x.dtype,
         "DEPTH": depth,
@@ -164,18 +166,18 @@ def plan_gemv(
     params = {
         "input": rows,
         "choices": chosen.params,
-        "output": epilogue.params,
+        "output": output.params,
     }
     early = (t for weight in weights for t in (weight.data, weight.scales))
     return Launch(
         "portable/few_rows",
-        constants | stored | chosen.constants | epilogue.constants,
+        constants | stored | chosen.constants | output.constants,
         params,
-        epilogue.blocks,
+        output.blocks,
         32 * tiling.warps,
         block_groups=groups,
-        cluster=epilogue.cluster,
-        early=chosen.early(*early, *epilogue.early),
+        cluster=output.cluster,
+        early=chosen.early(*early, *output.early),
         waits_first=chosen.waits_first,
         choice=choice,
     )

@@ -11,9 +11,9 @@ from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params
 from fusedk.lowering.kernels.gemm.formats import layer_of
-from fusedk.lowering.kernels.gemm.gemv import Epilogue, layer_params, plan_gemv, token_count
+from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv, token_count
 from fusedk.lowering.kernels.layouts import ceil_div, strided
-from fusedk.lowering.kernels.norm.forward import affine_params, affine_type
+from fusedk.lowering.kernels.norm.affine import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotation_constants
 from fusedk.lowering.runtime.platform import Device
@@ -76,7 +76,7 @@ def plan_heads(
         **shared(list(map(rotation_constants, stages(ops.rotary))), unrotated | {"Table": x.dtype}),
     }
 
-    def epilogue(block_pairs: int) -> Epilogue:
+    def epilogue(block_pairs: int) -> Output:
         cluster = width // 2 // block_pairs if norms else 1
         if norms:
             fits = cluster <= (_LARGEST_CLUSTER if device.architecture.clusters else 1)
@@ -86,7 +86,7 @@ def plan_heads(
         for segment in segments:
             params.append(_segment_params(segment, blocks))
             blocks += ceil_div(segment.source.shape[2] * width // 2, block_pairs)
-        return Epilogue(
+        return Output(
             constants | {"CLUSTER": cluster},
             {"inner_tokens": like[1], "segments": params},
             blocks,

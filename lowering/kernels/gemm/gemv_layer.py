@@ -7,9 +7,11 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.configs.choice import Choice, Rules
+from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
+from fusedk.lowering.kernels.epilogue_params import activation_constants, matrix_epilogue
 from fusedk.lowering.kernels.gemm.expert_choices import Chosen
-from fusedk.lowering.kernels.gemm.formats import Layer, layer_of
-from fusedk.lowering.kernels.gemm.gemv import Epilogue, layer_params, plan_gemv, weight_constants
+from fusedk.lowering.kernels.gemm.formats import Layer, epilogue_of, layer_of
+from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv, weight_constants
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised, row_stride
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
@@ -18,14 +20,16 @@ _STRIP_STAGES = 4
 _STRIPS = {"warps": (4, 6, 8, 12, 16), "lanes": (4, 8, 16), "resident_blocks": (1, 2, 3, 4)}
 
 
-def _epilogue(layer: Layer, y: Tensor, residual: Tensor | None, block_pairs: int) -> Epilogue:
+def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Output:
     parts = layer.parts
     both = (parts[0], parts[-1])
-    constants: dict[str, Constant] = layer.activation.constants | {
+    of_epilogue, tensors = matrix_epilogue(epilogue, y.dtype, 1)
+    constants = activation_constants(layer.activation) | of_epilogue
+    constants |= {
         "FK_EPILOGUE": Header("portable/few_rows/pointwise.h"),
         "Out": y.dtype,
         "GATED": len(parts) == 2,
-        "ADDS": residual is not None,
+        "INTERLEAVED": layer.interleaved,
         "BIASES": sum(1 << index for index, part in enumerate(both) if part.bias is not None),
     }
     params = {
@@ -42,29 +46,34 @@ def _epilogue(layer: Layer, y: Tensor, residual: Tensor | None, block_pairs: int
             for part in both
         ],
         "outputs": layer.outputs,
-        "gate": layer.activation.params,
-        "residual": residual,
-        "residual_stride": 0 if residual is None else row_stride(residual, "the residual"),
+        "tensors": tensors,
         "y": y,
         "y_stride": row_stride(y, "the result"),
     }
     blocks = ceil_div(layer.outputs * len(parts), 2 * block_pairs)
-    return Epilogue(constants, params, blocks, early=[part.bias for part in parts])
+    return Output(constants, params, blocks, early=[part.bias for part in parts])
 
 
 def plan_product(step: Step, device: Device, norm: Step | None = None) -> list[Launch]:
     layer = layer_of(step)
-    epilogue = partial(_epilogue, layer, step.result, step.arguments.get("residual"))
-    return [plan_gemv(step["x"], norm, layer.weights, epilogue, device)]
+    output = partial(_output, layer, step.result, epilogue_of(step, step.arguments.get("residual")))
+    return [plan_gemv(step["x"], norm, layer.weights, output, device)]
 
 
-def plan_chosen(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, device: Device) -> Launch:
+def plan_chosen(
+    x: Tensor,
+    layer: Layer,
+    y: Tensor,
+    chosen: Chosen,
+    device: Device,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Launch:
     """Each row of `y` with the weights of its own expert."""
     matrix = layer.weights[0].matrix
     if matrix.stride(-1) != 1 and matrix.shape[-1] > 1:
-        return _plan_columns(x, layer, y, chosen, device)
-    epilogue = partial(_epilogue, layer, y, None)
-    return plan_gemv(x, None, layer.parts, epilogue, device, chosen=chosen)
+        return _plan_columns(x, layer, y, chosen, epilogue, device)
+    output = partial(_output, layer, y, epilogue)
+    return plan_gemv(x, None, layer.parts, output, device, chosen=chosen)
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,9 @@ def _strip_choice(x: Tensor, layer: Layer, y: Tensor, vector: int, device: Devic
     )
 
 
-def _plan_columns(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, device: Device) -> Launch:
+def _plan_columns(
+    x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, epilogue: Epilogue, device: Device
+) -> Launch:
     """For weights that are stored transposed."""
     matrices = [weight.matrix for weight in layer.weights]
     depth, vector = x.shape[1], VECTOR_BYTES // matrices[0].element_size()
@@ -98,7 +109,7 @@ def _plan_columns(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, device: De
     strip = choice.config
     aligned = is_vectorised(x, _STRIP_STAGES) and all(is_vectorised(w.mT, vector) for w in matrices)
     supported(aligned and depth < 2**30, "the rows are not aligned, or too long")
-    epilogue = _epilogue(layer, y, None, strip.lanes * vector // 2)
+    output = _output(layer, y, epilogue, strip.lanes * vector // 2)
     constants: dict[str, Constant] = {
         "T": x.dtype,
         "DEPTH": depth,
@@ -113,16 +124,16 @@ def _plan_columns(x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, device: De
         "rows": len(y),
         "depth_strides": [matrices[0].stride(-1), matrices[-1].stride(-1)],
         "choices": chosen.params,
-        "output": epilogue.params,
+        "output": output.params,
     }
     return Launch(
         "portable/few_columns",
-        constants | weight_constants(layer.weights) | chosen.constants | epilogue.constants,
+        constants | weight_constants(layer.weights) | chosen.constants | output.constants,
         params,
-        epilogue.blocks,
+        output.blocks,
         32 * strip.warps,
         block_groups=len(y),
-        early=chosen.early(*matrices, *epilogue.early),
+        early=chosen.early(*matrices, *output.early),
         waits_first=chosen.waits_first,
         choice=choice,
     )

@@ -2,6 +2,7 @@
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
+from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import Gemm, as_matrices
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -35,7 +36,7 @@ def plan_grouped(step: Step, device: Device) -> list[Launch]:
         as_matrices(a, count),
         [as_matrices(b, count)],
         [as_matrices(out, count)],
-        addend=None if addend is None else as_matrices(addend, count),
+        epilogue=Epilogue.adding(addend, out.dtype).viewed(lambda x: as_matrices(x, count)),
         groups=groups,
     )
     return table.plan(product, device)

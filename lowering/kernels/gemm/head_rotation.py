@@ -12,7 +12,7 @@ from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.gemm.formats import shared
 from fusedk.lowering.kernels.gemm.gemv_heads import Segment
 from fusedk.lowering.kernels.layouts import is_vectorised, strided
-from fusedk.lowering.kernels.norm.forward import affine_params, affine_tensors, affine_type
+from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotated_width
 

@@ -9,10 +9,10 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.gemm import gemv, gemv_layer, vendor
-from fusedk.lowering.kernels.gemm.formats import Activation, Layer, layer_of
+from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of
 from fusedk.lowering.kernels.gemm.gemv_heads import Segment
 from fusedk.lowering.kernels.gemm.head_rotation import Rotation
-from fusedk.lowering.kernels.gemm.problem import Gemm, product_of
+from fusedk.lowering.kernels.gemm.problem import Gemm, folded, product_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -38,10 +38,10 @@ def as_product(steps: Sequence[Step]) -> tuple[Gemm, list[Launch]]:
     residual = steps[0].arguments.get("residual")
     product = product_of(
         _rows_of(steps[0], copies),
-        Layer(weights, Activation(steps[0]["activation"])),
+        replace(layer_of(steps[0]), weights=weights),
         [viewed_as_matrix(step.result, "the result") for step in steps],
         copies,
-        None if residual is None else as_matrix(residual, copies),
+        epilogue_of(steps[0], None if residual is None else as_matrix(residual, copies)),
     )
     return product, copies
 
@@ -57,7 +57,7 @@ def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
     values, scales = (viewed_as_matrix(x, "the result") for x in (to.values, to.scales))
     blocks = tuple(to.block) == ROW_BLOCK and values.shape[1] % ROW_BLOCK[1] == 0
     stored = values.dtype == FP8 and is_vectorised(values, VECTOR_BYTES) and to.given_scale is None
-    plain = product.addend is None and step.result.dtype == product.a.dtype
+    plain = folded(product).epilogue.is_empty and step.result.dtype == product.a.dtype
     supported(blocks and stored and plain, "the blocks are not those of the product's tiles")
     product = replace(product, quantising=replace(to, values=values, scales=scales))
     return [*copies, *table.plan(product, device)]
@@ -86,7 +86,7 @@ def plan_accumulation(step: Step, device: Device) -> list[Launch]:
 def _tiled_cost(step: Step, device: Device) -> float:
     product, copies = as_product([step])
     # Inductor fuses such a copy with whatever makes the operand, unless it widens a weight.
-    mixed = layer_of(step).weights[0].data.dtype != step.result.dtype
+    mixed = layer_of(step).weights[0].data.dtype != rounding_of(step)
     return table.cost(product, device) + (
         device.architecture.costs.one_pass if copies and not mixed else 0
     )
@@ -94,12 +94,14 @@ def _tiled_cost(step: Step, device: Device) -> float:
 
 def _plain_cost(step: Step, device: Device) -> float:
     """A layer is plain if one call of the vendor's library does all of it."""
-    supported(not step["activation"], "the layer is not plain")
+    supported(not step["activation"] and step.epilogue.is_empty, "the layer is not plain")
     return vendor.cost_if_large(step.result.numel() * step["x"].shape[-1], device)
 
 
-GEMV = Kernel(gemv_layer.plan_product, gemv.cost, anchors=True)
-TILED = Kernel(lambda step, device: plan_tiled([step], device), _tiled_cost, anchors=True)
+GEMV = Kernel(gemv_layer.plan_product, gemv.cost, anchors=True, takes_epilogue=True)
+TILED = Kernel(
+    lambda step, device: plan_tiled([step], device), _tiled_cost, anchors=True, takes_epilogue=True
+)
 _SLOWER = "the vendor's product is faster, but for few aligned rows or 16-bit ones on Hopper"
 enter([ops.linear, ops.gated_linear, ops.scaled_linear], GEMV, TILED, Stock(_SLOWER, vendor.cost))
 enter([ops.linear], Stock(vendor.LARGE_AND_PLAIN, _plain_cost, on_untimed_gpus))

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering.expression.ir import IDENTITY, Expression
+from fusedk.lowering.expression.primitives import instructions
 from fusedk.lowering.kernels.copies import as_terms
+from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.kernels.gemm.dequantise import as_floats, as_pairs, float_scales
 from fusedk.lowering.kernels.gemm.formats import (
-    IDENTITY,
-    Activation,
     Layer,
     extents_of,
     mxfp4_params,
@@ -24,6 +25,8 @@ from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.ops.blocks import Scaled
+
+_MOST_UNROLLED_INSTRUCTIONS = 40
 
 
 @dataclass(frozen=True)
@@ -46,17 +49,19 @@ class GateProducts:
 
 @dataclass(frozen=True)
 class Gemm:
-    """`ys[i] = activation(a @ bs[i].mT + biases[i]) + addend`; two `bs` for one `y` are gated.
+    """`ys[i] = epilogue(activation(a @ bs[i].mT + biases[i]))`; two `bs` for one `y` are gated.
 
     Tensors are [outer batch, inner batch, fold, row, column]. The sum also runs over the folds.
+    The epilogue's tensors have sequences of rows in the place of folds.
     """
 
     a: Tensor
     bs: Sequence[Tensor]
     ys: Sequence[Tensor]
     biases: Sequence[Tensor | None] = ()
-    activation: Activation = IDENTITY
-    addend: Tensor | None = None
+    activation: Expression = IDENTITY
+    interleaved: bool = False  # The even rows of the one `b` gate the odd ones.
+    epilogue: Epilogue = NO_EPILOGUE
     rotation: Rotation | None = None
     groups: Groups | None = None
     mxfp4: dict[str, Any] | None = None  # The scales, if `bs` are words of MXFP4.
@@ -66,7 +71,7 @@ class Gemm:
 
     @property
     def gated(self) -> bool:
-        return len(self.bs) > len(self.ys) or self.activation.interleaved
+        return len(self.bs) > len(self.ys) or self.interleaved
 
     @property
     def batches(self) -> int:
@@ -76,18 +81,36 @@ class Gemm:
         return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)
 
 
+def folded(product: Gemm) -> Gemm:
+    """A short epilogue with no tensors joins the activation, which works in the accumulators."""
+    epilogue = product.epilogue
+    if epilogue.is_empty or epilogue.tensors or is_long(epilogue.expression):
+        return product
+    activation = Expression.building(
+        lambda *x: epilogue.expression(product.activation(*x).rounded_to(epilogue.rounding)),
+        product.activation.arity,
+    )
+    return replace(product, activation=activation, epilogue=NO_EPILOGUE)
+
+
+def is_long(expression: Expression) -> bool:
+    """Whether a copy for each of a thread's accumulators would overflow the instruction cache."""
+    return instructions(expression) > _MOST_UNROLLED_INSTRUCTIONS
+
+
 def as_matrices(x: Tensor, groups: int = 1) -> Tensor:
     """A matrix for each group, or one that they share, with the axes of a `Gemm`."""
     return x.expand(groups, -1, -1)[:, None, None]
 
 
-def _completed(product: Gemm, layer: Layer, residual: Tensor | None) -> Gemm:
+def _completed(product: Gemm, layer: Layer, epilogue: Epilogue) -> Gemm:
     count, biases = len(product.a), (weight.bias for weight in layer.weights)
     return replace(
         product,
         biases=[None if x is None else as_matrices(x[..., None, :], count) for x in biases],
         activation=layer.activation,
-        addend=None if residual is None else as_matrices(residual, count),
+        interleaved=layer.interleaved,
+        epilogue=epilogue,
     )
 
 
@@ -124,7 +147,7 @@ def product_of(
     layer: Layer,
     ys: Sequence[Tensor],
     launches: list[Launch],
-    residual: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
     groups: Groups | None = None,
     decodes: bool = False,
 ) -> Gemm:
@@ -135,7 +158,7 @@ def product_of(
     weights = layer.weights
     if isinstance(x, Scaled):
         product = scaled_product(x, [w.scaled for w in weights], ys, launches, groups)
-        return _completed(product, layer, residual)
+        return _completed(product, layer, epilogue)
     count = len(weights[0].data) if groups else 1
     in_place = decodes and weights[0].is_mxfp4
     dtype = torch.bfloat16 if weights[0].is_mxfp4 and groups else x.dtype
@@ -152,4 +175,4 @@ def product_of(
         groups=groups,
         mxfp4=mxfp4_params(weights) if in_place else None,
     )
-    return _completed(product, layer, residual)
+    return _completed(product, layer, epilogue)

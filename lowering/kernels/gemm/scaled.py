@@ -7,6 +7,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
+from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.gemm.formats import extents_of
 from fusedk.lowering.kernels.gemm.grouped import groups_of
 from fusedk.lowering.kernels.gemm.groups import Groups
@@ -34,7 +35,8 @@ def _plan(
     launches: list[Launch] = []
     product = scaled_product(a, [b], [out], launches, groups, concatenated)
     if addend is not None:
-        product = replace(product, addend=as_matrices(addend, len(product.a)))
+        epilogue = Epilogue.adding(as_matrices(addend, len(product.a)), out.dtype)
+        product = replace(product, epilogue=epilogue)
     return [*launches, *table.plan(product, device)]
 
 

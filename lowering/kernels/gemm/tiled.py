@@ -11,12 +11,21 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Enumerator
+from fusedk.lowering.expression.ir import IDENTITY
+from fusedk.lowering.kernels.epilogue import Epilogue
+from fusedk.lowering.kernels.epilogue_params import (
+    activation_constants,
+    gradient_constants,
+    is_packed,
+    matrix_epilogue,
+    pair_constants,
+)
 from fusedk.lowering.kernels.gemm import tiles
 from fusedk.lowering.kernels.gemm.dequantise import scale_params
 from fusedk.lowering.kernels.gemm.formats import WHOLE, bias_dtype
 from fusedk.lowering.kernels.gemm.groups import plan_schedule
 from fusedk.lowering.kernels.gemm.head_rotation import Rotation
-from fusedk.lowering.kernels.gemm.problem import Gemm, Scaling
+from fusedk.lowering.kernels.gemm.problem import Gemm, Scaling, folded, is_long
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
@@ -57,14 +66,11 @@ def _shape(product: Gemm, tile_depth: int) -> tiles.Shape:
         product.steps(tile_depth),
         product.gated,
         _is_transposed(product.bs[0]) and len(product.bs) > len(product.ys),
-        product.activation.name is not None,
-        product.addend is not None,
+        not product.activation.is_identity or is_long(product.epilogue.expression),
+        bool(product.epilogue.inputs),
         # A sum of splits reads a gate and its partner from two tensors.
         may_split=not (
-            product.groups
-            or product.activation.interleaved
-            or product.quantising
-            or product.gate_products
+            product.groups or product.interleaved or product.quantising or product.gate_products
         ),
         scaled=product.scaling is not None,
         output_columns=product.quantising.block[1] if product.quantising else 0,
@@ -113,6 +119,7 @@ def _portable_cost(product: Gemm, device: Device) -> float:
 
 
 def _plan(product: Gemm, device: Device, hopper: bool) -> list[Launch]:
+    product = folded(product)
     largest = max(n for x in (product.a, *product.bs) for n in x.shape)
     supported(largest < 2**30, "the matrices are too large")
     shape = _shape(product, tiles.DEPTH if hopper else _portable_depth(product))
@@ -152,10 +159,12 @@ def _room_for_splits(product: Gemm, b: Tensor, splits: int) -> Tensor:
 
 
 def _problem(
-    product: Gemm, tiling: Tiling, tile_depth: int, compiled_dims: str = ""
+    product: Gemm, tiling: Tiling, tile_depth: int, compiled_dims: str = "", vector: int = 2
 ) -> tuple[dict[str, Constant], dict[str, Any]]:
     """The constants and the `Problem` of portable/product/problem.h."""
-    a, ys, addend = product.a, product.ys, product.addend
+    a, ys = product.a, product.ys
+    of_epilogue, tensors = matrix_epilogue(product.epilogue, ys[0].dtype, vector)
+    stored = ys[0].dtype if product.epilogue.is_empty else None
     biases = product.biases or [None] * len(product.bs)
     output_columns = tiling.output_columns(product.gated)
     *first_tiles, column_tiles = accumulate(
@@ -168,26 +177,29 @@ def _problem(
     if row_groups and schedule is not None:
         works = (len(schedule) - 1) * column_tiles
     supported(works < 2**30, "the matrices are too large")
-    constants: dict[str, Constant] = product.activation.constants | {
-        "T": a.dtype,
-        "Out": ys[0].dtype,
-        "Bias": bias_dtype(biases),
-        "Addend": (a if addend is None else addend).dtype,
-        "GATED": product.gated,
-        "BIASED": any(bias is not None for bias in biases),
-        "ADDS": addend is not None,
-        "PARTS": len(ys),
-        "BATCHED": product.batches > 1 and not row_groups,
-        "ROW_GROUPS": row_groups,
-        "DEPTH_GROUPS": product.groups is not None and not row_groups,
-        "SPLIT": tiling.splits > 1,
-        "PAIRED": all(x is None or is_vectorised(x, 2) for x in (*ys, *biases, addend)),
-        "TILE_ROWS": tiling.rows,
-        "TILE_COLUMNS": tiling.columns,
-        "TILE_DEPTH": tile_depth,
-        "CLUSTER": tiling.cluster,
-        "HEAD_WIDTH": product.rotation.head_width if product.rotation else 0,
-    }
+    constants: dict[str, Constant] = (
+        activation_constants(product.activation, stored)
+        | of_epilogue
+        | {
+            "T": a.dtype,
+            "Out": ys[0].dtype,
+            "Bias": bias_dtype(biases),
+            "GATED": product.gated,
+            "BIASED": any(bias is not None for bias in biases),
+            "INTERLEAVED": product.interleaved,
+            "PARTS": len(ys),
+            "BATCHED": product.batches > 1 and not row_groups,
+            "ROW_GROUPS": row_groups,
+            "DEPTH_GROUPS": product.groups is not None and not row_groups,
+            "SPLIT": tiling.splits > 1,
+            "PAIRED": _is_paired(product),
+            "TILE_ROWS": tiling.rows,
+            "TILE_COLUMNS": tiling.columns,
+            "TILE_DEPTH": tile_depth,
+            "CLUSTER": tiling.cluster,
+            "HEAD_WIDTH": product.rotation.head_width if product.rotation else 0,
+        }
+    )
     steps = product.steps(tile_depth)
     sizes = {
         "m": {"ROWS": a.shape[3], "ROW_TILES": row_tiles},
@@ -217,8 +229,40 @@ def _problem(
             map(scale_params, product.scaling.bs if product.scaling else [None] * len(product.bs))
         ),
         "biases": [strided(bias, _AXES) for bias in biases],
-        "gate": product.activation.params,
-        "addend": strided(addend, _AXES),
+        "epilogue": tensors,
+    }
+
+
+def _is_paired(product: Gemm) -> bool:
+    return all(x is None or is_vectorised(x, 2) for x in (*product.ys, *product.biases))
+
+
+def _can_stage(product: Gemm) -> bool:
+    """Whether results can leave through shared memory, which holds them in the operands' dtype."""
+    epilogue, y = product.epilogue, product.ys[0]
+    whole_boxes = (product.groups is None or product.groups.cuts_sum) and epilogue.is_empty
+    return (
+        _is_paired(product)
+        and all(map(fits_tma, product.ys))
+        and y.dtype == product.a.dtype
+        and (whole_boxes or is_vectorised(y, 8))
+        and (epilogue.is_empty or epilogue.rounding == y.dtype)
+        and (epilogue.kept is None or is_vectorised(epilogue.kept.tensor, 8))
+    )
+
+
+def _staged_constants(epilogue: Epilogue, dtype: torch.dtype) -> dict[str, Constant]:
+    """Those of hopper/gemm/staged_inputs.h."""
+    long = is_long(epilogue.expression)
+    tile_sized = (
+        index
+        for index, x in enumerate(epilogue.inputs)
+        if x.dtype == dtype and is_packed(x, 8) and x.shape[2] == 1 and x.stride(3) and not long
+    )
+    return pair_constants(epilogue, dtype, 8) | {
+        "HAS_EPILOGUE": not epilogue.is_empty,
+        "HELD_INPUT": next(tile_sized, -1),
+        "LONG_EPILOGUE": long,
     }
 
 
@@ -244,18 +288,20 @@ def _scales_in_step(product: Gemm, tiling: Tiling) -> int:
 
 
 def _plan_hopper(product: Gemm, tiling: Tiling, device: Device) -> Launch:
-    constants, problem = _problem(product, tiling, tiles.DEPTH, device.compiled_dims)
-    a, addend, to = product.a, product.addend, product.quantising
-    staged = bool(constants["PAIRED"]) and all(map(fits_tma, product.ys))
-    staged &= addend is None or (addend.dtype == a.dtype and is_vectorised(addend, 8))
-    staged &= not constants["ROW_GROUPS"] or is_vectorised(product.ys[0], 8)
+    a, to = product.a, product.quantising
+    if staged := _can_stage(product):  # Staging does the epilogue's first rounding.
+        product = replace(product, epilogue=replace(product.epilogue, rounding=torch.float32))
+    constants, problem = _problem(
+        product, tiling, tiles.DEPTH, device.compiled_dims, 8 if staged else 2
+    )
     box = math.gcd(64, tiling.output_columns(product.gated))
     steps, scales = _shape(product, tiles.DEPTH).steps, _scales_in_step(product, tiling)
     training = product.gate_products
     kept, gradients = (training.kept, training.gradients) if training else ((), ())
     stages, buffers = tiles.share_memory(tiling, box, steps, scales, device)
     rotation = product.rotation or Rotation.none(a, len(product.ys))
-    constants |= rotation.constants
+    constants |= rotation.constants | _staged_constants(product.epilogue, a.dtype)
+    constants |= gradient_constants(product.activation if gradients else IDENTITY)
     constants |= _orientations(product) | {
         "ALTERNATING": tiling.alternating,
         "STAGES": stages,

@@ -11,9 +11,10 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue, activation_of
 from fusedk.lowering.kernels.gemm import vendor
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
-from fusedk.lowering.kernels.gemm.formats import Activation, Layer, Weight
+from fusedk.lowering.kernels.gemm.formats import Layer, Weight, epilogue_of
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import product_of
@@ -44,24 +45,30 @@ def _first_layer(step: Step, prefix: str = "") -> Layer:
     if step["gate"] == "halves":
         weights = weights[0].unpacked("halves")
     interleaved = step["gate"] == "interleaved"
-    activation = Activation(step["activation"], interleaved, step["limit"], step["up_offset"])
-    return Layer(weights, activation)
+    gate = interleaved or len(weights) == 2, step["limit"], step["up_offset"]
+    return Layer(weights, activation_of(step["activation"], step["x"].dtype, *gate), interleaved)
 
 
 def _grouped(
-    x: Tensor | Scaled, offsets: Tensor, layer: Layer, y: Tensor, device: Device
+    x: Tensor | Scaled,
+    offsets: Tensor,
+    layer: Layer,
+    y: Tensor,
+    device: Device,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> list[Launch]:
     launches: list[Launch] = []
     groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
     decodes = not device.architecture.wgmma or groups.expected_rows <= _DECODED_ROWS
-    product = product_of(x, layer, [y], launches, groups=groups, decodes=decodes)
+    product = product_of(x, layer, [y], launches, epilogue, groups, decodes)
     return [*launches, *table.plan(product, device)]
 
 
 def plan_scaled_expert_linear(step: Step, device: Device) -> list[Launch]:
     scales = step["x_scales"].expand(len(step["x"]), -1)
     x, layer = as_scaled("x_scales", step["x"], scales), Layer([_weight(step)])
-    return _grouped(x, step["offsets"], layer, step.result, device)
+    epilogue = epilogue_of(step, None, len(step["weight"]))
+    return _grouped(x, step["offsets"], layer, step.result, device, epilogue)
 
 
 def _check_are_few(rows: int, layer: Layer) -> None:
@@ -74,12 +81,13 @@ def _check_are_few(rows: int, layer: Layer) -> None:
 def plan_expert_linear(step: Step, device: Device) -> list[Launch]:
     x, offsets, layer = step["x"], step["offsets"], _first_layer(step)
     supported(x.shape[1], "its tensors are empty")
+    epilogue = epilogue_of(step, None, len(step["weight"]))
     try:
         _check_are_few(len(x), layer)
         chosen = Chosen("offsets", Choices(offsets[:, None], len(offsets) - 1))
-        return [plan_chosen(x, layer, step.result, chosen, device)]
+        return [plan_chosen(x, layer, step.result, chosen, device, epilogue)]
     except Unsupported:
-        return _grouped(x, offsets, layer, step.result, device)
+        return _grouped(x, offsets, layer, step.result, device, epilogue)
 
 
 def _in_place(
@@ -190,10 +198,12 @@ _LOOP = Stock(
     _cost_of_a_loop,
 )
 enter([ops.experts], Kernel(plan_experts, _cost, anchors=True), _LOOP)
-enter([ops.expert_linear], Kernel(plan_expert_linear, _cost, anchors=True), _LOOP)
+enter(
+    [ops.expert_linear], Kernel(plan_expert_linear, _cost, anchors=True, takes_epilogue=True), _LOOP
+)
 enter([ops.chosen_linear], Kernel(plan_chosen_linear, _cost, anchors=True), _LOOP)
 enter(
     [ops.scaled_expert_linear],
-    Kernel(plan_scaled_expert_linear, _fp8_cost, anchors=True),
+    Kernel(plan_scaled_expert_linear, _fp8_cost, anchors=True, takes_epilogue=True),
     Stock("fusedk's fp8 products are fast only on Hopper", vendor.cost),
 )

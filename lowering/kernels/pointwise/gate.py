@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.gemm.formats import Activation
+from fusedk.lowering.kernels.epilogue import activation_of
+from fusedk.lowering.kernels.epilogue_params import activation_constants, gradient_constants
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.table import Kernel, enter
@@ -30,18 +31,19 @@ def plan_gate(step: Step, device: Device) -> list[Launch]:
     names = ("first", "second", "of_first", "of_second")
     rank, params = as_rows(**dict(zip(names, (*given, *found), strict=True)), y=y)
     vector = widest_vector([y, *given, *found])
-    interleaved = step["gate"] == "interleaved"
-    activation = Activation(step["activation"], interleaved, step["limit"], step["up_offset"])
-    constants = activation.constants | {
+    gated = given[1] is not None
+    activation = activation_of(step["activation"], y.dtype, gated, step["limit"], step["up_offset"])
+    constants = activation_constants(activation) | gradient_constants(activation)
+    constants |= {
         "Out": y.dtype,
-        "GATED": given[1] is not None,
+        "GATED": gated,
+        "INTERLEAVED": step["gate"] == "interleaved",
         "BACKWARD": backward,
         "RANK": rank,
         "VECTORS": y.shape[-1] // vector,
         "VECTOR": vector,
         "THREADS": _THREADS,
     }
-    params["gate"] = activation.params
     blocks = ceil_div(y.numel() // vector, _THREADS)
     return [Launch("portable/gate", constants, params, blocks, _THREADS)]
 

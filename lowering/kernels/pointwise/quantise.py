@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.gemm.formats import Activation
+from fusedk.lowering.kernels.epilogue import activation_of
+from fusedk.lowering.kernels.epilogue_params import activation_constants
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, is_vectorised, power_of_two_above
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
@@ -104,7 +105,7 @@ def _plan_rows(
     constants: dict[str, Constant] = to.constants | {
         "Out": x.dtype,
         "GATED": up is not None,
-        **Activation(activation).constants,
+        **activation_constants(activation_of(activation, x.dtype)),
         "ALIGNED": vectorised and to.is_aligned,
         "RANK": rank,
         "BLOCK": block,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_above, widest_vector
-from fusedk.lowering.kernels.norm.forward import affine_params, affine_tensors, affine_type
+from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.pages import NO_STRIDES, Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.turns import PAIRINGS, Turn, per_row

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
-from fusedk.lowering.ops.checks import expect, expect_choice
+from fusedk.lowering.checks import expect, expect_choice
 
 Fetch = Literal["strided", "contiguous", "staged"]
 

@@ -8,15 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.codegen.source import Constant, Expression
+from fusedk.lowering.checks import FLOATS
+from fusedk.lowering.codegen.source import Constant, Function, Template
+from fusedk.lowering.expression.cpp import as_cpp
+from fusedk.lowering.expression.ir import Expression
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div
+
+
+def template_function(expression: Expression, names: Sequence[str] = ()) -> Function:
+    """`names` are its inputs among `tensors[i]`, `numbers[i]` and `product`; by default tensors."""
+    names = names or [f"tensors[{index}]" for index in range(expression.arity)]
+    return as_cpp(
+        expression, "const float* tensors, const float* numbers, float product", (*names,)
+    )
 
 
 @dataclass(frozen=True)
 class Problem:
     """An expression of inputs that all have one shape, and where its result goes."""
 
-    expression: Expression
+    expression: Function
     inputs: Sequence[Tensor]
     numbers: Sequence[float]
     result: Tensor
@@ -86,18 +97,18 @@ def describe_operands(
         packed.append(packs(vector, step, starts))
         strides = {"x_strides": xs.strides[i], "y_strides": ys.strides[i]}
         operands.append({"data": x, **strides, "step": step})
+    kinds = (
+        Template("Input", (x.dtype, 1, step != 0, packs_it and x.dtype in FLOATS))
+        for x, step, packs_it in zip(problem.inputs, steps, packed, strict=False)
+    )
     constants: dict[str, Constant] = {
         "X_RANK": len(xs.sizes),
         "Y_RANK": len(ys.sizes),
         "VECTOR": vector,
-        "INPUTS": len(problem.inputs),
+        "Inputs": Template("InputList", tuple(kinds)),
         "NUMBERS": len(problem.numbers),
         "Result": problem.result.dtype,
         "PACKED_RESULT": packed[-1] and piece_stride % vector == 0,
-        "F16_INPUTS": bits(x.dtype == torch.float16 for x in problem.inputs),
-        "BF16_INPUTS": bits(x.dtype == torch.bfloat16 for x in problem.inputs),
-        "PACKED_INPUTS": bits(packed[:-1]),
-        "REPEATED_INPUTS": bits(step == 0 for step in steps[:-1]),
         "STREAMED_INPUTS": 0,
         "expression": problem.expression,
     }

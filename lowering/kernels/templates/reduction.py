@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from fusedk.lowering.codegen.source import Enumerator, Expression
+from fusedk.lowering.codegen.source import Enumerator
+from fusedk.lowering.expression.ir import IDENTITY
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
@@ -16,13 +17,14 @@ from fusedk.lowering.kernels.templates.operands import (
     bits,
     describe_operands,
     distinct_elements,
+    template_function,
 )
 from fusedk.lowering.kernels.templates.template import FLOAT_BYTES, Description, Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device
 
 Reduction = Literal["sum", "max", "min"]
-_UNCHANGED = Expression("  return tensors[0];")
+_UNCHANGED = template_function(IDENTITY)
 _GROUPS_TO_FILL = 4  # A multiprocessor.
 _LEAST_TRIPS = 4  # Fewer do not pay for combining the threads' totals.
 _LEAST_ROW_THREADS = 4

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
-from fusedk.lowering.kernels.templates.reduction import Reduction, reduction_template
-from fusedk.lowering.kernels.templates.template import Template
-from fusedk.lowering.library.templates.kernel import Argument, Kernel, Traced
-from fusedk.lowering.library.templates.product import Product
-from fusedk.lowering.ops.checks import (
+from fusedk.lowering.checks import (
     ArgumentError,
     expect,
     expect_broadcasts,
     expect_choice,
     expect_tensor,
 )
+from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
+from fusedk.lowering.kernels.templates.reduction import Reduction, reduction_template
+from fusedk.lowering.kernels.templates.template import Template
+from fusedk.lowering.library.templates.kernel import Argument, Kernel, Traced
+from fusedk.lowering.library.templates.product import Product
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "sum": torch.sum,

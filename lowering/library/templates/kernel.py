@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusedk.lowering.codegen.expression import generate
+from fusedk.lowering.checks import ArgumentError, expect, expect_choice, expect_dtype
+from fusedk.lowering.expression.tracing import trace
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.templates.configs import Config
-from fusedk.lowering.kernels.templates.operands import Problem
+from fusedk.lowering.kernels.templates.operands import Problem, template_function
 from fusedk.lowering.kernels.templates.template import Description, Template
-from fusedk.lowering.ops.checks import ArgumentError, expect, expect_choice, expect_dtype
 from fusedk.lowering.ops.definition import Arguments, Op
 from fusedk.lowering.oracle.reference import STATE
 from fusedk.lowering.regions.executable import Executable
@@ -203,7 +203,7 @@ class Kernel(ABC):
             examples = _as_tensors(operands, tensors[0].device)
             value = self.function(*examples)
             expect(isinstance(value, Tensor), "the function must return one tensor")
-            expression = generate(self.function, [x.float() for x in examples], names)
+            expression, _ = trace(self.function, [x.float() for x in examples])
         except (RuntimeError, TypeError) as error:
             raise ArgumentError(f"the function cannot be traced: {error}") from error
         expect_dtype("the function's result", value.dtype)
@@ -212,7 +212,10 @@ class Kernel(ABC):
             f"the function's result has shape {list(value.shape)}, and its arguments {list(shape)}",
         )
         inputs = [x.expand(shape) for x in _tensors_in(read)]
-        return Traced(arguments, Problem(expression, inputs, (), self._layout(value)))
+        return Traced(
+            arguments,
+            Problem(template_function(expression, names), inputs, (), self._layout(value)),
+        )
 
     def _in_float32(self, arguments: Sequence[Argument]) -> Tensor:
         """What the kernel computes, in stock ops."""

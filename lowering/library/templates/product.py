@@ -8,12 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.codegen.source import Constant, Expression
+from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Rules, powers_of_two
+from fusedk.lowering.expression.ir import IDENTITY
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import ProductConfig
-from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_operands, packs
+from fusedk.lowering.kernels.templates.operands import (
+    Axes,
+    Problem,
+    describe_operands,
+    packs,
+    template_function,
+)
 from fusedk.lowering.kernels.templates.template import (
     FLOAT_BYTES,
     Description,
@@ -22,7 +29,7 @@ from fusedk.lowering.kernels.templates.template import (
 )
 from fusedk.lowering.runtime.platform import Device
 
-_UNCHANGED = Expression("  return product;")
+_UNCHANGED = template_function(IDENTITY, ["product"])
 _MOST_TILE, _MOST_SIZE, _MOST_DEPTH = 256, 2**30, 2**16 - 1
 _REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Of a multiprocessor.
 _OTHER_REGISTERS = 48  # A thread's terms and addresses.

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedk import ops
-from fusedk.lowering.ops.checks import FP8
+from fusedk.lowering.checks import FP8
 from support.accuracy import check, misaligned
 
 pytestmark = pytest.mark.usefixtures("own")

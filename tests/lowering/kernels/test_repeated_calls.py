@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.checks import ArgumentError
+from fusedk.lowering.checks import ArgumentError
 from fusedk.lowering.regions.program import Program, survey
 from fusedk.lowering.runtime.platform import runtime_for
 

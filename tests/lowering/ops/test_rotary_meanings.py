@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedk import ops
-from fusedk.lowering.ops.checks import ArgumentError
+from fusedk.lowering.checks import ArgumentError
 from fusedk.lowering.ops.overlap import expect_apart, overlap
 from support.paged import E4M3, FNUZ, caches, write_arguments
 from support.tables import each

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.checks import ArgumentError
+from fusedk.lowering.checks import ArgumentError
 from support.tensors import BF16
 
 

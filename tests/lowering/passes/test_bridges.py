@@ -1,4 +1,4 @@
-"""Small pointwise and reduction work between two launch lists, and einsums with a vector."""
+"""Small work that follows no core, between two launch lists, and einsums with a vector."""
 
 import math
 
@@ -8,38 +8,29 @@ import torch.nn.functional as F
 
 import fusedk
 from fusedk.lowering import ops
-from fusedk.lowering.regions.program import Program
+from fusedk.lowering.expression.ir import Expression
 from support.tensors import BF16, F16, F32
 
 MAP, REDUCE = "map_expression", "reduce_expression"
 
 
 @pytest.fixture
-def run(launches, monkeypatch):
-    """Compares with eager, and gives the kernels of each list but for the layers'."""
-    starts, plain = [], Program.run
+def run(lists):
+    """Gives the kernels of each list, but for the layers'."""
 
-    def noting(*args):
-        starts.append(len(launches))
-        return plain(*args)
+    def run(model, *inputs, **options):
+        ran = lists(model, *inputs, strictly=True, **options)
+        return [[name for name in each if name not in ("few_rows", "rotary")] for each in ran]
 
-    def run(model, *inputs, dynamic=None, **options):
-        launches.clear(), starts.clear()
-        options = {"remainder": "aten"} | options
-        got = torch.compile(model, backend="fusedk", options=options, dynamic=dynamic)(*inputs)
-        torch.testing.assert_close(got, model(*inputs), equal_nan=True, check_stride=True)
-        lists = (launches[a:b] for a, b in zip(starts, [*starts[1:], None], strict=False))
-        return [[x.entry for x in part if x.entry != "few_rows"] for part in lists]
-
-    monkeypatch.setattr(Program, "run", noting)
     return run
 
 
 def between(work):
-    """The layers' weight is the identity, so only the work can round."""
+    """The work follows a rotation, which takes no epilogue. It and the layers change nothing."""
 
     def model(x, weight, *others):
-        middle = work(F.linear(x, weight), *others)
+        unturned = ops.rotary(F.linear(x, weight), torch.ones(8), torch.zeros(8))
+        middle = work(unturned, *others)
         return F.linear(middle, weight.to(middle.dtype)), middle
 
     return model
@@ -64,6 +55,7 @@ def centred(x, y):
         (lambda x, y: x.masked_fill(x > 3, -math.inf).add_(y, alpha=2).square(), F32, [MAP]),
         (lambda x, y: (x.transpose(0, 1) * y).transpose(0, 1) + 1, F32, [MAP, MAP]),
         (lambda x, y: (x * y).sum(1), BF16, [REDUCE]),
+        (lambda x, y: x.masked_fill(y > 0, 1), F32, [MAP]),  # The mask is made before the list.
         (centred, F32, [REDUCE, REDUCE, MAP]),
     ],
 )
@@ -81,9 +73,8 @@ def overwritten(x, y):
     "work",
     [
         lambda x, y: (x * y).cumsum(-1),
-        lambda x, y: x.masked_fill(y > 0, 1),  # The mask is made before the list.
         lambda x, y: (x.double() * 3).float(),
-        lambda x, y: x.div(y, rounding_mode="floor"),
+        lambda x, y: x.copysign(y),
         lambda x, y: (x[..., None] * y.repeat(200)).amax(-1),  # Too large.
         lambda x, y: ((((x * 2).mT * 3).mT * 4).mT * 5).mT * 6,  # Too many launches.
         overwritten,
@@ -95,21 +86,9 @@ def test_other_work_stays_with_inductor(run, work):
 
 def test_work_that_joins_no_two_lists_stays_with_inductor(run):
     def model(x, weight):
-        rows = F.linear(F.rms_norm(x, [16]).sin(), weight)
-        return F.rms_norm(rows.cos(), [16]).exp()
+        return F.linear(x.sin(), weight).sum(-1).cos()
 
     assert run(model, *inputs()) == [[]]
-
-
-@pytest.mark.parametrize(("remainder", "dynamic"), [("inductor", None), ("aten", True)])
-def test_a_scaled_residual_and_a_modulated_norm(run, remainder, dynamic):
-    def model(x, weight, scale):
-        stream = x + F.linear(x, weight) * 0.25
-        return F.linear(F.rms_norm(stream, [16]) * scale.exp() - scale, weight), stream
-
-    for rows in (3, 5)[: 2 if dynamic else 1]:
-        given = *inputs(rows=[rows]), torch.randn(16)
-        assert run(model, *given, remainder=remainder, dynamic=dynamic) == [[MAP, "norm_rows", MAP]]
 
 
 def test_autocast_keeps_its_dtypes(run):
@@ -132,7 +111,7 @@ def test_the_report_names_the_kernel_and_the_pattern_can_be_disabled(run):
 
 def test_stock_ops_compute_the_same_formula():
     x, y = torch.randn(3, 5, dtype=BF16), torch.randn(5)
-    formula = '[["mul.Tensor",{"self":"$0","other":"$1"}]]'
+    formula = Expression.building(lambda a, b: a * b, 2).serialised()
     transposed = ops.map_expression.inline(formula, [x, y], F32, [1, 0])
     torch.testing.assert_close(transposed, (x * y).T.contiguous().T, check_stride=True)
     lowest = ops.reduce_expression.inline(formula, [x, y], F32, "amin", [1], True)

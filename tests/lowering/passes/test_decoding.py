@@ -73,11 +73,11 @@ def test_layer_norm_and_one_packed_projection(launches):
     assert not {"rotary", "copy_rows"} & set(kernels)
 
 
-def test_scaled_residuals_do_not_cut_the_chain(launches):
+def test_scaled_residuals_take_no_launch(launches):
     config = hf.GraniteConfig(**GROUPED | {"num_hidden_layers": 1}, residual_multiplier=0.22)
     kernels = decode(config, torch.bfloat16, launches)
-    assert kernels == [*LAYER[:3], "map_expression", *LAYER[3:], "map_expression", "few_rows"]
-    assert all(launch.chained for launch in launches[-7:])
+    assert kernels == [*LAYER, "few_rows"]
+    assert all(launch.chained for launch in launches[-5:])
 
 
 def test_a_growing_cache(launches):

@@ -145,5 +145,5 @@ def test_a_size_that_one_op_refuses_leaves_the_rest_of_its_list_joined(
         with caplog.at_level("INFO", "fusedk"):
             torch.testing.assert_close(compiled(x, *constants), wanted)
     served = [[step.op.name for step in launch.steps] for launch in launches]
-    assert served == [["rms_norm"], ["rms_norm", "add", "rms_norm"], ["rotary"]]
+    assert served == [["rms_norm"], ["rms_norm", "map_expression", "rms_norm"], ["rotary"]]
     assert caplog.text.count("linear is left to stock ops here: the vendor's product") == 1

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from typer.testing import CliRunner
 
 from fusedk import handover, ops, templates, tuning
 from fusedk.cli import app
-from fusedk.lowering.codegen.source import Expression
 from fusedk.lowering.configs import predictor, results
 from fusedk.lowering.kernels.templates import elementwise, walks
 from support.tables import each
@@ -82,7 +82,9 @@ def test_a_broken_candidate_is_dropped(clock, monkeypatch, only_groups, fault):
     def broken(self, config, device):
         (launch,) = planned(self, config, device)
         if config.groups == 2 and ";" in fault:
-            launch.constants["expression"] = Expression(fault)
+            launch.constants["expression"] = replace(
+                launch.constants["expression"], statements=(fault,)
+            )
         elif config.groups == 2:
             launch.params["operands"]["xs"]["count"] -= 1
         return [launch]

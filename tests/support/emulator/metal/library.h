@@ -109,6 +109,8 @@ inline float cos(float x) { return __builtin_cosf(x); }
 inline float tanh(float x) { return __builtin_tanhf(x); }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float pow(float x, float y) { return __builtin_powf(x, y); }
+inline float atan2(float y, float x) { return __builtin_atan2f(y, x); }
+inline float fmod(float x, float y) { return __builtin_fmodf(x, y); }
 inline float rsqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
 }  // namespace precise
 
