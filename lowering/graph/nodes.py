@@ -110,6 +110,16 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """Its users, seen through views."""
+    return [x for user in node.users for x in (readers_of(user) if is_view(user) else [user])]
+
+
+def with_views(node: fx.Node) -> list[fx.Node]:
+    """The node, and all its views."""
+    return [node, *(x for user in node.users if is_view(user) for x in with_views(user))]
+
+
 def is_stored(node: fx.Node) -> bool:
     """Whether the node is an input or a view of one, and so costs nothing to compute."""
     return base_of(node).op in ("placeholder", "get_attr")

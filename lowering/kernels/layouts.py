@@ -130,3 +130,13 @@ def shaped_like(x: Tensor, leader: Tensor) -> Tensor:
 def is_same_view(a: Tensor, b: Tensor) -> bool:
     starts_alike = storage_of(a) == storage_of(b) and a.storage_offset() == b.storage_offset()
     return starts_alike and same_layout(a, b)
+
+
+def is_dense(x: Tensor) -> bool:
+    return in_memory_order(x, x).is_contiguous()
+
+
+def covers(view: Tensor, x: Tensor) -> bool:
+    """Whether a view of the dense tensor `x` has each of its elements once."""
+    alike = view.numel() == x.numel() and view.storage_offset() == x.storage_offset()
+    return alike and is_dense(view) and is_dense(x)

@@ -35,6 +35,7 @@ class Step:
     reusable: dict[frozenset[int], dict[Any, Any]] = field(default_factory=dict)
     # What its kernel also does, with tensors in the order that the op's own result has in memory.
     epilogue: Epilogue = NO_EPILOGUE
+    stores_slice: bool = False  # Its result is a part of a buffer, which others fill too.
     merged: Sequence["Step"] = ()  # The steps that it stands for, if not itself.
 
     def __getitem__(self, name: str) -> Any:
@@ -75,7 +76,9 @@ class Step:
         )
 
     def conflicts_with(self, other: "Step") -> bool:
-        return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
+        apart = self.stores_slice and other.stores_slice  # Two slices never overlap.
+        both_write = not apart and self.writes & other.writes
+        return bool(both_write or self.writes & other.reads or self.reads & other.writes)
 
 
 def _coincide(a: Tensor, b: Tensor) -> bool:

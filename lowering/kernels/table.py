@@ -55,6 +55,7 @@ class Kernel(Generic[P]):
     # Whether it repays a launch list of its own. Inductor fuses the others better.
     anchors: bool = False
     takes_epilogue: bool = False
+    stores_anywhere: bool = False  # Into a slice of a larger tensor, or else it refuses.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,11 @@ def is_anchor(op: object) -> bool:
 
 def takes_epilogue(op: object) -> bool:
     return any(isinstance(entry, Kernel) and entry.takes_epilogue for entry in _ENTRIES[op])
+
+
+def stores_anywhere(op: object) -> bool:
+    on_gpu = [x for x in _ENTRIES[op] if isinstance(x, Kernel) and x.runs_on is not on_cpus]
+    return bool(on_gpu) and all(entry.stores_anywhere for entry in on_gpu)
 
 
 def cheapest(problem: object, device: Device, policy: Policy = "own") -> Kernel[Any]:

@@ -3,6 +3,7 @@
 from fusedk.lowering.ops import onednn, vendor  # noqa: F401  They give ops their stock spellings.
 from fusedk.lowering.ops.attention_gradients import attention_for_backward, attention_gradients
 from fusedk.lowering.ops.cache import cache_append, cache_roll, cache_write, claim_slots
+from fusedk.lowering.ops.concatenation import concatenate
 from fusedk.lowering.ops.contraction import einsum
 from fusedk.lowering.ops.dense import einsum_into, gemm, vendor_gemm
 from fusedk.lowering.ops.elementwise import add, fill, multiply
@@ -77,6 +78,7 @@ __all__ = [
     "claim_slots",
     "column_major_scales",
     "combine_experts",
+    "concatenate",
     "cross_entropy",
     "cross_entropy_for_backward",
     "cross_entropy_in_chunks",

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,12 +66,16 @@ def live_view(places: Places, buffers: Sequence[Tensor], like: Tensor) -> Tensor
 
 
 def needed_from(
-    steps: Sequence[Step], later: Iterable[Step], given: Container[int]
+    steps: Sequence[Step], later: Sequence[Step], given: Container[int]
 ) -> list[Tensor]:
     """What `steps` have to store: the `given` storages, and the parts that later steps read."""
     written = {storage_of(x): x for step in steps for x in _written(step)}
     read = [x for step in later for x in step.operands.values() if storage_of(x) in written]
-    return [*(x for storage, x in written.items() if storage in given), *read]
+    # The rest of a buffer that the steps store a slice of is not theirs to give.
+    slices = [x for step in steps for x in step.results if step.stores_slice]
+    shared = set(map(storage_of, slices))
+    whole = [*(x for storage, x in written.items() if storage in given), *read]
+    return [*slices, *(x for x in whole if storage_of(x) not in shared)]
 
 
 def _written(step: Step) -> list[Tensor]:

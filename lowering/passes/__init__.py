@@ -8,6 +8,8 @@ from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.bridges import bridge_regions
+from fusedk.lowering.passes.casts import claim_weight_casts, share_casts
+from fusedk.lowering.passes.concatenations import claim_cats, simplify_cats
 from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.formulas import POINTWISE
 from fusedk.lowering.passes.join import join
@@ -43,8 +45,13 @@ def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[
     if not takes_pointwise:
         join(graph, find_regions(graph), policy)
         return []
+    simplify_cats(graph, policy)
+    share_casts(graph)
     epilogues = Epilogues(graph, policy)
-    sites, regions = epilogues.grow(), find_regions(graph)
+    sites = epilogues.grow()
+    claim_cats(graph, policy)
+    claim_weight_casts(graph, policy)
+    regions = find_regions(graph)
     if bridged := bridge_regions(graph, regions, policy):
         regions = find_regions(graph)
     sites += [*bridged, *epilogues.refused()]

@@ -20,13 +20,16 @@ from fusedk.lowering.graph.nodes import (
     between,
     is_tensor,
     is_view,
+    readers_of,
     storages,
     value_of,
+    with_views,
 )
 from fusedk.lowering.graph.sites import Site, site_at
 from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.computed_operands import absorbed_operands, release_operands
 from fusedk.lowering.passes.formulas import (
     POINTWISE,
     become,
@@ -36,7 +39,7 @@ from fusedk.lowering.passes.formulas import (
     is_reduction,
     new_site,
 )
-from fusedk.lowering.passes.pointwise_groups import Growth, Judge, readers_of
+from fusedk.lowering.passes.pointwise_groups import Growth, Judge
 from fusedk.lowering.passes.select import accept_like, device_of, is_result, needs_gradient
 from fusedk.lowering.passes.views import with_views_first
 from fusedk.lowering.regions.epilogues import NORMS
@@ -63,6 +66,10 @@ class Epilogues:
         has_lists = any(table.is_anchor(OPS[node.target]) for node in nodes)
         if not cores or not (has_lists or self._policy != "auto" or not _is_timed(cores[0])):
             return []
+        for core in filter(self._has_computed_operand, cores):
+            release_operands(core)
+        self._scopes = scopes_of(self._graph)
+        self._leads_to.cache_clear()
         growths = [self._after(core) for core in reversed(cores)]
         growths += [self._before(core) for core in cores if OPS[core.target] in NORMS]
         growths = [growth for growth in growths if growth.groups]
@@ -89,6 +96,14 @@ class Epilogues:
         symbols = [free_symbols(value_of(x.all_input_nodes)) for x in (node, core)]
         same_scope = self._scopes[node] == self._scopes[core]
         return same_scope and streams[0] == streams[1] and symbols[0] <= symbols[1]
+
+    def _has_computed_operand(self, core: fx.Node) -> bool:
+        sources = (base_of(x) for x in absorbed_operands(core))
+        computed = any(self._fits(x, core) and self._follows_an_op(x) for x in sources)
+        if not computed or not device_of(core).architecture.is_gpu:
+            return False
+        intact = self._written.isdisjoint(storages([core, *core.all_input_nodes]))
+        return intact and "stock" not in self._leads_to(core)
 
     def _after(self, core: fx.Node) -> Growth:
         growth, source = Growth(core, []), core
@@ -134,7 +149,12 @@ class Epilogues:
     def _pays(self, group: list[fx.Node], source: fx.Node) -> bool:
         """Where Inductor has the readers, it does this work for nothing in their own pass."""
         ends, result, given = self._leads_to(group[-1]), value_of(group[-1]), value_of(source)
-        if set(readers_of(source)) - set(group):  # Then both are stored.
+        is_shared = bool(set(readers_of(source)) - set(group))
+        if (is_shared or result.itemsize > given.itemsize) and self._taken >= {
+            *readers_of(group[-1])
+        }:
+            return False  # Those epilogues can do it again, and nothing more is stored.
+        if is_shared:
             feeds_norm = any(_is_norm_of(x, group[-1]) for x in group[-1].users)
             return ends == {"op"} and not feeds_norm and not _waits_for_a_reader(group, source)
         return "stock" not in ends if result.itemsize > given.itemsize else bool(ends - {"stock"})
@@ -173,7 +193,7 @@ class Epilogues:
             x = base_of(pending.pop())
             if x.target in OPS or x in self._taken or is_result(x):
                 return True
-            if x not in seen and self._is_pointwise(x):
+            if x not in seen and (x.target is aten.cat.default or self._is_pointwise(x)):
                 seen.add(x)
                 pending += x.all_input_nodes
         return False
@@ -243,7 +263,7 @@ class Epilogues:
         core, first = growth.core, growth.groups[0][-1]
         movable = self._written.isdisjoint(storages(core.all_input_nodes))
         if movable and not growth.before_core and set(readers_of(core)) == {first}:
-            for node in sorted(_with_views(core)):
+            for node in sorted(with_views(core)):
                 first.prepend(node)
 
 
@@ -257,7 +277,7 @@ def _is_norm_of(reader: fx.Node, rows: fx.Node) -> bool:
 
 def _waits_for_a_reader(group: list[fx.Node], source: fx.Node) -> bool:
     """Whether an input comes from another reader of `source`, as in `x - x.mean()`."""
-    own, later = {*_with_views(source), *group}, set()
+    own, later = {*with_views(source), *group}, set()
     for node in between(source, group[-1]):
         if node not in own and any(x in own or x in later for x in node.all_input_nodes):
             later.add(node)
@@ -277,10 +297,6 @@ def _ancestors(node: fx.Node, among: list[fx.Node]) -> list[fx.Node]:
         if x in needed:
             needed.update(x.all_input_nodes)
     return [x for x in among if x in needed]
-
-
-def _with_views(node: fx.Node) -> list[fx.Node]:
-    return [node, *(x for user in node.users if is_view(user) for x in _with_views(user))]
 
 
 def _bytes(node: fx.Node) -> int:

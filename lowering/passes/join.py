@@ -67,7 +67,8 @@ def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
         for step in launch.steps:
             doing.setdefault(step, []).append(launch)
     for node, step in zip(region.ops, steps, strict=True):
-        note_kernel(node, main_kernel(doing[step]))
+        if step in doing:  # A concatenation may need no launch.
+            note_kernel(node, main_kernel(doing[step]))
     late = [node for node in region.waiting if node < last]
     for nodes, output in zip(wanted.values(), outputs, strict=True):
         for node in nodes:

@@ -3,7 +3,6 @@
 Those are the CPU's kernel and the epilogues of products. Each lookup then serves all layers.
 """
 
-import math
 from typing import Any
 
 from torch import fx
@@ -19,10 +18,8 @@ from fusedk.lowering.graph.nodes import (
     storages,
     value_of,
 )
-from fusedk.lowering.kernels.gemm.gemv import MOST_TOKENS
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
-from fusedk.lowering.shapes import example_size
 
 
 def share_lookups(graph: fx.Graph, platform: str | None) -> None:
@@ -53,18 +50,14 @@ def _is_better_apart(rotary: fx.Node, platform: str | None) -> bool:
         platform = platform or runtime_for(result.device).device.platform
     except Unsupported:
         return False
-    return platform == "cpu" or _may_end_a_product(rotary)
+    return platform == "cpu" or _follows_a_layer(rotary)
 
 
-def _may_end_a_product(rotary: fx.Node) -> bool:
-    """Only the product of few rows can normalise heads before it turns them."""
+def _follows_a_layer(rotary: fx.Node) -> bool:
     source = base_of(rotary.all_input_nodes[0])
-    normalised = OPS.get(source.target) is ops.rms_norm
-    source = base_of(source.all_input_nodes[0]) if normalised else source
-    if OPS.get(source.target) is not ops.linear:
-        return False
-    tokens = example_size(math.prod(value_of(source).shape[:-1])) if normalised else 0
-    return tokens is not None and tokens <= MOST_TOKENS
+    if OPS.get(source.target) is ops.rms_norm:
+        source = base_of(source.all_input_nodes[0])
+    return OPS.get(source.target) is ops.linear
 
 
 def _elements(node: fx.Node) -> Any:

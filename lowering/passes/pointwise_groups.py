@@ -8,7 +8,13 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from fusedk.lowering.graph.nodes import SYMBOLIC, is_view, named_arguments, storage_of, value_of
+from fusedk.lowering.graph.nodes import (
+    SYMBOLIC,
+    named_arguments,
+    readers_of,
+    storage_of,
+    value_of,
+)
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.norm.forward import plan_norm
 from fusedk.lowering.kernels.records import Step
@@ -28,11 +34,6 @@ class Growth:
     core: fx.Node
     groups: list[list[fx.Node]]  # The last node of each gives its result.
     before_core: bool = False  # The one group gives the rows of a norm.
-
-
-def readers_of(node: fx.Node) -> list[fx.Node]:
-    """Its users, seen through views."""
-    return [x for user in node.users for x in (readers_of(user) if is_view(user) else [user])]
 
 
 class Judge:

@@ -8,7 +8,15 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
-from fusedk.lowering.graph.nodes import base_of, is_tensor, is_view, storages, value_of
+from fusedk.lowering.graph.nodes import (
+    base_of,
+    is_stored,
+    is_tensor,
+    is_view,
+    readers_of,
+    storages,
+    value_of,
+)
 from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
@@ -58,7 +66,7 @@ def find_regions(graph: fx.Graph) -> list[Region]:
                 or earlier & current.blocked
                 or current.aliases(node)
                 or _attends_any_length(current.ops[-1])
-                or footprint.is_wasteful()
+                or (footprint.is_wasteful() and not _is_epilogue(node, current))
             ):
                 regions.append(current := Region(key))
                 footprint = Footprint().with_op(node)
@@ -70,6 +78,12 @@ def find_regions(graph: fx.Graph) -> list[Region]:
             is_member = (is_view(node) or is_result(node)) and not earlier & current.blocked
             (current.members if is_member else current.blocked).add(node)
     return regions
+
+
+def _is_epilogue(node: fx.Node, region: Region) -> bool:
+    """Apart from its core it would be a pass of its own, and the core's result would be stored."""
+    sources = map(base_of, node.all_input_nodes)
+    return OPS[node.target] is ops.map_expression and region.ops[-1] in sources
 
 
 def _attends_any_length(node: fx.Node) -> bool:
@@ -99,6 +113,9 @@ def key_of(node: fx.Node) -> Any:
     operands = node.all_input_nodes
     if OPS.get(node.target) is ops.quantise:  # A weight has no symbols, but goes with its layer.
         layers = (user for result in node.users for user in result.users if user.target in OPS)
+        operands += [operand for layer in layers for operand in layer.all_input_nodes]
+    if OPS.get(node.target) is ops.map_expression and all(map(is_stored, operands)):
+        layers = (reader for reader in readers_of(node) if reader.target in OPS)
         operands += [operand for layer in layers for operand in layer.all_input_nodes]
     tensors = [value_of(n) for n in operands if is_tensor(n)]
     stream = node.meta.get("custom", {}).get("stream")

@@ -1,13 +1,13 @@
 """Moving views ahead of a pointwise node, so that the node can join the work that reads them."""
 
 from collections.abc import Mapping
+from typing import Any
 
-import torch
 from torch import fx
 
+from fusedk.lowering.graph.building import add_call
 from fusedk.lowering.graph.effects import erase_unused
-from fusedk.lowering.graph.nodes import VALUE, base_of, value_of
-from fusedk.lowering.graph.sites import origin_of
+from fusedk.lowering.graph.nodes import base_of, value_of
 from fusedk.lowering.shapes import same_shape
 
 
@@ -23,12 +23,9 @@ def with_views_first(view: fx.Node) -> fx.Node | None:
     made: list[fx.Node] = []
 
     def copy(original: fx.Node, changes: Mapping[fx.Node, fx.Node]) -> fx.Node:
-        with view.graph.inserting_before(view):
-            made.append(new := view.graph.node_copy(original, lambda x: changes.get(x, x)))
-        args, kwargs = fx.map_arg((new.args, new.kwargs), value_of)
-        with value_of(view).fake_mode, torch.no_grad(), torch._C._DisableAutocast():
-            new.meta = origin_of(original) | {VALUE: new.target(*args, **kwargs)}  # type: ignore[operator]
-        return new
+        given: Any = fx.map_arg((original.args, original.kwargs), lambda x: changes.get(x, x))
+        made.append(add_call(view, original, original.target, *given[0], **given[1]))
+        return made[-1]
 
     viewed = {}
     try:

@@ -1,5 +1,6 @@
 """Who makes and who reads each buffer in a list of steps, and which steps may share a launch."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
@@ -16,14 +17,27 @@ class Dataflow:
         self.kernels: dict[Step, object] = {}  # The table's choice, for the steps that have one.
         self._leaders: dict[Step, Step] = {}
         self._outputs = set(map(storage_of, outputs))
-        self._makers = {storage_of(result): step for step in steps for result in step.results}
+        self._makers: dict[int, Step] = {}
+        made = Counter(storage_of(result) for step in steps for result in step.results)
+        for step in steps:
+            for storage in map(storage_of, step.results):
+                if made[storage] == 1:
+                    self._makers[storage] = step
+                else:  # Steps store slices of it, which must stay where they are.
+                    self._outputs.add(storage)
+        self._written = {storage for step in steps for storage in step.writes}
         self._uses: dict[int, list[tuple[Step, Tensor]]] = {}
         for step in steps:
             for operand in step.operands.values():
                 self._uses.setdefault(storage_of(operand), []).append((step, operand))
 
     def maker(self, x: Tensor) -> Step | None:
+        """The one step that gives the whole buffer."""
         return self._makers.get(storage_of(x))
+
+    def is_constant(self, x: Tensor) -> bool:
+        """Whether no step makes or writes it."""
+        return storage_of(x) not in self._written
 
     def readers(self, x: Tensor) -> list[tuple[Step, Tensor]]:
         """The steps that are given a view of the same buffer, each with its view."""

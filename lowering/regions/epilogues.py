@@ -12,7 +12,7 @@ from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue, Kept, activation_of
 from fusedk.lowering.kernels.gemm import linear
-from fusedk.lowering.kernels.layouts import in_memory_order, is_same_view, shaped_like
+from fusedk.lowering.kernels.layouts import covers, in_memory_order, is_same_view, shaped_like
 from fusedk.lowering.kernels.pointwise.expressions import expression_of, is_pointwise
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops.policy import Policy
@@ -44,7 +44,7 @@ def _chains(core: Step, flow: Dataflow, taken: set[Step], device: Device) -> lis
     """Pointwise steps that each read the one before, the longest run first."""
     chain: list[Step] = []
     last = core
-    while len(chain) < _LONGEST_CHAIN and last.result.numel():
+    while len(chain) < _LONGEST_CHAIN and last.result.numel() and flow.maker(last.result):
         readers = (step for step, _ in flow.readers(last.result))
         reader = next((x for x in readers if is_pointwise(x) and x not in taken), None)
         if reader is None or _suits_a_norm_better(core, last, reader, flow, device):
@@ -93,7 +93,8 @@ def with_epilogue(
     written = {storage for part in merged for storage in part.writes}
     apart = written.isdisjoint(map(storage_of, epilogue.inputs))
     supported(apart, "it reads a result a second time, in another order")
-    step = Step(step.op, step.arguments, shaped_like(result, step.result), {}, epilogue, merged)
+    step = replace(step, result=shaped_like(result, step.result), epilogue=epilogue, merged=merged)
+    step.stores_slice = last.stores_slice
     table.plan(step, device, policy)
     return step
 
@@ -125,8 +126,9 @@ def _link(source: Tensor, in_order: Tensor, reader: Step, keeps: bool) -> tuple[
     """A step's work on `source`, and its result, with elements in the order of the core's."""
     expression, operands = expression_of(reader)
     view, *more = _views_of(source, operands)
-    whole = view.numel() == source.numel() and in_memory_order(view, view).is_contiguous()
-    supported(whole and not more, "it reads a part of the result, or repeats its elements")
+    supported(
+        covers(view, source) and not more, "it reads a part of the result, or repeats its elements"
+    )
     supported(in_order.is_contiguous(), "its elements change their order twice")
     expression, others = _of_sources(expression, operands, [view])
     kept = Kept(Expression.building(lambda x, *_: x, expression.arity), in_order) if keeps else None
@@ -215,4 +217,4 @@ def _pair(first: Step, second: Step, place: int, flow: Dataflow) -> Step:
     of_first = first.epilogue.expression(a).rounded_to(x.dtype)
     whole = second.epilogue.expression(b, *rest[:place], of_first, *rest[place:])
     pair = _gated(first, second, Expression.of(whole, 2 + len(others)), others, second.result)
-    return replace(pair, merged=[first, second])
+    return replace(pair, merged=[first, second], stores_slice=second.stores_slice)

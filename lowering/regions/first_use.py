@@ -84,7 +84,7 @@ class FirstUse:
         return True
 
     def _seen(self, index: int, given: set[int]) -> list[Tensor]:
-        later = (step for steps, _ in self._fusions[index + 1 :] for step in steps)
+        later = [step for steps, _ in self._fusions[index + 1 :] for step in steps]
         needed = needed_from(self._fusions[index][0], later, given)
         return [x for x in needed if storage_of(x) in self._places]
 
@@ -133,7 +133,8 @@ class FirstUse:
 
 def _fresh_outputs(steps: Sequence[Step], given: set[int]) -> list[Tensor]:
     """Only among the `given` storages: the workspace may hold an operand until a later launch."""
-    fresh = given - {storage for step in steps if step.op.writes for storage in step.reads}
+    updating = (step for step in steps if step.op.writes or step.reads & step.writes)
+    fresh = given - {storage for step in updating for storage in step.reads}
     results = (x for step in steps for x in step.results)
     return [x for x in results if x.dtype in FLOATS and storage_of(x) in fresh]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate, islice
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from fusedk.lowering.kernels.cpu.products import plan_products
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
 from fusedk.lowering.kernels.layouts import is_same_view
 from fusedk.lowering.kernels.norm import forward
+from fusedk.lowering.kernels.pointwise import casts
 from fusedk.lowering.kernels.pointwise.expressions import is_pointwise
 from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -23,6 +25,7 @@ from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
+_MOST_CAST_BYTES = 2**24
 _NEARBY = 4  # How many steps may stand between those for queries, keys and values.
 
 
@@ -60,6 +63,24 @@ def _claims(step: Step, flow: Dataflow, device: Device) -> Attempts:
     claims = claims[: min(writes.MOST_CLAIMS, device.architecture.most_buffers // 2)]
     if len({storage_of(s["length"]) for s in claims}) == len(claims):
         yield lambda: Fusion(claims, [writes.plan_claims(claims)])
+
+
+def _casts(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """Of the list's own inputs, as many as L2 can hold until their GEMMs read them."""
+
+    def is_ready(other: Step) -> bool:
+        return casts.is_narrowing(other) and flow.is_constant(other["operands"][0])
+
+    if is_ready(step):
+        later = list(islice(filter(is_ready, flow.steps[flow.index[step] :]), casts.MOST_TENSORS))
+        sizes = accumulate(other.result.nbytes for other in later)
+        group = later[: max(sum(size <= _MOST_CAST_BYTES for size in sizes), 1)]
+        yield lambda: Fusion(group, [casts.plan_casts(group)])
+
+
+def _after_pointwise(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    yield from _before_norm(step, flow, device)
+    yield from _casts(step, flow, device)
 
 
 def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
@@ -246,7 +267,7 @@ def _after_rms_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
 
 _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
     ops.add: _before_norm,
-    ops.map_expression: _before_norm,
+    ops.map_expression: _after_pointwise,
     ops.claim_slots: _claims,
     ops.gated_linear: _products,
     ops.layer_norm: _after_norm,

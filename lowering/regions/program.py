@@ -21,6 +21,7 @@ from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.definition import OPS, Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.executable import Executable
+from fusedk.lowering.regions.placement import placed
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.tuning_sessions import SESSIONS, Session, current_session
 from fusedk.lowering.runtime.controls import CONTROLS, Planning
@@ -124,7 +125,7 @@ class Program:
         with_stock: bool = False,
     ) -> tuple[list[Step], list[Launch]]:
         """The steps, and the launches that do them, for stand-ins of the tensors and outputs."""
-        steps = self._steps(tensors, sizes, outputs)
+        steps = placed(self._steps(tensors, sizes, outputs), outputs, device, self.policy)
         return steps, self._launches(steps, outputs, device, with_stock)
 
     def _launches(

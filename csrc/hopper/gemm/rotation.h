@@ -1,7 +1,7 @@
-// Rotary embedding of a product's sums, by halves, after an RMS norm of each head where it has one.
-// A tile holds whole heads, and a lane both halves of its pairs, so one entry of a table serves
-// every head.
-// Constants: HEAD_WIDTH, HEAD_NORM, HeadAffine, Table, FULL_TABLES, TABLE_VECTOR.
+// RoPE on a GEMM's accumulators, after an RMS norm of each head where it has one. A pair is a
+// channel of each half of a head, or two ADJACENT ones. A tile holds whole heads, and a lane both
+// channels of its pairs, so one entry of a table serves every head.
+// Constants: ADJACENT, HEAD_WIDTH, HEAD_NORM, HeadAffine, Table, FULL_TABLES, TABLE_VECTOR.
 #pragma once
 #include "portable/product/epilogue.h"
 
@@ -28,8 +28,11 @@ struct Rotation {
     if (HEAD_NORM && parts[tile.part].normalised) normalise(parts[tile.part].affine, lane, sums);
     if (!parts[tile.part].rotated) return;
     FK_UNROLL
-    for (int half = 0; half < 2; ++half)
-      turn(smaller<int>(first_row + lane / 4 + 8 * half, p.rows - 1), lane, sums + 2 * half);
+    for (int half = 0; half < 2; ++half) {
+      const u32 token = smaller<int>(first_row + lane / 4 + 8 * half, p.rows - 1);
+      ADJACENT ? turn_neighbours(token, lane, sums + 2 * half)
+               : turn_halves(token, lane, sums + 2 * half);
+    }
   }
 
  private:
@@ -58,16 +61,47 @@ struct Rotation {
     }
   }
 
-  // One of a lane's two rows, whose first sum is given.
-  FK_FUNCTION void turn(u32 token, int lane, float* row) const {
+  // Those of the cosines, or of the sines.
+  FK_FUNCTION const Table* entries_of(u32 token, int table) const {
     const u32 outer = token / u32(inner_tokens), inner = token % u32(inner_tokens);
+    return tables[table].data + outer * tables[table].outer_stride +
+           inner * tables[table].inner_stride;
+  }
+
+  // These two take one of a lane's two rows, whose first accumulator is given.
+  FK_FUNCTION void turn_neighbours(u32 token, int lane, float* row) const {
+    const Table* entries[2] = {entries_of(token, 0), entries_of(token, 1)};
+    FK_UNROLL
+    for (int channel = 0; channel < HEAD_WIDTH; channel += 8 * RUN) {
+      float factors[2][TABLE_VECTOR];
+      FK_UNROLL
+      for (int table = 0; table < 2; ++table) {
+        const Entries run = FULL_TABLES ? load_run(entries[table] + channel, lane) : Entries{};
+        FK_UNROLL
+        for (int i = 0; i < TABLE_VECTOR; ++i) {
+          const int pair = channel / 2 + i / 2 * 4 + lane % 4;
+          factors[table][i] = FULL_TABLES ? run[i] : to_float(entries[table][pair]);
+        }
+      }
+      FK_UNROLL
+      for (int column = channel; column < TILE_COLUMNS; column += HEAD_WIDTH) {
+        FK_UNROLL
+        for (int i = 0; i < TABLE_VECTOR; i += 2) {
+          float &a = row[column / 2 + 2 * i], &b = row[column / 2 + 2 * i + 1];
+          const float turned = a * factors[0][i] - b * factors[1][i];
+          b = b * factors[0][i + 1] + a * factors[1][i + 1], a = turned;
+        }
+      }
+    }
+  }
+
+  FK_FUNCTION void turn_halves(u32 token, int lane, float* row) const {
     FK_UNROLL
     for (int channel = 0; channel < HEAD_WIDTH / 2; channel += 8 * RUN) {
       Entries cos[2], sin[2];
       FK_UNROLL
       for (int i = 0; i < (FULL_TABLES ? 4 : 2); ++i) {
-        const auto& x = tables[i % 2];
-        const Table* entries = x.data + outer * x.outer_stride + inner * x.inner_stride;
+        const Table* entries = entries_of(token, i % 2);
         (i % 2 ? sin : cos)[i / 2] = load_run(entries + channel + i / 2 * HEAD_WIDTH / 2, lane);
       }
       FK_UNROLL

@@ -52,11 +52,12 @@ def _cost_if_unaligned(step: Step, device: Device) -> float:
     return device.architecture.costs.best
 
 
-enter([ops.attention], Kernel(_plan_decode, _decode_cost, anchors=True))
+_attention = partial(Kernel, anchors=True, stores_anywhere=True)
+enter([ops.attention], _attention(_plan_decode, _decode_cost))
 enter(
     [ops.attention, ops.attention_for_backward],
-    Kernel(partial(flash.plan_attention, hopper=True), _wgmma_cost, with_wgmma, anchors=True),
-    Kernel(partial(flash.plan_attention, hopper=False), _portable_cost, anchors=True),
+    _attention(partial(flash.plan_attention, hopper=True), _wgmma_cost, with_wgmma),
+    _attention(partial(flash.plan_attention, hopper=False), _portable_cost),
     Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),
     Stock(
         "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",

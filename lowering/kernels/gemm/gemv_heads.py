@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
-from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params
+from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params, viewed_as_matrix
 from fusedk.lowering.kernels.gemm.formats import layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv, token_count
 from fusedk.lowering.kernels.layouts import ceil_div, strided
@@ -37,8 +37,9 @@ class Segment:
 def _whole(linear: Step, like: Sequence[int]) -> Segment:
     """The layer's result as it is, cut into heads only so that it can share the launch."""
     supported(linear.result.shape[-1] % like[-1] == 0, "the layers' heads differ in width")
-    heads = linear.result.view(*like[:2], -1, like[-1])
-    return Segment(linear, heads, heads)
+    shape = (*like[:2], linear.result.shape[-1] // like[-1], like[-1])
+    y = viewed_as_matrix(linear.result, "the result").view(shape)
+    return Segment(linear, y.new_empty(shape), y)  # The source tells only the rows of the weight.
 
 
 def plan_heads(

@@ -15,28 +15,30 @@ from fusedk.lowering.kernels.layouts import is_vectorised, strided
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotated_width
+from fusedk.lowering.ops.turns import PAIRINGS_IN_PLACE
 
 _RUN = 32  # The entries of a table that four lanes load as vectors.
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """Rotary embedding of whole heads, by halves. Tables are [outer token, inner token, entry]."""
+    """RoPE on whole heads. Tables are [outer token, inner token, entry]."""
 
     head_width: int
     tables: Sequence[Tensor]
     parts: Sequence[bool]  # Which results are turned.
     norms: Sequence[Step | None]  # What each one's heads go through first.
+    adjacent: bool = False
 
     @staticmethod
     def of(layers: Sequence[Step], segments: Sequence[Segment]) -> "Rotation":
         """Each segment is all of one of the layers."""
         by_layer = {segment.linear: segment for segment in segments}
+        supported(segments, "no layer is rotated")
         width = segments[0].source.shape[3]
-        supported(len(by_layer) == len(segments), "a layer has several parts")
         supported(width % 16 == 0, "the heads do not suit the tiles")
         for segment in segments:
-            supported(_is_plain(segment, width), "the rotation is partial, or pairs neighbours")
+            supported(_is_plain(segment, width), "the rotation is partial, or moves channels")
             fits = (
                 x is not None and not x.stride(2) and is_vectorised(x, 2) for x in segment.tables
             )
@@ -46,7 +48,9 @@ class Rotation:
         norms = [by_layer[x].stages.get(ops.rms_norm) if x in by_layer else None for x in layers]
         weights = (weight for norm in norms for weight in affine_tensors(norm))
         supported(all(is_vectorised(x, 2) for x in weights), "a norm's weight is not aligned")
-        return Rotation(width, tables[0], [x in by_layer for x in layers], norms)
+        pairing = shared((x.stages[ops.rotary]["pairing"] for x in segments), "their pairings")
+        parts = [x in by_layer for x in layers]
+        return Rotation(width, tables[0], parts, norms, pairing == "adjacent")
 
     @staticmethod
     def none(like: Tensor, parts: int) -> "Rotation":
@@ -62,6 +66,7 @@ class Rotation:
         in_runs = self.head_width % (2 * _RUN) == 0 and self.tables[0].element_size() == 2
         vectors = in_runs and all(is_vectorised(x, _RUN // 4) for x in self.tables)
         return {
+            "ADJACENT": self.adjacent,
             "HEAD_NORM": self.normalises,
             "HeadAffine": shared(affines, "their norms"),
             "Table": self.tables[0].dtype,
@@ -86,9 +91,8 @@ def _is_plain(segment: Segment, width: int) -> bool:
     rotary = segment.stages.get(ops.rotary)
     if rotary is None or rotary["cos"].dtype != rotary["sin"].dtype:
         return False
-    whole = segment.source.numel() == segment.linear.result.numel() and segment.y.is_contiguous()
     widths = {segment.source.shape[3], rotated_width(rotary)}
-    return whole and widths == {width} and rotary["pairing"] == "halves"
+    return widths == {width} and rotary["pairing"] in PAIRINGS_IN_PLACE
 
 
 def _views(tables: Sequence[Tensor]) -> tuple[Any, ...]:

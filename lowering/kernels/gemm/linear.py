@@ -8,11 +8,13 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.epilogue_params import as_sequences
 from fusedk.lowering.kernels.gemm import gemv, gemv_layer, vendor
 from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of
 from fusedk.lowering.kernels.gemm.gemv_heads import Segment
 from fusedk.lowering.kernels.gemm.head_rotation import Rotation
 from fusedk.lowering.kernels.gemm.problem import Gemm, folded, product_of
+from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -20,7 +22,9 @@ from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus
 from fusedk.lowering.ops.blocks import FP8, Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.runtime.platform import Device, Unsupported
+
+_LEAST_SEQUENCE_ROWS = 64
 
 
 def _rows_of(step: Step, copies: list[Launch]) -> Tensor | Scaled:
@@ -31,8 +35,44 @@ def _rows_of(step: Step, copies: list[Launch]) -> Tensor | Scaled:
     return as_scaled("x_scales", viewed_as_matrix(x, "x"), scales)
 
 
+def _have_even_rows(steps: Sequence[Step]) -> bool:
+    results = (step.result for step in steps if not step.result.is_contiguous())
+    return all(len(as_sequences(y, y.shape[-1])) == 1 for y in results)
+
+
+def _by_sequence(steps: Sequence[Step]) -> Gemm:
+    """A GEMM for each sequence, where the results are slices along the rows of larger tensors."""
+    step, x = steps[0], steps[0]["x"]
+    plain = step.op is not ops.scaled_linear and layer_of(step).weights[0].data.dtype == x.dtype
+    supported(plain, "the rows of the result are not evenly spaced")
+    sequences = max(len(as_sequences(part.result, part.result.shape[-1])) for part in steps)
+    rows = x.numel() // x.shape[-1] // sequences
+    supported(rows >= _LEAST_SEQUENCE_ROWS, "the result's sequences would leave tiles empty")
+
+    def batched(y: Tensor) -> Tensor:
+        try:
+            return y.view(sequences, 1, 1, rows, -1)
+        except (RuntimeError, ValueError):
+            raise Unsupported("the tensors' rows come in different sequences") from None
+
+    layer = replace(layer_of(step), weights=[w for part in steps for w in layer_of(part).weights])
+    epilogue = epilogue_of(step, step.arguments.get("residual"))
+    supported(epilogue.kept is None, "a value is stored on the way")
+    one = product_of(batched(x)[0, 0, 0], layer, [], [])
+    return replace(
+        one,
+        a=batched(x),
+        bs=[b.expand(sequences, -1, -1, -1, -1) for b in one.bs],
+        ys=[batched(part.result) for part in steps],
+        biases=[None if b is None else b.expand(sequences, -1, -1, -1, -1) for b in one.biases],
+        epilogue=epilogue.viewed(batched),
+    )
+
+
 def as_product(steps: Sequence[Step]) -> tuple[Gemm, list[Launch]]:
     """Layers with one input as one product, and the copies that must come first."""
+    if not _have_even_rows(steps):
+        return _by_sequence(steps), []
     copies: list[Launch] = []
     weights = [weight for step in steps for weight in layer_of(step).weights]
     residual = steps[0].arguments.get("residual")
@@ -66,15 +106,32 @@ def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
 def plan_rotated(
     steps: Sequence[Step], segments: Sequence[Segment], device: Device
 ) -> list[Launch]:
-    """Layers with one input. Each segment is all of one of them, and is rotated."""
-    product, copies = as_product(steps)
-    rotation = Rotation.of(steps, segments)
-    results = {segment.linear: segment.y for segment in segments}
-    ys = [
-        results[step].as_strided(y.shape, y.stride()) if step in results else y
-        for step, y in zip(steps, product.ys, strict=True)
-    ]
-    return [*copies, *table.plan(replace(product, ys=ys, rotation=rotation), device)]
+    """Layers with one input, whose `segments` are rotated or else stored as they are."""
+    whole = [step for step in steps if all(x.linear is not step for x in segments)]
+    segments = list(map(_with_a_layer_of_its_own, segments))
+    layers = [*(segment.linear for segment in segments), *whole]
+    supported(len(layers) <= MOST_PARTS, "the layers have too many parts")
+    product, copies = as_product(layers)
+    rotation = Rotation.of(layers, [segment for segment in segments if segment.stages])
+    return [*copies, *table.plan(replace(product, rotation=rotation), device)]
+
+
+def _with_a_layer_of_its_own(segment: Segment) -> Segment:
+    """One that has only the segment's rows of the weight, and stores where the segment does."""
+    step, source = segment.linear, segment.source
+    start, count = int(source.storage_offset()), source.shape[2] * source.shape[3]
+    is_whole = count == step.result.shape[-1]
+    supported(
+        source[0, 0].is_contiguous() and (is_whole or step.op is ops.linear),
+        "its heads are scattered, or share scales",
+    )
+    names = () if is_whole else ("weight", "bias")
+    parts = {name: step[name][start : start + count] for name in names if step[name] is not None}
+    try:
+        result = segment.y.view(*step.result.shape[:-1], count)
+    except (RuntimeError, ValueError):
+        raise Unsupported("the heads are stored in another order") from None
+    return replace(segment, linear=Step(step.op, step.arguments | parts, result))
 
 
 def plan_accumulation(step: Step, device: Device) -> list[Launch]:
@@ -98,9 +155,15 @@ def _plain_cost(step: Step, device: Device) -> float:
     return vendor.cost_if_large(step.result.numel() * step["x"].shape[-1], device)
 
 
-GEMV = Kernel(gemv_layer.plan_product, gemv.cost, anchors=True, takes_epilogue=True)
+GEMV = Kernel(
+    gemv_layer.plan_product, gemv.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
+)
 TILED = Kernel(
-    lambda step, device: plan_tiled([step], device), _tiled_cost, anchors=True, takes_epilogue=True
+    lambda step, device: plan_tiled([step], device),
+    _tiled_cost,
+    anchors=True,
+    takes_epilogue=True,
+    stores_anywhere=True,
 )
 _SLOWER = "the vendor's product is faster, but for few aligned rows or 16-bit ones on Hopper"
 enter([ops.linear, ops.gated_linear, ops.scaled_linear], GEMV, TILED, Stock(_SLOWER, vendor.cost))

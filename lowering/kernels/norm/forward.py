@@ -119,4 +119,4 @@ def _quantised_block(to: Quantising, vector: int, team: int, items: int) -> int:
     return width
 
 
-enter([ops.rms_norm, ops.layer_norm], Kernel(plan_norm, takes_epilogue=True))
+enter([ops.rms_norm, ops.layer_norm], Kernel(plan_norm, takes_epilogue=True, stores_anywhere=True))

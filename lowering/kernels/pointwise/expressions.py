@@ -49,5 +49,5 @@ def plan_reduce(step: Step, device: Device) -> list[Launch]:
     return reduction_template(problem, _REDUCTIONS[step["reduction"]], step["dims"]).plan(device)
 
 
-enter([ops.map_expression], Kernel(plan_map))
+enter([ops.map_expression], Kernel(plan_map, stores_anywhere=True))
 enter([ops.reduce_expression], Kernel(plan_reduce))

@@ -134,6 +134,6 @@ def plan_cache_write(step: Step, device: Device) -> list[Launch]:
     return [plan_segments(segments, device, rounds_norm=True)]
 
 
-enter([ops.rotary], Kernel(plan_rotary))
+enter([ops.rotary], Kernel(plan_rotary, stores_anywhere=True))
 enter([ops.rotary_in_place, ops.rotary_pair], Kernel(plan_rotary, anchors=True))
 enter([ops.rotary_cache_write], Kernel(plan_cache_write, anchors=True))

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fusedk import ops
-from fusedk.lowering.kernels.gemm import einsum
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.einsum_order import contraction_order, labels_of
 from fusedk.lowering.runtime import cuda
@@ -74,7 +74,7 @@ def test_a_large_product_that_is_only_reduced_is_left_to_inductor():
         tensors = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes]
         arguments = ops.einsum.bind("bi,oij,bj->bo", tensors)
         step = Step(ops.einsum, arguments, ops.einsum.layout(arguments))
-        einsum.check_is_faster(step, cuda.describe((9, 0), multiprocessors=132))
+        table.plan(step, cuda.describe((9, 0), multiprocessors=132), "auto")
 
     judge(rows=64)
     with pytest.raises(Unsupported, match="too large for the cache"):

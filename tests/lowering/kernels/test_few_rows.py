@@ -57,14 +57,14 @@ def test_a_non_finite_token_leaves_the_others_alone(launches):
     assert check(ops.linear, launches, KERNELS, x, weight)[0].isfinite().all()
 
 
-def test_rows_that_lie_in_another_order_in_memory(launches):
+def test_rows_that_lie_in_another_order_in_memory(launches, own):
     x, residual = torch.randn(2, 3, 2, 16).transpose(1, 2)
     weight = torch.randn(16, 16)
     torch.testing.assert_close(ops.linear(x, weight), x @ weight.T)
     got = ops.linear(x.contiguous(), weight, residual=residual)
     torch.testing.assert_close(got, x @ weight.T + residual)
-    # No one stride leads from each row to the next, so the tiled kernel takes them.
-    assert [launch.entry for launch in launches if launch.entry != "copy_rows"] == 2 * ["gemm"]
+    # No one stride leads from each row to the next, which only an epilogue's input can do without.
+    assert [launch.entry for launch in launches] == ["copy_rows", "gemm", "few_rows"]
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

@@ -239,3 +239,13 @@ def test_what_a_kernel_cannot_hold_is_split_and_the_report_says_why(lists):
     taken, left = (site for site in sites if site["pattern"] == "pointwise")
     assert taken["kernel"].endswith("gemm") and taken["expression"].count("*") == 8
     assert (left["kernel"], left["reason"]) == (None, "the expression reads over 8 other tensors")
+
+
+@both_kernels
+def test_a_computed_weight_or_residual_takes_no_launch(lists, tokens, kernel):
+    def model(x, weight):
+        shift, scale = F.linear(x[0, :2], weight)
+        h = F.layer_norm(x, [WIDTH], scale.exp(), shift)
+        return F.linear(h, weight) + h.sin() * 2
+
+    assert lists(model, rows(tokens), *weights(1)) == [["few_rows", "norm_rows", kernel]]

@@ -107,7 +107,9 @@ def test_an_input_that_is_no_longer_aligned(launches):
         ((2, 1, 70, 16), "halves", ["gemm"]),
         ((70, 32), "halves", ["gemm"]),
         ((3, 70, 32), "halves", ["gemm", "rotary"]),
-        ((70, 16), "adjacent", ["gemm", "rotary"]),
+        ((70, 16), "adjacent", ["gemm"]),
+        ((2, 1, 70, 32), "adjacent", ["gemm"]),
+        ((70, 16), "adjacent_to_halves", ["gemm", "rotary"]),
     ],
 )
 def test_a_rotation_joins_the_product_where_the_heads_share_it(
