@@ -14,12 +14,14 @@ import pytest
 import torch
 
 from support.programs.comparison import Comparison
-from support.programs.generation import drafts
+from support.programs.generation import drafts, network_drafts
 
 BATCH = 20
 
 
 def pytest_generate_tests(metafunc):
+    if "seeds" not in metafunc.fixturenames:
+        return
     first, count = map(metafunc.config.getoption, ("seed", "programs"))
     batches = [
         range(first, first + count)[start : start + BATCH] for start in range(0, count, BATCH)
@@ -80,3 +82,12 @@ def test_programs_agree_with_eager(seeds, device, recorded, request):
     if len(seeds) == BATCH:
         assert tally["fused"] >= BATCH / 2 and tally["launched"] >= BATCH / 5
         assert tally["crashes Inductor too"] <= BATCH / 10
+
+
+def test_networks_agree_with_eager_on_gpu_kernels(expression_seed, launches):
+    """`--expressions 500` runs more. Without a GPU they run in the emulator."""
+    device = torch.empty(0).device.type
+    with torch.device("cpu"):
+        comparison = comparison_of(network_drafts(expression_seed), device)
+        error = fault_in(comparison, Counter())
+    assert not error, f"{comparison.program}\n\n{error}"

@@ -77,6 +77,8 @@ def _truncated(x: Term) -> Term:
 def _divide(self: Operand, other: Operand, rounding_mode: str | None = None) -> Term:
     """Flooring the rounded quotient would give 1 // 0.1 as 10, and not as 9."""
     quotient = term(self) / other
+    if not rounding_mode and not isinstance(other, Term) and 1e-30 < abs(other) < 1e30:
+        return term(self) * (1 / other)  # As torch does on a GPU.
     if rounding_mode != "floor":
         return _truncated(quotient) if rounding_mode else quotient
     whole = call("round", (term(self) - call("fmod", self, other)) / other)

@@ -42,7 +42,7 @@ class Epilogue:
 
     @property
     def is_empty(self) -> bool:
-        return self.expression.is_identity and self.kept is None
+        return self.expression.is_identity and self.rounding == torch.float32 and not self.kept
 
     def then(self, later: "Epilogue") -> "Epilogue":
         """This and then `later`, whose `rounding` is that of this one's result. One may keep."""

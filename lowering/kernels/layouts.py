@@ -14,6 +14,7 @@ from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.shapes import axis_order, inverse_order, same_layout
 
 VECTOR_BYTES = 16
+_CACHED_ELEMENTS = 2**18
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -140,3 +141,14 @@ def covers(view: Tensor, x: Tensor) -> bool:
     """Whether a view of the dense tensor `x` has each of its elements once."""
     alike = view.numel() == x.numel() and view.storage_offset() == x.storage_offset()
     return alike and is_dense(view) and is_dense(x)
+
+
+def distinct_elements(x: Tensor) -> int:
+    return torch.Size(n for n, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
+
+
+def check_coalesced(tensors: Sequence[Tensor]) -> None:
+    """A kernel that walks along rows would move a large transposed tensor a sector an element."""
+    for x in tensors:
+        is_large = distinct_elements(x) > _CACHED_ELEMENTS
+        supported(not is_large or x.stride(-1) <= 1, "a large tensor is transposed or strided")

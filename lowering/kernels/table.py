@@ -120,7 +120,7 @@ def _ranked(problem: object, device: Device, policy: Policy) -> list[tuple[float
     kind: Any = problem.op if isinstance(problem, Step) else type(problem)
     refusal = f"fusedk has no kernel for {getattr(kind, 'name', kind)}"
     accepting: list[tuple[float, Entry]] = []
-    is_plain = not isinstance(problem, Step) or problem.epilogue.is_empty
+    is_plain = not isinstance(problem, Step) or not problem.merged
     for entry in _ENTRIES[kind]:
         competes = (
             policy == "auto" if isinstance(entry, Stock) else is_plain or entry.takes_epilogue

@@ -12,7 +12,13 @@ from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue, Kept, activation_of
 from fusedk.lowering.kernels.gemm import linear
-from fusedk.lowering.kernels.layouts import covers, in_memory_order, is_same_view, shaped_like
+from fusedk.lowering.kernels.layouts import (
+    check_coalesced,
+    covers,
+    in_memory_order,
+    is_same_view,
+    shaped_like,
+)
 from fusedk.lowering.kernels.pointwise.expressions import expression_of, is_pointwise
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops.policy import Policy
@@ -133,7 +139,9 @@ def _link(source: Tensor, in_order: Tensor, reader: Step, keeps: bool) -> tuple[
     expression, others = _of_sources(expression, operands, [view])
     kept = Kept(Expression.building(lambda x, *_: x, expression.arity), in_order) if keeps else None
     ordered = [in_memory_order(x, view) for x in others]
-    return Epilogue(expression, ordered, source.dtype, kept), in_memory_order(reader.result, view)
+    result = in_memory_order(reader.result, view)
+    check_coalesced([*ordered, result])
+    return Epilogue(expression, ordered, source.dtype, kept), result
 
 
 def _is_bare_linear(step: Step) -> bool:

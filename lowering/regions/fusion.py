@@ -142,7 +142,7 @@ def _cpu_products(step: Step, flow: Dataflow, device: Device) -> Attempts:
 
 def _is_plain(step: Step) -> bool:
     extras = map(step.arguments.get, ("activation", "residual", "gate_weight"))
-    bare = step.epilogue.is_empty and all(x is None for x in extras)
+    bare = not step.merged and all(x is None for x in extras)
     return step.op in (ops.linear, ops.scaled_linear) and bare
 
 
@@ -178,7 +178,7 @@ def _sole_norm(linears: list[Step], flow: Dataflow) -> Step | None:
     """The norm that gives these layers their input, if nothing else wants its result."""
     x = linears[0]["x"]
     maker = flow.maker(x)
-    if maker is None or maker.op not in NORMS or not maker.epilogue.is_empty:
+    if maker is None or maker.op not in NORMS or maker.merged:
         return None
     private = len(flow.uses(maker.result) or ()) == len(linears)
     fits = maker["x"].dtype == x.dtype and _is_same_matrix(x, maker.result)
@@ -232,7 +232,7 @@ def _rotation_from(step: Step, flow: Dataflow) -> Rotation | None:
     turn = flow.sole_reader(step.result) if before else step
     if turn is None or turn.op is not ops.rotary or not turn.result.numel():
         return None
-    if before and not (flow.maker(turn["x"]) is before and before.epilogue.is_empty):
+    if before and (flow.maker(turn["x"]) is not before or before.merged):
         return None
     write = flow.sole_reader(turn.result)
     writes = write and write.op is ops.cache_write and flow.maker(write["values"]) is turn

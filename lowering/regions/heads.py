@@ -66,7 +66,7 @@ def _as_heads(view: Tensor, product: Tensor) -> Tensor | None:
 def _suits_an_epilogue(step: Step, dtype: torch.dtype) -> bool:
     stored = step["cache"] if step.op is ops.cache_write else step.result
     plain = step.op is not ops.rotary or Turn.of(step.arguments).is_plain
-    return plain and step.epilogue.is_empty and stored.dtype == dtype
+    return plain and not step.merged and stored.dtype == dtype
 
 
 def _follow(

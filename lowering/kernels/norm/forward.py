@@ -8,7 +8,13 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.expression.ir import Expression, inputs
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.kernels.epilogue_params import epilogue_constants, function_of, input_list
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, shaped_like, widest_vector
+from fusedk.lowering.kernels.layouts import (
+    as_rows,
+    ceil_div,
+    check_coalesced,
+    shaped_like,
+    widest_vector,
+)
 from fusedk.lowering.kernels.norm.affine import (
     affine_params,
     affine_tensors,
@@ -39,6 +45,7 @@ def _first_stage(step: Step) -> tuple[Tensor, Step | None, Epilogue]:
         supported(step.epilogue.kept is None, "the first of two norms stores only its result")
         return step["x"], step, _epilogue_of(step)
     expression, operands = expression_of(step)
+    check_coalesced([*operands, step.result])
     floats = [index for index, x in enumerate(operands) if x.dtype in FLOATS]
     supported(floats, "the expression reads no floats")
     place = max(floats, key=lambda index: sum(map(bool, operands[index].stride())))

@@ -4,15 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from fusedk.lowering.configs.choice import Rules
-from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import ceil_div, distinct_elements, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
-from fusedk.lowering.kernels.templates.operands import (
-    Axes,
-    Problem,
-    describe_operands,
-    distinct_elements,
-)
+from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_operands
 from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
 from fusedk.lowering.runtime.platform import Device

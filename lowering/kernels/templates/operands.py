@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedk.lowering.checks import FLOATS
@@ -74,10 +73,6 @@ class Axes:
 
     def taken_strides(self, tensor: int) -> list[int]:
         return [s for s, size in zip(self.strides[tensor], self.sizes, strict=True) if size > 1]
-
-
-def distinct_elements(x: Tensor) -> int:
-    return torch.Size(n for n, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
 
 
 def packs(vector: int, step: int, starts: Iterable[int]) -> bool:

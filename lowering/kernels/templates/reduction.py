@@ -8,7 +8,7 @@ import torch
 
 from fusedk.lowering.codegen.source import Enumerator
 from fusedk.lowering.expression.ir import IDENTITY
-from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import ceil_div, distinct_elements, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import (
@@ -16,7 +16,6 @@ from fusedk.lowering.kernels.templates.operands import (
     Problem,
     bits,
     describe_operands,
-    distinct_elements,
     template_function,
 )
 from fusedk.lowering.kernels.templates.template import FLOAT_BYTES, Description, Template

@@ -150,6 +150,28 @@ def test_a_random_expression_joins_each_kind_of_core(lists, launches, expression
     assert lists(model, x, *weights(2, dtype), *small) == [[kernel, "norm_rows", kernel]]
 
 
+@both_kernels
+def test_a_widened_result_is_first_rounded_as_in_eager(lists, tokens, kernel):
+    def model(x, first, second):
+        return F.linear(x, first).float(), F.linear(x, second).float(), norm(x).float()
+
+    x, (first, second) = rows(tokens, F16), weights(2, F16)
+    x[0, 0], first[0] = 99, 99  # Their product is too large for float16.
+    compiled = torch.compile(model, backend="fusedk", options={"remainder": "aten"})
+    results = compiled(x, first, second)
+    assert results[0][0, 0, 0].isinf() and all(y.equal(y.half().float()) for y in results)
+    assert lists(model, x / 99, first, second) == [[kernel, kernel, "norm_rows"]]
+
+
+def test_a_large_transposed_tensor_is_left_to_inductor():
+    def model(x, weight, other):
+        return F.linear(x, weight) * other.T
+
+    given = torch.empty(3, 1024, 1024, dtype=BF16, device="meta")
+    *_, site = fusedk.explain_with(device="cuda")(model, *given).to_dict()["sites"]
+    assert (site["kernel"], site["reason"]) == (None, "a large tensor is transposed or strided")
+
+
 def test_a_split_sum_and_an_unaligned_result_take_the_epilogue_too(lists, own):
     def model(x, weight, scale):
         return F.linear(x, weight).mul(scale).float().exp() + scale[:, :1]

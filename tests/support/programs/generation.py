@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from support.programs import heads, layers, stacks, state
+from support.programs import heads, layers, networks, stacks, state
 from support.programs.program import Program
 from support.programs.writer import LENGTHS, Refused, Writer
 
@@ -57,6 +57,27 @@ def drafts(seed, device):
         )
         if program.results:
             yield program
+
+
+def network_drafts(seed):
+    """Programs for the passes that only a GPU's launch lists have."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    while True:
+        w = Writer(rng)
+        w.learns, w.unrest = False, w.pick(0, 0, 0.04)
+        networks.network(w)
+        dynamic = w.pick(*[False] * 5, True)
+        yield Program(
+            *(seed, tuple(w.inputs), tuple(w.lines), tuple(w.results)),
+            lengths=(w.length, w.pick(*LENGTHS)) if dynamic else (w.length,),
+            dynamic=dynamic,
+            autocast=w.dtype == torch.float32 and w.chance(0.3),
+            kernels=w.pick("auto", "auto", "own", "portable"),
+            cuts=w.pick(0, 0, 0.2),
+            checks_memory=False,
+            planned_for=None,
+        )
 
 
 def _write_stack(w):
