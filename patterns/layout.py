@@ -4,14 +4,16 @@ Where an op lays its result out otherwise than the nodes it replaces, the matche
 Most of these copies turn out to be invisible, and go again.
 """
 
+import heapq
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._ops import OpOverload
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.effects import all_writes, erase_unused
-from fusedk.lowering.graph.nodes import VALUE, aten, is_view, storages, value_of
+from fusedk.lowering.graph.effects import all_writes, erase_unused, writes
+from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.ops.definition import LIBRARY, OPS
 from fusedk.lowering.shapes import dense_in_order, same_strides
 from fusedk.patterns.recorder import bypass, replay
@@ -28,6 +30,7 @@ _FOLLOW_THEIR_OPERANDS = (
     ops.rotary_pair.opaque,
     ops.einsum.opaque,
 )
+_LIKE_POINTWISE = (aten.to.dtype, aten.cat.default, ops.rms_norm.opaque)
 
 
 def drop_invisible_copies(graph: fx.Graph) -> None:
@@ -49,20 +52,43 @@ def drop_invisible_copies(graph: fx.Graph) -> None:
 
 
 def _values_without(copy: fx.Node, source: Tensor) -> dict[fx.Node, Any] | None:
-    """The new example values of the views after a copy, if nothing else would notice its loss."""
+    """The new example values of the nodes after a copy, if nothing else would notice its loss."""
     values: dict[fx.Node, Any] = {copy: source}
-    pending = [copy]
-    for node in pending:
-        old, new = value_of(node), values[node]
-        unchanged = isinstance(new, Tensor) and same_strides(new, old)
-        for user in node.users:
-            if is_view(user) or user.target in _MAY_COPY:
-                if user.target is aten.view.default and not unchanged:
-                    return None
-                values[user] = replay(user, source.fake_mode, values)  # type: ignore[attr-defined]
-                pending.append(user)
-            elif not unchanged and (
-                user.target not in OPS or user.target in _FOLLOW_THEIR_OPERANDS
-            ):
+    mode = source.fake_mode  # type: ignore[attr-defined]
+
+    def has_changed(node: fx.Node) -> bool:
+        if node not in values:
+            return False
+        return not (isinstance(values[node], Tensor) and same_strides(values[node], value_of(node)))
+
+    # In the graph's order, so that a node is replayed once, with all of its new operands.
+    pending, seen = sorted(copy.users), set(copy.users)
+    while pending:
+        node = heapq.heappop(pending)
+        changed = any(map(has_changed, node.all_input_nodes))
+        if is_view(node) or node.target in _MAY_COPY:
+            if node.target is aten.view.default and changed:
                 return None
+            values[node] = replay(node, mode, values)
+        elif changed and _can_be_replayed(node):
+            old, new = value_of(node), replay(node, mode, values)
+            if same_strides(new, old):
+                continue
+            # Any other layout might cost its readers a copy. Autocast may have chosen the dtype.
+            if not new.is_contiguous() or new.dtype != old.dtype:
+                return None
+            values[node] = new
+        elif changed and (node.target not in OPS or node.target in _FOLLOW_THEIR_OPERANDS):
+            return None
+        for user in node.users.keys() - seen if node in values else ():
+            seen.add(user)
+            heapq.heappush(pending, user)
     return values
+
+
+def _can_be_replayed(node: fx.Node) -> bool:
+    """Whether its operands' strides decide those of the node's fresh result, and nothing else."""
+    target = node.target
+    if not isinstance(target, OpOverload) or not is_tensor(node) or writes(node):
+        return False
+    return target in _LIKE_POINTWISE or torch.Tag.pointwise in target.tags

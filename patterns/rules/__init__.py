@@ -15,6 +15,7 @@ from fusedk.patterns.rules import (
     losses,
     mxfp4,
     norm,
+    patches,
     picked_weights,
     prenorm,
     quantising,
@@ -33,7 +34,7 @@ PHASES = (
     indexer.RULES,
     # Before linear layers, since attention on matrices is also two products.
     attention.RECOGNISE,
-    (*linear.RECOGNISE, *einsum.AS_LINEAR, *scaled_mm.RECOGNISE),
+    (*linear.RECOGNISE, *patches.RECOGNISE, *einsum.AS_LINEAR, *scaled_mm.RECOGNISE),
     # Before quantising, which would take a launch of its own.
     cache.IN_8_BITS,
     (*dequantise.RECOGNISE, *mxfp4.RECOGNISE, *quantising.RECOGNISE),
