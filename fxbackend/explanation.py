@@ -17,6 +17,7 @@ from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.options import Options
 from fusedk.report import Report
 from fusedk.report.costs import Meter
+from fusedk.report.launches import count_launches, count_lists
 from fusedk.report.module_paths import module_paths
 from fusedk.report.operations import Operation, note_late_sites, operations_in
 from fusedk.report.summary import Findings, Graph, summarise
@@ -88,6 +89,8 @@ class _Recorder:
             verifier.prepare(module, self._options.kernels)
         graph.sites += lower(module, self._options.kernels, self._options.disable, self._platform)
         note_late_sites(operations)
+        graph.launch_lists = count_lists(module)
+        graph.launches = count_launches(module, self._options.kernels)
         # Dynamo may abandon a compilation and start again, so only a finished one is counted.
         self._graphs.append(graph)
         self._platforms += sorted(platforms)

@@ -123,7 +123,8 @@ def _shortened(line: str) -> str:
 
 def _note(op: Operation) -> str:
     reasons = [f"{site.pattern}: {site.reason}" for site in op.sites if site.reason]
-    lines = [f"{op.name} {op.shape}", op.module, op.source, *dict.fromkeys(reasons)]
+    formulas = [site.expression for site in op.sites]
+    lines = [f"{op.name} {op.shape}", op.module, op.source, *dict.fromkeys([*formulas, *reasons])]
     return "\n".join(printable(line) for line in lines if line)
 
 

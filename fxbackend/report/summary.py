@@ -21,6 +21,8 @@ class Graph:
     sites: list[Site]
     operations: list[Operation]
     why_untouched: dict[str, Any] | None
+    launch_lists: int = 0  # In one run, as are the launches.
+    launches: int = 0
     runs: int = 0
 
 
@@ -50,6 +52,8 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "device": findings.device,
         "graphs": len(findings.graphs),
         "graph_breaks": findings.graph_breaks,
+        "launch_lists": sum(graph.launch_lists * graph.runs for graph in findings.graphs),
+        "launches": sum(graph.launches * graph.runs for graph in findings.graphs),
         "patterns": {
             name: _counts([site for site in sites if site.pattern == name])
             for name in pattern_names()

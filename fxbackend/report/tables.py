@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedk.lowering.graph.sites import Site
+from fusedk.lowering.passes.formulas import POINTWISE
 from fusedk.report.wording import (
     alike,
     amount,
@@ -50,6 +51,9 @@ def headlines(data: Data) -> list[str]:
         total
         and f"Of {amount(total, 'FLOP')}, {percent(flops['fused'] / total)} run in fusedk ops "
         f"and {percent(flops['native'] / total)} on its own kernels.",
+        "launches" in data  # A report that 0.1.0 saved has no such counts.
+        and f"One call runs {counted(data['launch_lists'], 'launch list')}, and "
+        f"{counted(data['launches'], 'launch', 'es')} of fusedk's kernels in all.",
         flops["uncompiled"]
         and f"{amount(flops['uncompiled'], 'FLOP')} run outside any graph, in eager PyTorch.",
         data["disabled"] and f"Switched off: {', '.join(data['disabled'])}.",
@@ -108,7 +112,7 @@ def _all_tables(data: Data) -> Iterator[Table]:
     for title, key in (("Graph breaks", "graph_breaks"), ("Graphs left alone", "untouched_graphs")):
         causes = ([each["source"], each["reason"]] for each in data[key])
         yield make_table(title, "source, cause", causes, alarming=True)
-    fallbacks = (site for site in sites if site.op and not site.kernel)
+    fallbacks = (s for s in sites if s.op and not s.kernel and s.pattern != POINTWISE)
     yield make_table(
         "Fused, but not on fusedk's kernels",
         "patterns, sites, reason",
@@ -117,6 +121,7 @@ def _all_tables(data: Data) -> Iterator[Table]:
             for group in grouped(fallbacks, lambda site: site.reason)
         ),
     )
+    yield from _pointwise_tables([site for site in sites if site.pattern == POINTWISE])
     yield make_table(
         "Costliest ops left over",
         "op, calls, module, source, FLOPs, memory traffic",
@@ -144,6 +149,20 @@ def _all_tables(data: Data) -> Iterator[Table]:
                 for name, timing in bench["timings"].items()
             ),
         )
+
+
+def _pointwise_tables(sites: Sequence[Site]) -> Iterator[Table]:
+    rows = [(g[0], [len(g), folded(site.module for site in g), g[0].source]) for g in alike(sites)]
+    yield make_table(
+        "Pointwise work on fusedk's kernels",
+        "sites, module, source, kernel, expression",
+        ([*where, site.kernel, site.expression] for site, where in rows if site.kernel),
+    )
+    yield make_table(
+        "Pointwise work left to Inductor",
+        "sites, module, source, reason, expression",
+        ([*where, site.reason, site.expression] for site, where in rows if not site.kernel),
+    )
 
 
 def _listed(names: Iterable[str | None]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import astuple, replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -28,8 +29,8 @@ def amount(value: float, unit: str) -> str:
     return f"{value:.3g} {prefixes[0]}{unit}"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def counted(number: int, noun: str, plural_ending: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else plural_ending}"
 
 
 def unnumbered(module: str | None) -> tuple[str, ...]:
@@ -62,9 +63,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def alike(sites: Iterable[Site]) -> list[list[Site]]:
     """The sites that differ only in their layer's number."""
-    return grouped(
-        sites, lambda s: (s.pattern, unnumbered(s.module), s.source, s.op, s.kernel, s.reason)
-    )
+    return grouped(sites, lambda s: (unnumbered(s.module), astuple(replace(s, module=None))))
 
 
 def place(module: str | None, source: str | None) -> str:

@@ -115,7 +115,7 @@ def _chunks_layout(
     return total, *(x.new_empty(shape if needed else 0, dtype=d) for shape, d, needed in found)
 
 
-def _chunk_rows(x: Tensor, classes: int) -> int:
+def chunk_rows(x: Tensor, classes: int) -> int:
     if classes <= x.shape[1]:  # The logits are no larger than the layer's input.
         return max(len(x), 1)
     rows = min(-(-len(x) // _FEWEST_CHUNKS), _CHUNK_BYTES // (classes * x.element_size()))
@@ -136,7 +136,7 @@ def cross_entropy_in_chunks(
     Those that are not `wanted` are empty. Only a chunk of the logits exists at a time.
     """
     total, of_x, of_weight, of_bias = _chunks_layout(x, weight, wanted, bias=bias, labels=labels)
-    classes, rows = len(weight), _chunk_rows(x, len(weight))
+    classes, rows = len(weight), chunk_rows(x, len(weight))
     if len(x) > rows * _FEWEST_CHUNKS:
         of_weight = torch.empty_like(of_weight, dtype=torch.float32)
     for running_sum in (total, of_bias):

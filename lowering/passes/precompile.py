@@ -9,16 +9,23 @@ from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.regions.executable import start_loading
 from fusedk.lowering.runtime.platform import runtime_for
 
-_LAUNCHES = "fusedk_launches"
+_LAUNCHES, _BACKWARD = "fusedk_launches", "fusedk_backward_launches"
 
 
-def note_launches(node: fx.Node, launches: Sequence[Launch]) -> None:
+def note_launches(
+    node: fx.Node, launches: Sequence[Launch], backward: Sequence[Launch] = ()
+) -> None:
     """The node is going to make these launches, if its tensors are like the example's."""
-    node.meta[_LAUNCHES] = launches
+    node.meta[_LAUNCHES], node.meta[_BACKWARD] = launches, backward
+
+
+def noted_launches(node: fx.Node) -> list[Launch]:
+    """Those of the forward pass. `precompile` takes them off the node."""
+    return list(node.meta.get(_LAUNCHES, ()))
 
 
 def precompile(module: fx.GraphModule) -> None:
     for node in (node for body in graphs_in(module) for node in body.graph.nodes):
-        if launches := node.meta.pop(_LAUNCHES, None):
+        if launches := [*node.meta.pop(_LAUNCHES, ()), *node.meta.pop(_BACKWARD, ())]:
             device = tensors_in(value_of(node.all_input_nodes))[0].device
             start_loading(launches, runtime_for(device))

@@ -108,7 +108,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         # Its gradient may need tensors that the model's own spelling did not keep.
         intact = written.isdisjoint(storages([node, *node.all_input_nodes]))
         supported(intact, "its gradient needs a tensor that is written")
-        launches, backward = plan_training(_step_of(node), wanted, device_of(node), policy)
+        launches, backward = plan_training(step_of(node), wanted, device_of(node), policy)
         supported(launches, "its tensors are empty")
     except Unsupported as reason:
         if policy == "auto" or not intact:
@@ -116,7 +116,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         return node.target not in OPS
     node.target = FORMULAS[op].with_policy[policy]
     note_kernel(node, main_kernel(launches))
-    note_launches(node, launches + backward)
+    note_launches(node, launches, backward)
     return True
 
 
@@ -135,7 +135,7 @@ def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
 def _select_chunks(node: fx.Node, policy: Policy) -> None:
     """Never dissolved: on any device, only its own loop keeps the logits small."""
     try:
-        step, rows = _step_of(node), ops.cross_entropy_in_place
+        step, rows = step_of(node), ops.cross_entropy_in_place
         chunk = rows.bind(step["x"].new_empty(1, len(step["weight"])), step["labels"].new_empty(1))
         loss = Step(rows, chunk, rows.layout(chunk))
         kernel, reason = main_kernel(plan([loss], loss.results, device_of(node), policy)), None
@@ -203,7 +203,7 @@ def in_example(value: Any) -> Any:
     return size
 
 
-def _step_of(node: fx.Node) -> Step:
+def step_of(node: fx.Node) -> Step:
     """Symbolic sizes are judged by the example's. Each new size is judged again when it is run."""
     op = OPS[node.target]
     arguments = tree_map_only((Tensor, *SYMBOLIC), in_example, value_of(named_arguments(node)))
@@ -216,7 +216,7 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
     kernels = _KERNELS.setdefault(node.graph, {})
     key = (node.target, example_key(value_of([*named_arguments(node).values()])), device_of(node))
     if key not in kernels:
-        step = _step_of(node)
+        step = step_of(node)
         launches = plan([step], step.results, device_of(node), policy)
         supported(launches, "its tensors are empty")
         kernels[key] = main_kernel(launches)

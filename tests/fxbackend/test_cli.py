@@ -71,6 +71,12 @@ def test_a_model_on_the_meta_device_is_reported_like_a_real_one(cli):
     assert (meta["sites"], meta["flops"]) == (real["sites"], real["flops"])
 
 
+def test_pointwise_work_that_is_left_to_inductor_is_no_miss(cli):
+    done = cli("report", "support.reported:pointwise", "--device", "cuda", "--min-coverage", 0.8)
+    assert done.status == 0 and "left to Inductor" in done.out
+    assert "3 of 3 sites fused" in done.out
+
+
 def test_coverage_sets_the_exit_status(cli):
     assert cli("report", SOUND, "--min-coverage", 0.99).status == 0
     assert cli("report", WRONG_AXIS, "--min-coverage", 0.7).status == 0

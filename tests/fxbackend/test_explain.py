@@ -37,8 +37,8 @@ def test_the_dictionary_has_the_documented_format():
     data = data_of(*sound())
     assert json.loads(json.dumps(data, allow_nan=False)) == data
     assert list(data) == [
-        *("version", "device", "graphs", "graph_breaks", "patterns", "sites"),
-        *("untouched_graphs", "disabled", "precision", "flops", "coverage", "leftovers"),
+        *("version", "device", "graphs", "graph_breaks", "launch_lists", "launches", "patterns"),
+        *("sites", "untouched_graphs", "disabled", "precision", "flops", "coverage", "leftovers"),
         "verification",
     ]
     assert (data["version"], data["device"], data["graphs"]) == (1, "cpu", 1)
@@ -51,6 +51,7 @@ def test_the_dictionary_has_the_documented_format():
         "op": "layer_norm",
         "kernel": "cpu/few_rows",
         "reason": None,
+        "expression": None,
     }
 
 

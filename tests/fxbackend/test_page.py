@@ -9,7 +9,7 @@ from torch import nn
 import fusedk
 from fusedk.report.layout import arrange
 from fusedk.report.pictures import pictures
-from support.reported import TOKENS, WIDTH, Block, Stack, hostile, wrong_axis
+from support.reported import TOKENS, WIDTH, Block, Stack, hostile, pointwise, wrong_axis
 
 
 class Page(HTMLParser):
@@ -49,6 +49,22 @@ def test_names_stay_text():
         ]
         assert r"<script>alert(1)</script>[red]\x1b[31m" in page.text
     assert "\x1b" not in str(report)
+
+
+def test_pointwise_work_is_shown_with_its_expression_or_reason_as_text():
+    model, inputs = pointwise()
+    report = fusedk.explain_with(device="cuda")(model, *inputs)
+    _, taken, left = report.to_dict()["sites"]
+    assert "x0 < x1" in taken["expression"] and left["kernel"] is None
+    html = report.to_html()
+    assert "x0 < x1" not in html
+    for text in (str(report), Page(html).text):
+        before, after = text.split("Pointwise work left to Inductor")
+        assert taken["expression"] in before and left["reason"] not in before
+        assert left["reason"] in after
+        assert "One call runs 1 launch list, and 1 launch of fusedk's kernels in all." in text
+    (picture,) = pictures(report._operations)
+    assert any(taken["expression"] in box.note for box in picture.boxes)
 
 
 def test_a_notebook_gets_a_fragment():

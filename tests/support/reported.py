@@ -42,6 +42,20 @@ def hostile():
     return wrong_axis(HOSTILE)
 
 
+def pointwise():
+    """An epilogue with a comparison, and more factors than a kernel reads."""
+
+    def model(x, weight, *factors):
+        y = nn.functional.linear(x, weight)
+        y = torch.where(y < factors[0], y, factors[0])
+        for factor in factors[1:]:
+            y = y.tanh() * factor
+        return y
+
+    x, weight, factors = torch.randn(2, WIDTH), torch.randn(WIDTH, WIDTH), torch.randn(10, WIDTH)
+    return model, (x, weight, *factors)
+
+
 def without_values():
     with torch.device("meta"):
         return sound()
