@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fusedk.lowering.graph.sites import Site
+from fusedk.lowering.passes.formulas import POINTWISE
 from fusedk.registry import pattern_names
 from fusedk.report.costs import Cost
 from fusedk.report.operations import Operation
@@ -46,6 +47,8 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "native": _flops(op for op in calls if op.kernel),
         "uncompiled": _flops(findings.uncompiled),
     }
+    # Pointwise work is never missed, so it would only dilute the misses.
+    patterns = [site for site in sites if site.pattern != POINTWISE]
     eager = [replace(op, name=f"{op.name} (uncompiled)") for op in findings.uncompiled]
     return {
         "version": FORMAT_VERSION,
@@ -64,7 +67,7 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "precision": findings.precision,
         "flops": flops,
         "coverage": {
-            "sites": _counts(sites)["fused"] / len(sites) if sites else None,
+            "sites": _counts(patterns)["fused"] / len(patterns) if patterns else None,
             "flops": flops["fused"] / flops["total"] if flops["total"] else None,
         },
         "leftovers": _costliest([op for op in calls if not op.is_fused] + eager),

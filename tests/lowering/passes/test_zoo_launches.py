@@ -41,7 +41,7 @@ def launches_of(case):
     def backend(module, _):
         find_sites(module, Options.parse({}))
         lower(module, "auto", platform="cuda")
-        planned = (node.meta.get(precompile._LAUNCHES) for node in module.graph.nodes)
+        planned = (precompile.noted_launches(node) for node in module.graph.nodes)
         lists.extend([described(launch) for launch in each] for each in planned if each)
         return module.forward
 
