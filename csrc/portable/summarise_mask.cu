@@ -74,6 +74,43 @@ FK_FUNCTION u32 bias_contents(const Row<const Bias>& bias, int first_key, int ke
   return contents_of(sizes != sizes ? sizes : highest) | (sizes != 0.0f) * ALTERED;
 }
 
+// A computed bias is judged by judge_formula().
+FK_FUNCTION u32 bias_contents(const RowFormula&, int, int, u32) { return 0; }
+
+// The whole warp calls this, for the tiles from `start` on where a lane `keeps` any of its keys.
+// Here neighbouring lanes take neighbouring keys, since inputs are loaded one element at a time.
+template <class RowAt>
+FK_FUNCTION void judge_formula(RowAt scores, bool keeps, int start, int keys, int lane,
+                               u32 (&of_row)[ROWS], SHARED Shared& shared) {
+  constexpr int WORDS = KEY_TILE / 32;
+  for (u32 left = ballot(keeps); left;) {
+    const int first_word = lowest_bit(left) / WORDS * WORDS, first_key = start + 32 * first_word;
+    left &= ~(lowest_bits(WORDS) << first_word);
+    float highest = -FK_INFINITY;
+    bool varies = false;
+    FK_NO_UNROLL
+    for (int word = 0; word < WORDS; ++word) {
+      const int key = smaller(first_key + 32 * word + lane, keys - 1);
+      u32 of_all_rows = ANCHOR;
+      FK_UNROLL
+      for (int row = 0; row < ROWS; ++row) {
+        const auto row_scores = scores(row);
+        const float level = row_scores.level(key);
+        highest = maximum(highest, level);
+        of_all_rows &= of_row[row] |= contents_of(level) & ANCHOR;
+        varies |= !row_scores.bias.agree(key, first_key);
+      }
+      // The tile is then visited, and no other key can change what is known.
+      if (INPUTS_BY_SCORE == 0 && ballot(of_all_rows && highest > HIDDEN)) break;
+    }
+    const u32 of_lane = contents_of(highest);
+    const u32 contents = (ballot(varies) ? ALTERED : 0u) |
+                         (ballot(of_lane & FINITE) ? FINITE : 0u) |
+                         (ballot(of_lane & UNHIDDEN) ? UNHIDDEN : 0u);
+    if (lane == 0) atomic_or(&shared.contents[first_key / KEY_TILE], contents);
+  }
+}
+
 FK_KERNEL(summarise_mask, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const int thread = thread_index(), warp = thread / 32, lane = thread % 32, keys = p.keys;
@@ -99,13 +136,22 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
     FK_UNROLL
     for (int row = 0; row < ROWS; ++row)
       bits[row] = MASKED ? mask_bits(scores(row).mask, start, keys, lane) & present : present;
+    const auto kept_of = [&](int row) {
+      return bits[row] & (CAUSAL ? lowest_bits(scores(row).query + 1 - first_key) : ~0u);
+    };
+    if constexpr (COMPUTED) {
+      u32 kept = 0;
+      FK_UNROLL
+      for (int row = 0; row < ROWS; ++row) kept |= kept_of(row);
+      judge_formula(scores, kept != 0, start, keys, lane, of_row, shared);
+    }
     if (first_key >= key_tiles * KEY_TILE) continue;
     FK_UNROLL
     for (int row = 0; row < ROWS; ++row) {
       if (MASKED && query(row) < (p.summary.bits.token_stride ? p.queries : 1)) {
         p.summary.bits.at(batch, head, query(row)).data[first_key / 32] = bits[row];
       }
-      const u32 kept = bits[row] & (CAUSAL ? lowest_bits(scores(row).query + 1 - first_key) : ~0u);
+      const u32 kept = kept_of(row);
       u32 contents = kept != present ? ALTERED | contents_of(p.scores.masked_score) : 0;
       if (kept)
         contents |=

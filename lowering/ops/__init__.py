@@ -59,7 +59,7 @@ from fusedk.lowering.ops.scaled_grouped import (
     scaled_prefix_grouped_gemm,
 )
 from fusedk.lowering.ops.scaled_layers import scaled_expert_linear, scaled_linear
-from fusedk.lowering.ops.softmax_attention import attention, sink_attention
+from fusedk.lowering.ops.softmax_attention import attention, attention_with_formula, sink_attention
 from fusedk.lowering.ops.yarn import fused_qkv, yarn_parameters, yarn_rotate
 
 __all__ = [
@@ -70,6 +70,7 @@ __all__ = [
     "attention",
     "attention_for_backward",
     "attention_gradients",
+    "attention_with_formula",
     "cache_append",
     "cache_roll",
     "cache_write",

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_broadcasts, expect_dtype, expect_tensor
+from fusedk.lowering.expression.ir import Expression
+from fusedk.lowering.expression.pytorch import evaluate
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.expressions import common_shape
 from fusedk.lowering.shapes import same
 
 
@@ -141,6 +144,51 @@ def attention(
         query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
     )
     return weighted_values(scores, value, nan_if_empty)
+
+
+def _formula_layout(operands: list[Tensor], bias_dtype: torch.dtype, **others: Any) -> Tensor:
+    bias = others["query"].new_empty((), dtype=bias_dtype).expand(common_shape(operands))
+    return attention_layout(bias=bias, **others)
+
+
+def _bias_of(formula: str, operands: list[Tensor], bias_dtype: torch.dtype) -> Tensor:
+    return evaluate(Expression.parse(formula), operands).to(bias_dtype)
+
+
+@op(_formula_layout)
+def attention_with_formula(
+    formula: str,
+    operands: list[Tensor],
+    bias_dtype: torch.dtype,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    masked_score: float | None = None,
+    nan_if_empty: bool = False,
+    round_scores: bool = False,
+    wide_softmax: bool = False,
+) -> Tensor:
+    """`attention` whose bias is a formula of operands that broadcast. The compiler makes these.
+
+    The formula is an `Expression`, serialised, whose values `bias_dtype` holds exactly.
+    """
+    bias = _bias_of(formula, operands, bias_dtype)
+    scores = scores_of(
+        query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
+    )
+    return weighted_values(scores, value, nan_if_empty)
+
+
+@attention_with_formula.vendor_spelling
+def _with_stored_bias(
+    formula: str, operands: list[Tensor], bias_dtype: torch.dtype, **others: Any
+) -> Any:
+    return attention.vendor(bias=_bias_of(formula, operands, bias_dtype), **others)
 
 
 def _cached_layout(

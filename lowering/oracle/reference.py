@@ -111,7 +111,7 @@ def _compute(op: Op[..., Any], arguments: Arguments, results: Sequence[Tensor]) 
     """Where an op's contract leaves a choice, stock ops must not be held against the kernel."""
     if op is ops.top_k_routing:
         arguments = arguments | {"stable": True}  # The kernel always breaks ties this way.
-    if arguments.get("round_scores") and arguments["bias"] is None:
+    if arguments.get("round_scores") and not _has_bias(arguments):
         arguments = arguments | {"round_scores": False}  # The kernel rounds only beside a bias.
     with stock_ops():
         compute_in_slices(op, arguments, results)
@@ -123,10 +123,14 @@ def _compute(op: Op[..., Any], arguments: Arguments, results: Sequence[Tensor]) 
             results[1].masked_fill_(~arguments[name].isfinite().all(-1, keepdim=True), math.nan)
 
 
+def _has_bias(arguments: Arguments) -> bool:
+    return "formula" in arguments or arguments["bias"] is not None
+
+
 def _tolerance(step: Step) -> float:
     """A float32 result is no more exact than what was rounded on the way to it."""
     if step.arguments.get("fp8") or (
-        step.arguments.get("round_scores") and "bias" in step.operands
+        step.arguments.get("round_scores") and _has_bias(step.arguments)
     ):
         return COARSE_TOLERANCE
     dtypes = [x.dtype for x in (*step.operands.values(), *step.results)]

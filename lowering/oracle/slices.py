@@ -110,11 +110,13 @@ def _attention_boxes(query: Tensor, groups: int, keys: int) -> Iterator[tuple[Bo
 
 def _attention_slices(given: Arguments) -> Iterator[tuple[Arguments, Box, Box]]:
     query, (_, groups, keys, _) = given["query"], given["key"].shape
-    names = [name for name in ("mask", "bias") if given[name] is not None]
+    names = [name for name in ("mask", "bias") if given.get(name) is not None]
     given = given | {name: given[name][(None,) * (4 - given[name].ndim)] for name in names}
     for box, of_keys in _attention_boxes(query, groups, keys):
         sliced = given | _parts(given, box, "query", "incoming", "result", "log_sum_exp", *names)
         sliced |= _parts(given, of_keys, "key", "value") | _parts(given, box[1:2], "sinks")
+        if "operands" in given:
+            sliced["operands"] = [_part(x[(None,) * (4 - x.ndim)], box) for x in given["operands"]]
         if given["causal"] and (first := box[2].start):
             earlier = query.new_ones(box[2].stop - first, keys, dtype=torch.bool).tril(first)
             mask = earlier if sliced["mask"] is None else sliced["mask"] & earlier
@@ -194,6 +196,7 @@ _SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
     ops.accumulate_linear: _by_tiles,
     ops.attention: _attention,
     ops.attention_for_backward: _attention,
+    ops.attention_with_formula: _attention,
     ops.gated_linear: _by_tiles,
     ops.gated_linear_for_backward: _by_tiles,
     ops.indexer_logits: _indexer,

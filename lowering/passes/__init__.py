@@ -7,6 +7,7 @@ from torch import fx
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.biases import compute_biases
 from fusedk.lowering.passes.bridges import bridge_regions
 from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.formulas import POINTWISE
@@ -43,10 +44,11 @@ def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[
     if not takes_pointwise:
         join(graph, find_regions(graph), policy)
         return []
+    biases = compute_biases(graph, policy)
     epilogues = Epilogues(graph, policy)
     sites, regions = epilogues.grow(), find_regions(graph)
     if bridged := bridge_regions(graph, regions, policy):
         regions = find_regions(graph)
-    sites += [*bridged, *epilogues.refused()]
+    sites += [*biases, *bridged, *epilogues.refused()]
     join(graph, regions, policy)
     return sites

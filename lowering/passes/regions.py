@@ -74,7 +74,8 @@ def find_regions(graph: fx.Graph) -> list[Region]:
 
 def _attends_any_length(node: fx.Node) -> bool:
     """A list ends here, so that a model's layers have equal lists and a new prompt plans one."""
-    return OPS[node.target] is ops.attention and bool(free_symbols(value_of(node.args[0]).size(2)))
+    attends = OPS[node.target] in (ops.attention, ops.attention_with_formula)
+    return attends and bool(free_symbols(value_of(node).size(2)))
 
 
 def pays(region: Region, policy: Policy) -> bool:

@@ -1,14 +1,14 @@
 // What happens to a score between the product and the softmax, and which keys that hides.
-// Constants: Bias, MASKED, BIASED, CAUSAL, CAPPED, ROUND_SCORES.
+// Constants: MASKED, BIASED, CAUSAL, CAPPED, ROUND_SCORES, and those of the header.
 #pragma once
-#include "portable/attention/heads.h"
+#include "portable/attention/bias.h"
 
 // A key this far down has no weight, provided that its row has a key above half of it.
 constexpr float HIDDEN = is_same<T, f16> ? -6e4f : -1e9f;
 
 struct ScoreParams {
   Heads<const bool> mask;
-  Heads<const Bias> bias;
+  BiasSource bias;
   Real scale, cap, masked_score;
 };
 
@@ -27,12 +27,12 @@ FK_FUNCTION float with_bias(float score, float bias) {
 struct RowScores {
   struct Entry {
     bool kept;
-    Bias bias;
+    BiasValue bias;
   };
 
   const ScoreParams& p;
   const Row<const bool> mask;
-  const Row<const Bias> bias;
+  const RowBias bias;
   const int query;
 
   FK_FUNCTION RowScores(const ScoreParams& p, Index batch, Index head, int query)
@@ -43,7 +43,7 @@ struct RowScores {
 
   FK_FUNCTION Entry load(int key) const {
     return {bool((!MASKED || mask.data[key * mask.step]) & (!CAUSAL || key <= query)),
-            BIASED ? bias.data[key * bias.step] : Bias{}};
+            BIASED ? bias_at(bias, key) : BiasValue{}};
   }
 
   // The key's final score if its product were 0.

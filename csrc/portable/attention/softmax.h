@@ -57,8 +57,11 @@ struct Softmax {
     FK_UNROLL
     for (int n = 0; n < KEY_TILE / 2; ++n) scores[n] = scaled(scores[n]);
     if (visit.mixed()) {
+      add_computed_bias<true>(scores, p.scores.bias, visit.tile() * KEY_TILE);
       FK_UNROLL
       for (int row = 0; row < 2; ++row) alter(scores, row, visit.tile() * KEY_TILE);
+    } else {
+      add_computed_bias<false>(scores, p.scores.bias, visit.tile() * KEY_TILE);
     }
     FK_UNROLL
     for (int row = 0; row < 2; ++row) exponentiate(scores, row);
@@ -115,17 +118,52 @@ struct Softmax {
     return FOLDED ? capped : capped * p.scores.cap;
   }
 
-  FK_FUNCTION void alter(Scores& scores, int row, int first_key) const {
-    const int keys = p.keys, key = first_key + 2 * t;
-    if constexpr (BIASED) {
+  // Both rows at once, so that they share the loads of what varies by key alone. A plain tile is
+  // whole, and one element of each row stands for an input that varies by score.
+  template <bool MIXED, class Source>
+  FK_FUNCTION void add_computed_bias(Scores& scores, const Source& source, int first_key) const {
+    if constexpr (is_same<Source, BiasFormula>) {
+      RowFormula rows[2] = {source.at(job.batch, job.head, query(0)),
+                            source.at(job.batch, job.head, query(1))};
+      FK_UNROLL
+      for (int row = 0; row < 2; ++row) rows[row].load_inputs<MIXED ? 0u : BY_SCORE>(first_key);
+      FK_UNROLL
+      for (int i = 0; i < KEY_TILE / 4; i += 2) {
+        const int key = first_key + 2 * t + column(i);
+        // Or the assembler starts all the tile's loads at once, and spills what they give.
+        if (MIXED && i > 0 && i % 8 == 0) warp_barrier();
+        rows[0].load_inputs<BY_KEY, 2, !MIXED>(key, p.keys);
+        rows[1].share_keys(rows[0]);
+        FK_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          if (MIXED) rows[row].load_inputs<BY_SCORE, 2, false>(key, p.keys);
+          FK_UNROLL
+          for (int n = 0; n < 2; ++n) {
+            float& score = scores[place(row, i + n)];
+            score = with_bias(score, bias_of(rows[row].inputs[n]));
+          }
+        }
+      }
+    }
+  }
+
+  template <class Source>
+  FK_FUNCTION void add_stored_bias(Scores& scores, const Source& source, int row, int key) const {
+    if constexpr (BIASED && !is_same<Source, BiasFormula>) {
       constexpr int N = smaller(BIAS_VECTOR, 2);
-      const auto bias = p.scores.bias.at(job.batch, job.head, query(row));
+      const int keys = p.keys;
+      const Row<const Bias> bias = source.at(job.batch, job.head, query(row));
       FK_UNROLL
       for (int i = 0; i < KEY_TILE / 4; ++i) {
         const float level = bias.load<N>(smaller(key + column(i - i % N), keys - N))[i % N];
         scores[place(row, i)] = with_bias(scores[place(row, i)], level);
       }
     }
+  }
+
+  FK_FUNCTION void alter(Scores& scores, int row, int first_key) const {
+    const int keys = p.keys, key = first_key + 2 * t;
+    add_stored_bias(scores, p.scores.bias, row, key);
     const float fill = !FILLED ? -FK_INFINITY : FOLDED ? FOLDED_FILL : p.scores.masked_score;
     const int visible = (CAUSAL ? smaller(query(row) + 1, keys) : keys) - key;
     FK_UNROLL

@@ -7,7 +7,8 @@ struct Job {
   int batch, head, tile;
 };
 
-// A tile that is not hidden. In a plain one, every score stays as it is.
+// A tile that is not hidden. In a plain one, every score stays as it is, but for a computed bias.
+// That one's inputs which vary by score are then constant along each row of the tile.
 struct Visit {
   u32 word;
 

@@ -102,10 +102,10 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
     key_heads, keys = value.shape[1:3]
-    mask, bias = scores.mask_and_bias(step)
+    levels = scores.score_tensors(step)
     group = heads // key_heads
     rows = min(group * queries, _MOST_ROWS)
-    one_mask = queries == 1 and all(x is None or x.stride(1) == 0 for x in (mask, bias))
+    one_mask = queries == 1 and all(x.stride(1) == 0 for x in levels)
     units = batch * key_heads * ceil_div(group * queries, rows)
     choice = _choice(step, source, units, rows, device)
     split = choice.config
@@ -146,7 +146,7 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         blocks=units * split.cluster * split.clusters,
         threads=32 * split.warps,
         cluster=split.cluster,
-        early=[mask, bias, *source.early],
+        early=[*levels, *source.early],
         choice=choice,
     )
     if partials is None:

@@ -11,6 +11,7 @@ from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
 _FEW_QUERIES = 16
+_INFERENCE = (ops.attention, ops.attention_with_formula)
 
 
 def _plan_decode(step: Step, device: Device) -> list[Launch]:
@@ -28,7 +29,7 @@ def _wgmma_cost(step: Step, device: Device) -> float:
     operands = (step[name] for name in ("query", "key", "value"))
     supported(all(map(fits_tma, operands)), "the heads are not 16-bit and aligned")
     costs = device.architecture.costs
-    if step.op is ops.attention or gradients.fit_in_registers(step):
+    if step.op in _INFERENCE or gradients.fit_in_registers(step):
         return costs.wgmma_attention
     supported(step.op is ops.attention_for_backward, "the heads are too wide")
     return (costs.wgmma_attention + costs.portable_attention) / 2  # With its backward pass.
@@ -52,9 +53,9 @@ def _cost_if_unaligned(step: Step, device: Device) -> float:
     return device.architecture.costs.best
 
 
-enter([ops.attention], Kernel(_plan_decode, _decode_cost, anchors=True))
+enter(_INFERENCE, Kernel(_plan_decode, _decode_cost, anchors=True))
 enter(
-    [ops.attention, ops.attention_for_backward],
+    [*_INFERENCE, ops.attention_for_backward],
     Kernel(partial(flash.plan_attention, hopper=True), _wgmma_cost, with_wgmma, anchors=True),
     Kernel(partial(flash.plan_attention, hopper=False), _portable_cost, anchors=True),
     Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -43,6 +43,12 @@ def choose_tiling(key_width: int, value_width: int, queries: int, capped: bool) 
     return Tiling(128, 128, turns=not capped)
 
 
+def _with_room_for_inputs(tiling: Tiling, inputs_by_key: int, value_width: int) -> Tiling:
+    """A formula's inputs need registers, which a third warpgroup or a long tile would take."""
+    is_crowded = inputs_by_key > (2 if value_width <= 64 else 1)
+    return replace(tiling, queries=128, keys=64 if is_crowded else tiling.keys)
+
+
 def _choice(step: Step, device: Device) -> Choice[Tiling]:
     query, value = step["query"], step["value"]
     key_width, value_width = query.shape[3], value.shape[3]
@@ -55,6 +61,8 @@ def _choice(step: Step, device: Device) -> Choice[Tiling]:
 
     queries = count_to_choose_for(query.shape[2], device)
     default = choose_tiling(key_width, value_width, queries, step["soft_cap"] is not None)
+    if scores.computes_bias(step):
+        default = _with_room_for_inputs(default, scores.inputs_by_key(step), value_width)
     kind, sizes = scores.kind_of(step), scores.sizes_of(step)
     return Choice("attention", kind, sizes, device, default, _SPACE, rules)
 
@@ -113,7 +121,7 @@ def plan_attention(step: Step, device: Device, hopper: bool) -> list[Launch]:
     constants = scores.score_constants(step) | scores.result_constants(step)
     constants |= tile_constants(step, tiling.queries, tiling.keys) | {
         "KEY_WIDTH": key_width,
-        "FOLDED": step["bias"] is None and hides and 1e-6 < factor < 1e6,
+        "FOLDED": not scores.is_biased(step) and hides and 1e-6 < factor < 1e6,
         "FILLED": fill != -math.inf,
         "WIDE_RESULT": keeps_wide,
         "RESULT_VECTOR": result_vector(step.results[:1]),

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering import ops
+from fusedk.lowering.codegen.source import Constant, Template
+from fusedk.lowering.expression.cpp import as_cpp
+from fusedk.lowering.expression.ir import Expression, term
+from fusedk.lowering.kernels.epilogue_params import MOST_INPUTS, is_packed
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, strided
 from fusedk.lowering.kernels.records import Step, supported
 
 _WIDEST = 256
+_NO_FORMULA = Expression.of(term(0), 0)
 
 
 def heads_of(x: Tensor | None) -> dict[str, Any]:
@@ -22,19 +27,72 @@ def has_aligned_heads(step: Step) -> bool:
     return all(is_vectorised(step[name], vector) for name in ("query", "key", "value"))
 
 
+def _like_scores(x: Tensor, step: Step) -> Tensor:
+    return x.expand(*step["query"].shape[:3], step["key"].shape[2])
+
+
 def mask_and_bias(step: Step) -> tuple[Tensor | None, Tensor | None]:
-    """Each with the shape of the scores."""
-    shape = (*step["query"].shape[:3], step["key"].shape[2])
-    mask, bias = (None if x is None else x.expand(shape) for x in (step["mask"], step["bias"]))
+    """Each with the shape of the scores. A bias that is computed is None."""
+    given = step["mask"], step.arguments.get("bias")
+    mask, bias = (None if x is None else _like_scores(x, step) for x in given)
     return mask, bias
+
+
+def computes_bias(step: Step) -> bool:
+    return step.op is ops.attention_with_formula
+
+
+def is_biased(step: Step) -> bool:
+    return computes_bias(step) or step["bias"] is not None
+
+
+def _formula_inputs(step: Step) -> list[Tensor]:
+    return [_like_scores(x, step) for x in step["operands"]] if computes_bias(step) else []
+
+
+def score_tensors(step: Step) -> list[Tensor]:
+    """All that is read for the mask and the bias, with the shape of the scores."""
+    return [x for x in (*mask_and_bias(step), *_formula_inputs(step)) if x is not None]
+
+
+def _varies(x: Tensor, axis: int) -> bool:
+    return x.shape[axis] > 1 and x.stride(axis) != 0
+
+
+def inputs_by_key(step: Step) -> int:
+    """How many inputs of the formula vary along the keys."""
+    return sum(_varies(x, 3) for x in _formula_inputs(step))
+
+
+def _input_kind(x: Tensor) -> Template:
+    by_query, by_key = _varies(x, 2), _varies(x, 3)
+    return Template("Input", (x.dtype, int(by_query), by_key, by_key and is_packed(x, 2)))
+
+
+def _bias_constants(step: Step) -> dict[str, Constant]:
+    """Those of portable/attention/bias.h."""
+    if computes_bias(step):
+        dtype, formula = step["bias_dtype"], Expression.parse(step["formula"])
+    else:
+        dtype, formula = torch.float32 if step["bias"] is None else step["bias"].dtype, _NO_FORMULA
+    supported(formula.arity <= MOST_INPUTS, f"the bias comes from over {MOST_INPUTS} tensors")
+    inputs = _formula_inputs(step)
+    names = tuple(f"inputs[{index}]" for index in range(formula.arity))
+    return {
+        "Bias": dtype,
+        "COMPUTED": computes_bias(step),
+        "BiasInputs": Template("InputList", tuple(map(_input_kind, inputs))),
+        "UNIT_STEPS": all(x.stride(3) == 1 for x in inputs if _varies(x, 3)),
+        "bias_of": as_cpp(formula, "const float* inputs", names),
+    }
 
 
 def score_constants(step: Step) -> dict[str, Constant]:
     return {
         "T": step["query"].dtype,
-        "Bias": torch.float32 if step["bias"] is None else step["bias"].dtype,
+        **_bias_constants(step),
         "MASKED": step["mask"] is not None,
-        "BIASED": step["bias"] is not None,
+        "BIASED": is_biased(step),
         "CAUSAL": step["causal"],
         "CAPPED": step["soft_cap"] is not None,
         "ROUND_SCORES": step["round_scores"],
@@ -50,7 +108,8 @@ def kind_of(step: Step) -> dict[str, Any]:
         "group": query.shape[1] // key.shape[1],
         "causal": bool(step["causal"]),
         "masked": step["mask"] is not None,
-        "biased": step["bias"] is not None,
+        "biased": is_biased(step),
+        **({"computed bias": True} if computes_bias(step) else {}),
         "capped": step["soft_cap"] is not None,
     }
 
@@ -62,10 +121,11 @@ def sizes_of(step: Step) -> dict[str, int]:
 
 def score_params(step: Step) -> dict[str, Any]:
     mask, bias = mask_and_bias(step)
+    inputs = list(map(heads_of, _formula_inputs(step)))
     scale, fill = step["scale"], step["masked_score"]
     return {
         "mask": heads_of(mask),
-        "bias": heads_of(bias),
+        "bias": {"tensors": inputs} if inputs else heads_of(bias),
         "scale": step["query"].shape[3] ** -0.5 if scale is None else float(scale),
         "cap": float(step["soft_cap"] or 0),
         "masked_score": -math.inf if fill is None else float(fill),

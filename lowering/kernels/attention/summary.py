@@ -25,7 +25,7 @@ def tile_constants(step: Step, query_tile: int, key_tile: int) -> dict[str, Cons
 
 def _distinct(step: Step) -> list[int]:
     """Batches and heads that share a mask share its summary."""
-    given = [x for x in scores.mask_and_bias(step) if x is not None]
+    given = scores.score_tensors(step)
     sizes = enumerate(step["query"].shape[:2])
     return [size if any(x.stride(axis) for x in given) else 1 for axis, size in sizes]
 
@@ -43,14 +43,14 @@ def summary_of(
     launches: list[Launch],
 ) -> dict[str, Any]:
     """The `Summary` of portable/attention/summary.h. If it is new, its launch is added."""
-    mask, bias = scores.mask_and_bias(step)
+    mask, _ = scores.mask_and_bias(step)
     batch, heads, queries, _ = step["query"].shape
     keys = step["key"].shape[2]
     query_tiles, key_tiles = ceil_div(queries, query_tile), ceil_div(keys, key_tile)
     supported(key_tiles <= _MOST_KEY_TILES, "there are too many keys")
     constants = scores.score_constants(step) | tile_constants(step, query_tile, key_tile)
     constants |= {"CAPPED": False, "ROUND_SCORES": False, "THREADS": 1024}
-    given = (x for x in (mask, bias) if x is not None)
+    given = scores.score_tensors(step)
     views = tuple((storage_of(x), x.storage_offset(), x.stride()) for x in given)
     sources = frozenset(storage for storage, _offset, _strides in views)
     identity = (views, batch, heads, queries, keys, step["masked_score"], *constants.values())
