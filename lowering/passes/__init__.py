@@ -7,6 +7,7 @@ from torch import fx
 from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.biases import compute_biases
 from fusedk.lowering.passes.bridges import bridge_regions
 from fusedk.lowering.passes.casts import claim_weight_casts, share_casts
 from fusedk.lowering.passes.concatenations import claim_cats, simplify_cats
@@ -47,6 +48,7 @@ def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[
         return []
     simplify_cats(graph, policy)
     share_casts(graph)
+    biases = compute_biases(graph, policy)
     epilogues = Epilogues(graph, policy)
     sites = epilogues.grow()
     claim_cats(graph, policy)
@@ -54,6 +56,6 @@ def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[
     regions = find_regions(graph)
     if bridged := bridge_regions(graph, regions, policy):
         regions = find_regions(graph)
-    sites += [*bridged, *epilogues.refused()]
+    sites += [*biases, *bridged, *epilogues.refused()]
     join(graph, regions, policy)
     return sites
