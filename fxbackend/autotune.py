@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.regions.tuning_sessions import tune_backward_pass, tuning
 from fusedk.lowering.shapes import example_size
+from fusedk.lowering.torch_internals import tree_leaves
 from fusedk.lowering.tuning.sessions import compile_time_session
 from fusedk.options import Mode
 

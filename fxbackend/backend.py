@@ -10,12 +10,12 @@ from torch import fx
 
 from fusedk.autotune import mode_for_inductor, tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
-from fusedk.dynamo import guard_forward_mode
 from fusedk.exemptions import Exemption, exemption_of
 from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
 from fusedk.lowering.passes.formulas import POINTWISE
 from fusedk.lowering.passes.precompile import precompile
+from fusedk.lowering.torch_internals import guard_forward_mode
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout

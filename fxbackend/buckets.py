@@ -9,12 +9,13 @@ from copy import copy
 from typing import Any
 
 from torch import fx
-from torch._dynamo.backends.distributed import DDPOptimizer
+
+from fusedk.lowering.torch_internals import ddp_optimizer
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _CUTTER = "fusedk_ddp"
-_cut_and_compile: Any = DDPOptimizer.compile_fn
+_cut_and_compile: Any = ddp_optimizer().compile_fn
 
 
 def compile_in_buckets(
@@ -39,4 +40,4 @@ def _cut_unless_ours(cutter: Any, module: fx.GraphModule, *args: Any, **kwargs: 
 
 # Dynamo calls no hook of a backend's before it takes this method. But `torch.compile` loads the
 # backend first, so only that and `explain` import this module. Other backends' graphs pass through.
-DDPOptimizer.compile_fn = _cut_unless_ours  # type: ignore[assignment, method-assign]
+ddp_optimizer().compile_fn = _cut_unless_ours

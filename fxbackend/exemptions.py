@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.amp.autocast_mode import _enter_autocast
-from torch.autograd import forward_ad
 
 from fusedk.lowering.graph.effects import is_arithmetic, under_autocast
 from fusedk.lowering.graph.nodes import (
@@ -21,6 +19,7 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sites import source_of
 from fusedk.lowering.graph.transforms import first_differentiable_gradient, mark_transformed
 from fusedk.lowering.shapes import example_size
+from fusedk.lowering.torch_internals import enter_autocast, in_forward_mode, without_autocast
 
 # Eager refuses most mixtures of dtypes in these calls, and tracing does not notice.
 _CHOOSY = {
@@ -43,7 +42,7 @@ class Exemption:
 def exemption_of(module: fx.GraphModule) -> Exemption | None:
     """Also marks the nodes that rules must pass over."""
     transformed = mark_transformed(module)
-    if forward_ad._current_level >= 0:
+    if in_forward_mode():
         reason = "it is called under forward-mode differentiation, so eager PyTorch runs it"
         return Exemption(reason, _first_call(module))
     if node := _sharing_a_lazy_input(module):
@@ -87,7 +86,7 @@ def _sharing_a_lazy_input(module: fx.GraphModule) -> fx.Node | None:
 def _refused_call(module: fx.GraphModule) -> fx.Node | None:
     suspects = {}  # One call stands for all with its name and dtypes.
     # A checkpoint's body does not show whether it is called under autocast.
-    enters_autocast = module.graph.find_nodes(op="call_function", target=_enter_autocast)
+    enters_autocast = module.graph.find_nodes(op="call_function", target=enter_autocast)
     bodies = [module] if enters_autocast else graphs_in(module)
     for node in (node for body in bodies for node in body.graph.nodes):
         name = str(getattr(node.target, "__name__", node.target)).split(".")[0].strip("_")
@@ -111,7 +110,7 @@ def _fails_on_examples(node: fx.Node) -> bool:
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), example_for)
     try:
-        with torch._C._DisableAutocast():
+        with without_autocast():
             function_of(node)(*args, **kwargs)
     except RuntimeError:
         return True

@@ -6,14 +6,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _pop_mode_temporarily, is_traceable_wrapper_subclass
 
-from fusedk import dynamo
+from fusedk.graph_breaks import graph_breaks
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import name_modules
 from fusedk.lowering.passes import lower
 from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
+from fusedk.lowering.torch_internals import (
+    frame_owner,
+    is_traceable_wrapper_subclass,
+    without_innermost_mode,
+)
 from fusedk.options import Options
 from fusedk.report import Report
 from fusedk.report.costs import Meter
@@ -53,7 +57,7 @@ def explain_with(
         torch.compiler.reset()
         try:
             compiled = torch.compile(fn, backend=recorder)
-            with dynamo.graph_breaks() as breaks, Meter() as outside_graphs:
+            with graph_breaks() as breaks, Meter() as outside_graphs:
                 compiled(*args, **kwargs)
         finally:
             torch.compiler.reset()
@@ -80,7 +84,7 @@ class _Recorder:
         values = tensors_in(value_of(list(module.graph.nodes)))
         platforms = {platform_of(x.device) for x in values}
         for body in graphs_in(module):
-            name_modules(body.graph, self._paths, dynamo.frame_owner())
+            name_modules(body.graph, self._paths, frame_owner())
         verifier = self._verifier(module, platforms)
         sites, exemption = self._backend.find_sites(module, self._options)
         operations = operations_in(module)
@@ -98,7 +102,7 @@ class _Recorder:
 
         def run(*args: Any) -> Any:
             graph.runs += 1
-            with _pop_mode_temporarily():  # The meter is for what runs outside graphs.
+            with without_innermost_mode():  # The meter is for what runs outside graphs.
                 return forward(*args)
 
         return run
@@ -116,13 +120,13 @@ class _Recorder:
         )
         return Verifier(module, self._verdict, self._options.precision == "fp8")
 
-    def report(self, graph_breaks: list[dict[str, Any]], outside_graphs: Meter) -> Report:
+    def report(self, breaks: list[dict[str, Any]], outside_graphs: Meter) -> Report:
         findings = Findings(
             self._platform or next((name for name in self._platforms if name != "cpu"), "cpu"),
             self._options.disable,
             self._options.precision,
             self._graphs,
-            graph_breaks,
+            breaks,
             [Operation(name, cost=cost) for name, cost in outside_graphs.calls],
             self._verdict.to_dict() if self._verdict else None,
         )

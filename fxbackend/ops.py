@@ -2,13 +2,36 @@
 
 import fusedk.lowering.regions.dispatch
 import fusedk.lowering.training  # noqa: F401
+from fusedk.lowering import library
+from fusedk.lowering.kernels.entries import load_entries
+from fusedk.lowering.library.fp8.gemm import gapped_gemm, scaled_einsum, scaled_gemm
+from fusedk.lowering.library.fp8.grouped import (
+    scaled_grouped_gemm,
+    scaled_k_grouped_gemm,
+    scaled_masked_grouped_gemm,
+    scaled_prefix_grouped_gemm,
+)
+from fusedk.lowering.library.fp8.scale_layouts import (
+    aligned_size,
+    column_major_scales,
+    pack_grouped_scales,
+    pack_scales,
+    transform_scales,
+)
+from fusedk.lowering.library.indexer.logits import (
+    indexer_logits,
+    indexer_schedule,
+    paged_indexer_logits,
+)
+from fusedk.lowering.library.prenorm import prenorm_product
+from fusedk.lowering.library.rotary.paged import paged_attention, rotary_cache_write
+from fusedk.lowering.library.rotary.yarn import fused_qkv, yarn_parameters, yarn_rotate
+from fusedk.lowering.library.sink_attention import sink_attention
 from fusedk.lowering.ops import (
     accumulate_linear,
     add,
-    aligned_size,
     attention,
     cache_write,
-    column_major_scales,
     combine_experts,
     einsum,
     einsum_into,
@@ -16,45 +39,25 @@ from fusedk.lowering.ops import (
     expert_linear,
     experts,
     fill,
-    fused_qkv,
-    gapped_gemm,
     gated_linear,
     gemm,
     group_alignment,
     grouped_gemm,
-    indexer_logits,
-    indexer_schedule,
     k_grouped_gemm,
     layer_norm,
     linear,
     masked_grouped_gemm,
     multiply,
-    pack_grouped_scales,
-    pack_scales,
-    paged_attention,
-    paged_indexer_logits,
     prefix_grouped_gemm,
-    prenorm_product,
     quantise,
     rms_norm,
     rotary,
-    rotary_cache_write,
     rotary_in_place,
     rotary_pair,
     routing_metadata,
-    scaled_einsum,
-    scaled_gemm,
-    scaled_grouped_gemm,
-    scaled_k_grouped_gemm,
-    scaled_masked_grouped_gemm,
-    scaled_prefix_grouped_gemm,
     scatter_tokens,
-    sink_attention,
     top_k_routing,
-    transform_scales,
     vendor_gemm,
-    yarn_parameters,
-    yarn_rotate,
 )
 from fusedk.lowering.runtime.controls import (
     get_compiled_dims,
@@ -65,6 +68,8 @@ from fusedk.lowering.runtime.controls import (
     set_num_sms,
     set_tc_util,
 )
+
+load_entries(library)
 
 __all__ = [
     "accumulate_linear",

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import is_fake
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
@@ -29,6 +28,7 @@ from fusedk.lowering.graph.sites import Site, fused_sites, site_at, sites_in
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.select import is_result, select
+from fusedk.lowering.torch_internals import is_fake
 
 _ORIGIN = "fusedk_origin"
 # A row's relative error, by the narrowest dtype involved. Rounding adds up along a whole graph.

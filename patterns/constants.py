@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusedk.lowering.graph.effects import writes
 from fusedk.lowering.graph.nodes import SYMBOLIC, aten, is_tensor, storages, value_of
+from fusedk.lowering.torch_internals import unset_fake_temporarily
 
 _ARITHMETIC = {
     aten.div.Tensor,

@@ -6,11 +6,10 @@ Torch remembers those of its own ops, and of no others.
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
-from torch.utils._mode_utils import no_dispatch
 
 from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.torch_internals import FakeTensor, no_dispatch
 
 _CONSTANTS = (int, float, str, torch.dtype, type(None))
 _LAYOUTS: Memo[Any, tuple[Any, ...]] = Memo(1024)

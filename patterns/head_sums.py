@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering import ops
+from fusedk.lowering.library.indexer.logits import indexer_logits
 from fusedk.lowering.shapes import example_size, same, same_shape
 from fusedk.patterns.equations import Labelled
 from fusedk.patterns.matcher import require
@@ -150,7 +150,7 @@ class HeadSum:
             weights = weights * head_scales.abs()
         weights = weights if self.number == 1 else weights * self.number
         scale_last = key_scales is None and last_scales is not None
-        logits = ops.indexer_logits(
+        logits = indexer_logits(
             q,
             _grouped(keys, [*by_key, self.depth], sizes),
             last_scales if scale_last else key_scales,

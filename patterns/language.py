@@ -14,6 +14,7 @@ from torch import fx
 from fusedk.lowering.graph.nodes import aten, is_tensor, named_arguments, value_of
 from fusedk.lowering.graph.transforms import is_transformed
 from fusedk.lowering.ops.definition import Op
+from fusedk.lowering.torch_internals import schema_of
 from fusedk.patterns.constants import is_near, number_in
 from fusedk.patterns.layout import RELAYOUT
 
@@ -57,7 +58,7 @@ class Call:
     def __call__(self, /, **changes: Any) -> Any:
         arguments = self.arguments | changes
         positional = [
-            arguments.pop(p.name) for p in self.target._schema.arguments if not p.kwarg_only
+            arguments.pop(p.name) for p in schema_of(self.target).arguments if not p.kwarg_only
         ]
         return self.target(*positional, **arguments)
 
@@ -181,7 +182,7 @@ def call(target: Any, /, *args: Any, keep: str | None = None, **kwargs: Any) -> 
     With `keep` they may be anything: the rule receives the whole `Call` under that name.
     """
     target = target.opaque if isinstance(target, Op) else target
-    parameters = target._schema.arguments
+    parameters = schema_of(target).arguments
     wanted = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
     defaults = {p.name: p.default_value for p in parameters if p.name not in wanted and not keep}
     names, patterns = list(wanted), list(map(pattern_for, wanted.values()))

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes, erase_unused, writes
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.ops.definition import LIBRARY, OPS
 from fusedk.lowering.shapes import dense_in_order, same_strides
+from fusedk.lowering.torch_internals import OpOverload
 from fusedk.patterns.recorder import bypass, replay
 
 LIBRARY.define("relayout(Tensor x, int[] order) -> Tensor")

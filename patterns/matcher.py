@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.checks import ArgumentError
 from fusedk.lowering.graph.effects import erase_unused, is_barrier, is_write, writes
@@ -34,6 +33,7 @@ from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.runtime.platform import FallbackWarning
 from fusedk.lowering.shapes import axis_order, same_layout, same_shape, same_strides
+from fusedk.lowering.torch_internals import is_erased, tree_leaves
 from fusedk.patterns.language import Match, Pattern, values_in
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import Recorded, adopt, emit, record, redirect
@@ -96,7 +96,7 @@ def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
     pending = list(reversed(graph.nodes))
     while pending:
         root = pending.pop()
-        for each in () if root._erased else by_root.get(root.target, ()):
+        for each in () if is_erased(root) else by_root.get(root.target, ()):
             if (added := _apply(each, root, sizes, last_writes)) is not None:
                 pending += reversed(added)
                 break
@@ -108,7 +108,7 @@ def _apply(rule: Rule, root: fx.Node, sizes: Sizes, last_writes: Writes) -> list
     try:
         return _rewrite_first_match(rule, root, sizes, last_writes)
     except Exception as error:
-        if root._erased or len(root.graph.nodes) != length:
+        if is_erased(root) or len(root.graph.nodes) != length:
             raise
         name = getattr(rule.build, "__name__", repr(rule.build))
         reason = f"the rule {name} raised {type(error).__name__}: {error}"

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from fusedk.lowering.graph.effects import (
     SIZE_READERS,
@@ -28,6 +27,7 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.shapes import same, same_layout
+from fusedk.lowering.torch_internals import OpOverload, is_erased
 from fusedk.patterns.recorder import bypass, replay
 from fusedk.patterns.temporaries import drop_writes_to_temporaries
 
@@ -136,10 +136,10 @@ def _drop_identities(graph: fx.Graph, scopes: Scopes) -> None:
     def first_like(node: fx.Node) -> fx.Node | None:
         key = (scopes[node], node.target, repr(node.args), repr(node.kwargs))
         first = firsts.setdefault(key, node)
-        return None if first is node or first._erased else first
+        return None if first is node or is_erased(first) else first
 
     for node in list(graph.nodes):
-        if node._erased or not isinstance(node.target, OpOverload) or not is_tensor(node):
+        if is_erased(node) or not isinstance(node.target, OpOverload) or not is_tensor(node):
             continue
         # A hook, a mode switch or the caller could tell two tensors apart.
         if not all(isinstance(u.target, OpOverload) for u in node.users) or any(

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import (
@@ -21,12 +17,20 @@ from fusedk.lowering.graph.nodes import (
     aten,
     is_tensor,
     is_view,
-    storage_of,
     tensors_in,
     value_of,
 )
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
+from fusedk.lowering.torch_internals import (
+    FakeTensorMode,
+    TorchDispatchMode,
+    below_view_tracking,
+    enable_python_dispatcher,
+    schema_of,
+    storage_of,
+    without_autocast,
+)
 from fusedk.patterns.examples import example_result
 
 
@@ -60,7 +64,7 @@ class _Recorder(TorchDispatchMode):
 @cache
 def _is_query(op: Any) -> bool:
     """Whether the op only answers a question, as `promote_types` and `sym_size` do."""
-    results = op._schema.returns
+    results = schema_of(op).returns
     return bool(results) and not any("Tensor" in str(result.type) for result in results)
 
 
@@ -70,8 +74,8 @@ def below_autograd(mode: FakeTensorMode) -> Iterator[None]:
     with (
         mode,
         enable_python_dispatcher(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-        torch._C._DisableAutocast(),
+        below_view_tracking(),
+        without_autocast(),
     ):
         yield
 

@@ -11,15 +11,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.graph.effects import erase_unused, under_autocast
 from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, function_of, is_tensor, storages, value_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.graph.transforms import is_transformed
 from fusedk.lowering.shapes import same_layout
+from fusedk.lowering.torch_internals import (
+    FakeTensor,
+    OpOverload,
+    OpOverloadPacket,
+    is_erased,
+    schema_of,
+    tree_leaves,
+)
 from fusedk.patterns.recorder import Recorded, adopt, emit, record
 
 _STOCK_MODULES = (
@@ -46,9 +51,9 @@ def respell(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if is_transformed(node):
             continue
-        if not node._erased and _is_stock(node):
+        if not is_erased(node) and _is_stock(node):
             _spell_shapes(node, sizes)
-        if node._erased or not _is_plain(node):
+        if is_erased(node) or not _is_plain(node):
             continue
         touched = last_writes.keys() & {id(value_of(n)) for n in (node, *node.all_input_nodes)}
         if all(last_writes[key] < node for key in touched):
@@ -101,7 +106,7 @@ def _respell(node: fx.Node, sizes: Sizes) -> None:
     # An in-place op, or a cast with nothing to do, gives back the very tensor it was given.
     given = next((n for n in operands if is_tensor(n) and value_of(n) is result), None)
     if given is not None:
-        emit([call for call in calls if call.target._schema.is_mutable], operands, node, sizes)
+        emit([call for call in calls if schema_of(call.target).is_mutable], operands, node, sizes)
         node.replace_all_uses_with(given)
     elif result is None:
         emit(calls, operands, node, sizes)

@@ -15,6 +15,7 @@ from fusedk.lowering.graph.effects import is_barrier, note_reads_only
 from fusedk.lowering.graph.nodes import VALUE, is_tensor, value_of
 from fusedk.lowering.graph.sites import missed_sites, origin_of, site_at
 from fusedk.lowering.shapes import same
+from fusedk.lowering.torch_internals import is_erased, local_shard, start_of
 from fusedk.patterns.matcher import Miss, require
 
 _MODULE = "torch.distributed.tensor"  # It is slow to import, and not in every build of torch.
@@ -51,11 +52,11 @@ def respell_sharded_layers(graph: fx.Graph) -> None:
                 missed_sites(node)["linear"] = site_at(node, "linear", str(refusal))
     inputs = graph.find_nodes(op="placeholder")
     unchanging = {node for node in inputs if node.users.keys() <= layers.keys()}
-    region = _Region(graph._root)
+    region = _Region(start_of(graph))
     for node in list(graph.nodes):
         if node in layers:
             _respell(node, layers[node], unchanging, region)
-        elif node.op == "placeholder" or (not node._erased and is_barrier(node)):
+        elif node.op == "placeholder" or (not is_erased(node) and is_barrier(node)):
             region = _Region(node)
     for node in filter(_leaves_its_operands, graph.nodes):
         note_reads_only(node)
@@ -132,8 +133,8 @@ def _respell(layer: fx.Node, splits: list[_Split], early: set[fx.Node], region: 
         return node
 
     def local(x: Any) -> Tensor:
-        with x._local_tensor.fake_mode:
-            return x._local_tensor.detach().requires_grad_(training and x.requires_grad)  # type: ignore[no-any-return]
+        with local_shard(x).fake_mode:
+            return local_shard(x).detach().requires_grad_(training and x.requires_grad)  # type: ignore[no-any-return]
 
     def shard(name: str, operand: fx.Node) -> fx.Node:
         terms = 1

@@ -7,6 +7,7 @@ from torch import fx
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes, erase_unused, is_barrier, writes
 from fusedk.lowering.graph.nodes import is_view, storages
+from fusedk.lowering.torch_internals import is_erased
 from fusedk.patterns.recorder import bypass
 
 _QUANTISERS = (ops.quantise.opaque, ops.quantise_rows.opaque)
@@ -18,7 +19,7 @@ def share_quantised(graph: fx.Graph) -> None:
     visible = all_writes(graph.nodes) | storages(graph.output_node().all_input_nodes)
     firsts: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
-        if node._erased:
+        if is_erased(node):
             continue
         if is_barrier(node):
             firsts.clear()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 
 from fusedk.lowering.graph.effects import Scopes, all_writes, erase_unused, is_factory, scopes_of
 from fusedk.lowering.graph.nodes import (
@@ -21,6 +20,7 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.shapes import axis_order, example_size, same, same_layout, same_strides
+from fusedk.lowering.torch_internals import OpOverload
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import adopt, below_autograd, emit, record, replay, set_requires_grad
 from fusedk.patterns.spellings import as_dtype, channels_of, expanded

@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from fusedk.lowering.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
 
 _LONGEST = 400
 # Dynamo buries the error of an op inside a description of the traced call.

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.export.passes import move_to_device_pass
 from torch.export.pt2_archive._package import load_pt2
 
 from fusedk.cli.errors import failing_as, refuse_unless
 from fusedk.cli.workload import Request, Workload
 from fusedk.lowering.graph.nodes import aten, graphs_in
+from fusedk.lowering.torch_internals import OpOverload
 
 
 def load_exported(path: Path, request: Request) -> Workload:

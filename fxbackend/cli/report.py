@@ -17,6 +17,7 @@ from fusedk.cli.terminal import noise, progress, show, tell
 from fusedk.cli.workload import Request, Workload
 from fusedk.explanation import explain_with
 from fusedk.lowering.runtime.targets import Platform, default_device, find_device, platform_of
+from fusedk.lowering.torch_internals import backend_failure
 from fusedk.options import Mode
 from fusedk.report import Report, extended
 from fusedk.report.tables import Data, headlines, tables_of, verdict
@@ -110,8 +111,6 @@ def _check_page_path(path: Path) -> None:
 
 
 def _explain(workload: Workload, options: dict[str, Any], device: str, verify: bool) -> Report:
-    from torch._dynamo.exc import BackendCompilerFailed
-
     try:
         explain = explain_with(options=options, device=device, verify=verify)
     except ValueError as error:
@@ -120,7 +119,7 @@ def _explain(workload: Workload, options: dict[str, Any], device: str, verify: b
     with progress(activity, quiet_seconds=4), failing_as("the model raised"), workload.running():
         try:
             return explain(workload.model, *workload.args, **workload.kwargs)
-        except BackendCompilerFailed as error:
+        except backend_failure() as error:
             cause = gist(error.inner_exception)
             raise Refusal(
                 f"a rule or fusedk itself failed: {cause}; --verbose shows where"

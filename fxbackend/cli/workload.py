@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_map_only
 
 from fusedk.cli.errors import refuse_unless
 from fusedk.lowering.graph.nodes import tensors_in
+from fusedk.lowering.torch_internals import FakeTensorMode, tree_map_only
 
 Weights = Literal["none", "random", "pretrained"]
 Attention = Literal["sdpa", "eager"]

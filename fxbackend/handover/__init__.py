@@ -66,7 +66,8 @@ def hand_over(
     with (
         _tagged(tag),
         patch.object(compile_fx, "joint_graph_passes", _joint_passes),
-        patch.object(joint_graph, "lazy_init"),  # It takes a second to prepare those that are off.
+        # It takes a second to prepare those that are off. A torch without it loses only that.
+        patch.object(joint_graph, "lazy_init", create=True),
     ):
         compile_all = partial(
             compile_fx.compile_fx, module, inputs, inner_compile=inner, config_patches=patches

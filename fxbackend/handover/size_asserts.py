@@ -11,10 +11,18 @@ from torch._inductor.virtualized import V
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.regions.dispatch import RUN
 
+_HOOKS = ("codegen_input_size_asserts", "get_graph_inputs")
+
 
 @contextmanager
 def fewer_size_asserts() -> Iterator[None]:
-    """Within this, Inductor does not assert the sizes of inputs that only launch lists use."""
+    """Within this, Inductor does not assert the sizes of inputs that only launch lists use.
+
+    That only saves time, so it is skipped on a torch that lacks the hooks.
+    """
+    if not all(hasattr(PythonWrapperCodegen, name) for name in _HOOKS):
+        yield
+        return
     assert_sizes = PythonWrapperCodegen.codegen_input_size_asserts
 
     def assert_other_sizes(wrapper: PythonWrapperCodegen) -> None:

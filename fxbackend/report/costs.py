@@ -5,14 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fusedk.lowering.graph.nodes import aten, tensors_in
+from fusedk.lowering.torch_internals import (
+    OpOverload,
+    TorchDispatchMode,
+    is_composite,
+    run_composite,
+    schema_of,
+)
 
 # Roughly what a GPU computes while it moves a byte. It serves only to rank ops.
 _FLOPS_PER_BYTE = 100
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FREE = {aten._unsafe_view, aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 _COPIES = {
     *(aten._to_copy, aten.cat, aten.clone, aten.copy_, aten.repeat, aten.roll, aten.stack),
@@ -50,11 +55,11 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload) or func.namespace == "prim":
+        if not isinstance(func, OpOverload) or func.namespace == "prim":
             return func(*args, **kwargs)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
+        if is_composite(func):
             with self:  # Under inference mode, `linear` and its like arrive whole.
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return run_composite(func, *args, **kwargs)
         result = func(*args, **kwargs)
         if not func.is_view and func.overloadpacket not in _FREE:
             self.calls.append((func.overloadpacket.__name__, _cost(func, args, kwargs, result)))
@@ -66,7 +71,7 @@ def _cost(func: Any, args: Any, kwargs: Any, result: Any) -> Cost:
     if not all(map(_is_countable, operands + results)):
         return Cost()
     if func.overloadpacket in _COPIES:  # They touch no more of a table or cache than they move.
-        return Cost(0, 2 * _bytes(operands[1:] if func._schema.is_mutable else results))
+        return Cost(0, 2 * _bytes(operands[1:] if schema_of(func).is_mutable else results))
     traffic = _bytes(operands + results)
     flops = _product_flops(func.overloadpacket, args, kwargs, result)
     if flops is None and any(x.is_floating_point() or x.is_complex() for x in operands):

@@ -4,11 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from fusedk.lowering.graph.effects import writes
 from fusedk.lowering.graph.nodes import (
@@ -23,6 +19,12 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sites import Site, fused_sites, module_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.select import in_example
+from fusedk.lowering.torch_internals import (
+    HigherOrderOperator,
+    OpOverload,
+    tree_map_only,
+    without_modes,
+)
 from fusedk.report.costs import Cost, Meter
 
 # The arguments of fusedk's ops that stand for a neighbour which the op has absorbed.
@@ -135,7 +137,7 @@ def _cost(node: fx.Node, known: dict[str, Cost]) -> Cost:
     if op := OPS.get(target):
         target = op.reference
     try:
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             args, kwargs = tree_map_only((Tensor, *SYMBOLIC), in_example, arguments)
             key = repr((node.target, args, kwargs))
             if key not in known:

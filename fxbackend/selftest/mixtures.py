@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.library.rotary.yarn import fused_qkv, yarn_parameters, yarn_rotate
+from fusedk.lowering.library.sink_attention import sink_attention
 from fusedk.selftest.sample import ints, sample
 
 _CLAMPED: dict[str, Any] = {"gate": "interleaved", "activation": "gelu_sigmoid", "limit": 1.0}
-_YARN: dict[str, Any] = ops.yarn_parameters(32, base=150_000, stretch=32, context=4096)
+_YARN: dict[str, Any] = yarn_parameters(32, base=150_000, stretch=32, context=4096)
 
 
 def _bytes(low: int, high: int, *shape: int) -> Callable[[], Tensor]:
@@ -81,13 +83,13 @@ def groups_along_the_sum(a: Tensor, b: Tensor, out: Tensor, lengths: Tensor) -> 
 
 @sample(x=(3, 48), weight=(128, 48), cache=(1, 30, 2, 32), sinks=(2,))
 def yarn_and_windowed_attention(x: Tensor, weight: Tensor, cache: Tensor, sinks: Tensor) -> Any:
-    query = ops.fused_qkv(x, weight, None, cache, 2, 20, **_YARN)
-    return ops.sink_attention(query.view(3, 2, 32), cache, sinks, 20, 8, scale=1.0)
+    query = fused_qkv(x, weight, None, cache, 2, 20, **_YARN)
+    return sink_attention(query.view(3, 2, 32), cache, sinks, 20, 8, scale=1.0)
 
 
 @sample(qkv=(3, 128))
 def yarn_far_along(qkv: Tensor) -> None:
-    ops.yarn_rotate(qkv, 2, 1, 100_000, **_YARN)
+    yarn_rotate(qkv, 2, 1, 100_000, **_YARN)
 
 
 @sample([torch.float32], y=(20, 24), x=(20, 40), weight=lambda: torch.randn(24, 40).bfloat16())

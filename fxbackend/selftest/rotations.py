@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.library.rotary.paged import paged_attention, rotary_cache_write
 from fusedk.selftest.sample import sample
 
 
@@ -41,5 +42,5 @@ def paged_cache(
     lengths: Tensor,
 ) -> Any:
     keys, values = caches[0], caches[1]
-    query = ops.rotary_cache_write(qkv, table, lengths, keys, values, slots, key_weight=weight)
-    return ops.paged_attention(query.unsqueeze(2), keys, values, pages, lengths)
+    query = rotary_cache_write(qkv, table, lengths, keys, values, slots, key_weight=weight)
+    return paged_attention(query.unsqueeze(2), keys, values, pages, lengths)

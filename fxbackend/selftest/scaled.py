@@ -7,6 +7,18 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.library.fp8.gemm import gapped_gemm, scaled_einsum, scaled_gemm
+from fusedk.lowering.library.fp8.grouped import (
+    scaled_grouped_gemm,
+    scaled_k_grouped_gemm,
+    scaled_masked_grouped_gemm,
+    scaled_prefix_grouped_gemm,
+)
+from fusedk.lowering.library.fp8.scale_layouts import (
+    column_major_scales,
+    pack_grouped_scales,
+    pack_scales,
+)
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.selftest.sample import ints, sample
 
@@ -40,9 +52,9 @@ def _exponents(*shape: int) -> Callable[[], Tensor]:
 def scaled_groups_of_rows(
     a: Tensor, sa: Tensor, b: Tensor, sb: Tensor, out: Tensor, ends: Tensor, groups: Tensor
 ) -> None:
-    ops.scaled_grouped_gemm(a, sa, b, sb, out[0], groups)
-    ops.scaled_prefix_grouped_gemm(a, sa, b, sb, out[1], ends)
-    ops.scaled_masked_grouped_gemm(a.expand(2, -1, -1), sa.expand(2, -1, -1), b, sb, out[2:], ends)
+    scaled_grouped_gemm(a, sa, b, sb, out[0], groups)
+    scaled_prefix_grouped_gemm(a, sa, b, sb, out[1], ends)
+    scaled_masked_grouped_gemm(a.expand(2, -1, -1), sa.expand(2, -1, -1), b, sb, out[2:], ends)
 
 
 @sample(
@@ -54,16 +66,16 @@ def scaled_groups_of_rows(
     out=(2, 20, 32),
 )
 def scaled_product_of_fp4(a: Tensor, sa: Tensor, b: Tensor, sb: Tensor, out: Tensor) -> None:
-    ops.scaled_gemm(a, sa, b, sb, out[0, :, :24])
-    ops.gapped_gemm(a, sa, b, sb, out[1], (8, 4, 4))
+    scaled_gemm(a, sa, b, sb, out[0, :, :24])
+    gapped_gemm(a, sa, b, sb, out[1], (8, 4, 4))
 
 
 @sample(
     [torch.float32], a=_numbers(256, 16), sa=_scales(2, 16), out=(3, 16, 16), lengths=ints(128, 128)
 )
 def scaled_groups_along_the_sum(a: Tensor, sa: Tensor, out: Tensor, lengths: Tensor) -> None:
-    ops.scaled_k_grouped_gemm(a, sa, a, sa, out[:2], lengths)
-    ops.scaled_einsum("bhd,bhr->hdr", a[:, None], sa[:, None], a[:, None], sa[:, None], out[2:])
+    scaled_k_grouped_gemm(a, sa, a, sa, out[:2], lengths)
+    scaled_einsum("bhd,bhr->hdr", a[:, None], sa[:, None], a[:, None], sa[:, None], out[2:])
 
 
 @sample(
@@ -95,5 +107,5 @@ def experts_in_fp8(x: Tensor, sx: Tensor, offsets: Tensor, weight: Tensor, scale
 
 @sample([torch.float32], scales=lambda: 2.0 ** torch.randint(-9, 9, (5, 6)), lengths=ints(128, 512))
 def layouts_of_scales(scales: Tensor, lengths: Tensor) -> Any:
-    grouped = ops.pack_grouped_scales(scales, lengths, [128, 512])
-    return ops.column_major_scales(scales), ops.pack_scales(scales), grouped
+    grouped = pack_grouped_scales(scales, lengths, [128, 512])
+    return column_major_scales(scales), pack_scales(scales), grouped

@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering import ops
+from fusedk.lowering.library.indexer.logits import (
+    indexer_logits,
+    indexer_schedule,
+    paged_indexer_logits,
+)
+from fusedk.lowering.library.prenorm import prenorm_product
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.selftest.sample import ints, sample
 
@@ -28,7 +33,7 @@ def _pages() -> Tensor:
     bounds=ints(0, 9, 60, 70),
 )
 def indexer(query: Tensor, keys: Tensor, scales: Tensor, weights: Tensor, bounds: Tensor) -> Any:
-    return ops.indexer_logits(query, keys, scales, weights, bounds[:3], bounds[1:])
+    return indexer_logits(query, keys, scales, weights, bounds[:3], bounds[1:])
 
 
 @sample(
@@ -42,11 +47,11 @@ def indexer(query: Tensor, keys: Tensor, scales: Tensor, weights: Tensor, bounds
 def paged_indexer(
     query: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor
 ) -> Any:
-    schedule = ops.indexer_schedule(lengths, 3)
+    schedule = indexer_schedule(lengths, 3)
     pages = table.view(2, 2)
-    return schedule, ops.paged_indexer_logits(query, cache, weights, lengths, pages, 80, schedule)
+    return schedule, paged_indexer_logits(query, cache, weights, lengths, pages, 80, schedule)
 
 
 @sample([torch.float32], a=lambda: torch.randn(20, 264).bfloat16(), b=(8, 264))
 def product_before_a_norm(a: Tensor, b: Tensor) -> Any:
-    return ops.prenorm_product(a, b)
+    return prenorm_product(a, b)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.codegen.source import Function
 from fusedk.lowering.expression.ir import CONSTANT, Expression, Node, value_of_bits
 from fusedk.lowering.expression.primitives import PRIMITIVES
+from fusedk.lowering.torch_internals import without_dispatch_modes
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 _ON_PAIRS = {"add": "add_pairs", "mul": "multiply_pairs"}
@@ -65,7 +65,7 @@ def as_cpp_on_pairs(
 def _as_pair(bits: int, dtype: torch.dtype) -> int | None:
     """Twice in a word, if the dtype holds the number exactly."""
     value = value_of_bits(bits)
-    with _disable_current_modes():
+    with without_dispatch_modes():
         narrow = torch.tensor(value, dtype=dtype, device="cpu")
         return int(narrow.view(torch.uint16)) * 0x10001 if float(narrow) == value else None
 

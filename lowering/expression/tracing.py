@@ -8,17 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.checks import FLOATS, expect, expect_dtype
 from fusedk.lowering.expression.aten import COMPARISONS, LOWERINGS
 from fusedk.lowering.expression.ir import Expression, Term, call, inputs, term
+from fusedk.lowering.torch_internals import (
+    TorchDispatchMode,
+    decomposition_table,
+    is_composite,
+    run_composite,
+    schema_of,
+    tree_leaves,
+    without_autocast,
+    without_dispatch_modes,
+)
 
 # Arguments that a lowering may ignore. A dtype shows in the traced result.
 _NO_EFFECT = {"self", "dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # These are pointwise, though torch does not tag them so in every version.
 _UNTAGGED = {"celu", "elu", "hardshrink", "hardsigmoid", "hardswish", "softshrink", "threshold"}
 
@@ -30,7 +36,7 @@ def is_pointwise(op: Any) -> bool:
 
 def example_of(dtype: torch.dtype, has_axes: bool = True) -> Tensor:
     """All that type promotion knows of a tensor is its dtype, and whether it has axes."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return torch.ones([1] * has_axes, dtype=dtype, device="cpu")
 
 
@@ -38,7 +44,7 @@ def trace(
     function: Callable[..., Any], examples: Sequence[Tensor]
 ) -> tuple[Expression, torch.dtype]:
     """The expression and its dtype, which may be `bool`. Raises `ArgumentError` if it has none."""
-    with _disable_current_modes(), torch._C._DisableAutocast(), _Tracer(examples) as tracer:
+    with without_dispatch_modes(), without_autocast(), _Tracer(examples) as tracer:
         result = function(*examples)
     return Expression.of(tracer.term_of(result), len(examples)), result.dtype
 
@@ -62,16 +68,16 @@ class _Tracer(TorchDispatchMode):
         if name == "log_sigmoid_forward":  # It also gives a buffer for its gradient.
             result, buffer = func(*args)
             return self._noted("log_sigmoid", {"self": args[0]}, result), buffer
-        if func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if is_composite(func):
             with self:  # Without autograd, as inside an op, these arrive whole.
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
-        known = is_pointwise(func) and not func._schema.is_mutable
+                return run_composite(func, *args, **kwargs)
+        known = is_pointwise(func) and not schema_of(func).is_mutable
         if known and name not in LOWERINGS and func in decomposition_table:
             with self:
                 return decomposition_table[func](*args, **kwargs)
         known = known and name in LOWERINGS
         expect(known, f"the function calls {name}, which is not a known pointwise op")
-        defaults = {argument.name: argument.default_value for argument in func._schema.arguments}
+        defaults = {argument.name: argument.default_value for argument in schema_of(func).arguments}
         given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
         used = _parameters(name)
         expect(not given.pop("size", None), f"the function calls {name} for more than a number")

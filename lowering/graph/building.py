@@ -8,6 +8,7 @@ from torch import fx
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, tensors_in, value_of, with_views
 from fusedk.lowering.graph.sites import origin_of
+from fusedk.lowering.torch_internals import without_autocast
 
 
 def add_call(before: fx.Node, like: fx.Node, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
@@ -31,5 +32,5 @@ def replace_with_equal(node: fx.Node, equal: fx.Node) -> None:
 def _example(target: Any, args: Any, kwargs: Any) -> Any:
     values: Any = fx.map_arg((args, kwargs), value_of)
     mode = tensors_in(values)[0].fake_mode  # type: ignore[attr-defined]
-    with mode, torch.no_grad(), torch._C._DisableAutocast():
+    with mode, torch.no_grad(), without_autocast():
         return target(*values[0], **values[1])

@@ -7,9 +7,6 @@ from itertools import accumulate
 import networkx as nx
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
-from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering.graph.nodes import (
     SYMBOLIC,
@@ -21,6 +18,16 @@ from fusedk.lowering.graph.nodes import (
     storages,
     tensors_in,
     value_of,
+)
+from fusedk.lowering.torch_internals import (
+    OpOverload,
+    enter_autocast,
+    exit_autocast,
+    is_erased,
+    log_api_usage,
+    schema_of,
+    start_of,
+    tree_leaves,
 )
 
 Scopes = dict[fx.Node, int]
@@ -51,7 +58,7 @@ _FACTORIES = {
 # Calls that give no tensor, and yet change nothing that another node could notice.
 _INERT = {
     "item",
-    torch._C._log_api_usage_once,
+    log_api_usage,
     torch.cuda.current_device,
     torch.cuda.get_device_capability,
     torch.cuda.get_device_name,
@@ -84,7 +91,7 @@ def is_factory(node: fx.Node) -> bool:
 
 def is_write(node: fx.Node) -> bool:
     """Whether the node is an op whose schema says that it writes."""
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def is_pure(node: fx.Node) -> bool:
@@ -114,10 +121,10 @@ def under_autocast(node: fx.Node) -> bool:
     if not torch.amp.is_autocast_available(device):
         return False
     states = [torch.is_autocast_enabled(device)]
-    for earlier in between(node.graph._root, node):
-        if earlier.target is _enter_autocast:
+    for earlier in between(start_of(node.graph), node):
+        if earlier.target is enter_autocast:
             states.append(bool(earlier.args[2]) if earlier.args[0] == device else states[-1])
-        elif earlier.target is _exit_autocast and len(states) > 1:
+        elif earlier.target is exit_autocast and len(states) > 1:
             states.pop()
     return states[-1]
 
@@ -138,9 +145,9 @@ def writes(node: fx.Node) -> set[int]:
     target = node.target
     if isinstance(target, OpOverload) and target.overloadpacket not in _UNDECLARED_WRITERS:
         changed = {_WORLD} if is_random(node) or target.namespace in _COLLECTIVES else set()
-        if target._schema.is_mutable:
+        if schema_of(target).is_mutable:
             arguments = named_arguments(node)
-            for parameter in target._schema.arguments:
+            for parameter in schema_of(target).arguments:
                 if parameter.is_write and arguments[parameter.name] is not None:
                     changed |= storages(tree_leaves(arguments[parameter.name]))
         return changed
@@ -187,6 +194,6 @@ def erase_unused(nodes: Iterable[fx.Node]) -> None:
     pending = list(nodes)
     while pending:
         node = pending.pop()
-        if not node._erased and not node.users and is_pure(node):
+        if not is_erased(node) and not node.users and is_pure(node):
             pending += node.all_input_nodes
             node.graph.erase_node(node)

@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
+
+from fusedk.lowering.torch_internals import (
+    FakeTensor,
+    OpOverload,
+    schema_of,
+    storage_of,
+    tree_leaves,
+)
 
 aten = torch.ops.aten
 
@@ -74,11 +79,6 @@ def has_lazy_sign(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_neg() or value.is_conj())
 
 
-def storage_of(tensor: Tensor) -> int:
-    """A key that a tensor shares with its views."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def storages(nodes: Iterable[fx.Node]) -> set[int]:
     """The memory behind these nodes' results. All tensors with none to inspect count as one."""
     return {s for node in nodes for x in tensors_in(value_of(node)) for s in _storages_behind(x)}
@@ -139,7 +139,7 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 
 @cache
 def _defaults(op: "OpOverload[..., Any]") -> dict[str, Any]:
-    return {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+    return {parameter.name: parameter.default_value for parameter in schema_of(op).arguments}
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:

@@ -8,9 +8,9 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.functions import FloorDiv
 
 from fusedk.lowering.graph.nodes import VALUE, value_of
+from fusedk.lowering.torch_internals import FloorDiv
 
 _OPERATORS = ((sympy.Add, operator.add), (sympy.Mul, operator.mul), (FloorDiv, operator.floordiv))
 

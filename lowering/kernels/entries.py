@@ -1,9 +1,10 @@
-"""Importing this fills the kernel table, since each module of plans makes its own entries."""
+"""Filling the kernel table. Each module of plans makes its own entries when it is imported."""
 
 import importlib
 import pkgutil
+from types import ModuleType
 
-from fusedk.lowering import kernels
 
-for _module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
-    importlib.import_module(_module.name)
+def load_entries(package: ModuleType) -> None:
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)

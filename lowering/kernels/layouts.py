@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.shapes import axis_order, inverse_order, same_layout
+from fusedk.lowering.torch_internals import storage_of
 
 VECTOR_BYTES = 16
 _CACHED_ELEMENTS = 2**18

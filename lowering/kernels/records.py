@@ -13,10 +13,10 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, kernel_source
 from fusedk.lowering.configs.choice import Choice
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.torch_internals import storage_of
 
 
 def supported(condition: Any, reason: str) -> None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.ops.definition import Arguments, Op, P, R
 from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.lowering.shapes import with_strides
+from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Tensor | None])
 _SIGNATURES_KEPT = 256

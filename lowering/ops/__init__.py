@@ -23,7 +23,6 @@ from fusedk.lowering.ops.grouped import (
     masked_grouped_gemm,
     prefix_grouped_gemm,
 )
-from fusedk.lowering.ops.indexer import indexer_logits, indexer_schedule, paged_indexer_logits
 from fusedk.lowering.ops.lookup import embedding
 from fusedk.lowering.ops.losses import (
     cross_entropy,
@@ -34,8 +33,6 @@ from fusedk.lowering.ops.losses import (
 )
 from fusedk.lowering.ops.mixture import chosen_linear, expert_linear, experts
 from fusedk.lowering.ops.norm import layer_norm, rms_norm
-from fusedk.lowering.ops.paged import paged_attention, rotary_cache_write
-from fusedk.lowering.ops.prenorm import prenorm_product
 from fusedk.lowering.ops.products import accumulate_linear, gated_linear, gated_mlp, linear
 from fusedk.lowering.ops.quantisation import quantise, quantise_rows
 from fusedk.lowering.ops.rotation import rotary, rotary_in_place, rotary_pair
@@ -45,28 +42,12 @@ from fusedk.lowering.ops.routing import (
     scatter_tokens,
     top_k_routing,
 )
-from fusedk.lowering.ops.scale_layouts import (
-    aligned_size,
-    column_major_scales,
-    pack_grouped_scales,
-    pack_scales,
-    transform_scales,
-)
-from fusedk.lowering.ops.scaled import gapped_gemm, scaled_einsum, scaled_gemm
-from fusedk.lowering.ops.scaled_grouped import (
-    scaled_grouped_gemm,
-    scaled_k_grouped_gemm,
-    scaled_masked_grouped_gemm,
-    scaled_prefix_grouped_gemm,
-)
 from fusedk.lowering.ops.scaled_layers import scaled_expert_linear, scaled_linear
-from fusedk.lowering.ops.softmax_attention import attention, attention_with_formula, sink_attention
-from fusedk.lowering.ops.yarn import fused_qkv, yarn_parameters, yarn_rotate
+from fusedk.lowering.ops.softmax_attention import attention, attention_with_formula
 
 __all__ = [
     "accumulate_linear",
     "add",
-    "aligned_size",
     "apply_gate",
     "attention",
     "attention_for_backward",
@@ -77,7 +58,6 @@ __all__ = [
     "cache_write",
     "chosen_linear",
     "claim_slots",
-    "column_major_scales",
     "combine_experts",
     "concatenate",
     "cross_entropy",
@@ -90,8 +70,6 @@ __all__ = [
     "expert_linear",
     "experts",
     "fill",
-    "fused_qkv",
-    "gapped_gemm",
     "gate_gradients",
     "gated_linear",
     "gated_linear_for_backward",
@@ -101,8 +79,6 @@ __all__ = [
     "group_alignment",
     "group_products",
     "grouped_gemm",
-    "indexer_logits",
-    "indexer_schedule",
     "k_grouped_gemm",
     "layer_norm",
     "linear",
@@ -111,34 +87,18 @@ __all__ = [
     "masked_grouped_gemm",
     "multiply",
     "norm_gradients",
-    "pack_grouped_scales",
-    "pack_scales",
-    "paged_attention",
-    "paged_indexer_logits",
     "prefix_grouped_gemm",
-    "prenorm_product",
     "quantise",
     "quantise_rows",
     "reduce_expression",
     "rms_norm",
     "rotary",
-    "rotary_cache_write",
     "rotary_in_place",
     "rotary_pair",
     "routing_metadata",
-    "scaled_einsum",
     "scaled_expert_linear",
-    "scaled_gemm",
-    "scaled_grouped_gemm",
-    "scaled_k_grouped_gemm",
     "scaled_linear",
-    "scaled_masked_grouped_gemm",
-    "scaled_prefix_grouped_gemm",
     "scatter_tokens",
-    "sink_attention",
     "top_k_routing",
-    "transform_scales",
     "vendor_gemm",
-    "yarn_parameters",
-    "yarn_rotate",
 ]

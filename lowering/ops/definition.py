@@ -8,13 +8,20 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fusedk.lowering.checks import ArgumentError, expect
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
 from fusedk.lowering.shapes import with_strides
+from fusedk.lowering.torch_internals import (
+    OpOverload,
+    in_forward_mode,
+    is_view_of_another,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+    without_autocast,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -148,7 +155,7 @@ class Op(Generic[P, R]):
         Only the reference is sure to have second and forward-mode derivatives.
         """
         wanted = self.layout(arguments)
-        with torch._C._DisableAutocast():  # The op's dtypes follow from its arguments alone.
+        with without_autocast():  # The op's dtypes follow from its arguments alone.
             result = (spelling or self.vendor)(**arguments)
         if isinstance(wanted, tuple):
             return tuple(map(with_strides, result, wanted))
@@ -180,7 +187,7 @@ class Op(Generic[P, R]):
 
 
 def _has_tangent(*arguments: Any) -> bool:
-    if forward_ad._current_level < 0:
+    if not in_forward_mode():
         return False
     tensors = (x for x in tree_leaves(arguments) if isinstance(x, Tensor))
     return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
@@ -197,7 +204,7 @@ def without_views(result: Any) -> Any:
     """Autograd would forbid writing to a result that is a view, even of a temporary."""
     if isinstance(result, tuple):
         return tuple(map(without_views, result))
-    return result.detach() if isinstance(result, Tensor) and result._is_view() else result
+    return result.detach() if isinstance(result, Tensor) and is_view_of_another(result) else result
 
 
 _SAVED = object()

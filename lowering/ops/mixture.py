@@ -26,6 +26,7 @@ from fusedk.lowering.ops.routing import (
     sort_by_expert,
     weighted_sum,
 )
+from fusedk.lowering.torch_internals import grouped_mm
 
 # Where one weight has its gate's rows: in the first half, or at the even places.
 GATES = (None, "halves", "interleaved")
@@ -103,7 +104,7 @@ def _sorted_linear(
     expert = ends_reached(offsets[1:], x.shape[0])
     owned = (expert < weight.shape[0])[:, None]
     if has_grouped_kernel(x, weight):  # It leaves the other rows, and their gradients, unwritten.
-        y = torch._grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())
+        y = grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())
     else:
         y = ragged_product(x, offsets, weight, scales)
     if bias is not None:

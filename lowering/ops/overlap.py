@@ -6,7 +6,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_writable
-from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering.torch_internals import storage_of
 
 Axes = tuple[tuple[int, int], ...]  # The stride in bytes and the last index of each.
 Term = tuple[int, int, int]  # A stride, and the least and the most times that it may be taken.

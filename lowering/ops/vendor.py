@@ -14,6 +14,7 @@ from fusedk.lowering.ops.einsum_order import contraction_order, labels_of, left_
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.ops.softmax_attention import needs_scores, visible_keys
 from fusedk.lowering.shapes import example_size, same
+from fusedk.lowering.torch_internals import scaled_grouped_mm, scaled_mm
 
 # Torch's GPU kernels give the batch and the heads an axis of the grid each.
 _LONGEST_GRID_AXIS = 2**16 - 1
@@ -136,7 +137,7 @@ def scaled_linear(**given: Any) -> Tensor:
         weight, scales, bias = (given[prefix + name] for name in ("weight", "scales", "bias"))
         inside = bias is not None and dtype == torch.bfloat16 and not in_blocks
         added = bias.contiguous() if inside else None
-        y = torch._scaled_mm(rows, weight.t(), x_scales, scales.t(), added, None, dtype, fast)
+        y = scaled_mm(rows, weight.t(), x_scales, scales.t(), added, None, dtype, fast)
         return y if inside or bias is None else y + bias
 
     activate = ACTIVATIONS[given["activation"]]
@@ -153,7 +154,7 @@ def scaled_linear(**given: Any) -> Tensor:
 def scaled_expert_linear(**given: Any) -> Tensor:
     if given["torch_summing"] is None or not given["x"].is_cuda:
         return scaled_layers.scaled_expert_linear.reference(**given)
-    return torch._scaled_grouped_mm(
+    return scaled_grouped_mm(
         *(given["x"], given["weight"].mT, given["x_scales"][:, 0], given["scales"][..., 0]),
         offs=given["offsets"][1:].clone(),
         out_dtype=given["dtype"],

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.definition import Arguments, Op
 from fusedk.lowering.oracle.agreement import COARSE_TOLERANCE, TOLERANCE, Expected
 from fusedk.lowering.oracle.slices import compute_in_slices
+from fusedk.lowering.torch_internals import storage_of, tree_leaves, tree_map_only
 
 # The ops whose whole result can cancel to zero, each with the operand that it comes from.
 _CANCELLING: dict[Op[..., Any], str] = {

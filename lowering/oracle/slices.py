@@ -17,7 +17,6 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.ops.blocks import block_of
 from fusedk.lowering.ops.definition import Arguments, Op, results_in
-from fusedk.lowering.ops.paged import caches_in
 
 MOST_ELEMENTS = 2**24  # In a slice's largest temporary. A reference holds several, in float32.
 ALL = slice(None)
@@ -31,13 +30,13 @@ def compute_in_slices(op: Op[..., Any], arguments: Arguments, results: Results) 
     """Store the op's results in `results`."""
     if op is ops.attention_gradients:
         return _attention_gradients(arguments, results)
-    slices = _SLICERS[op](arguments, results) if op in _SLICERS else [(arguments, results)]
+    slices = SLICERS[op](arguments, results) if op in SLICERS else [(arguments, results)]
     for given, parts in slices:
         for part, values in zip(parts, results_in(op.fallback(given)), strict=True):
             part.copy_(values)
 
 
-def _boxes(shape: Sequence[int], cost: int) -> Iterator[Box]:
+def boxes(shape: Sequence[int], cost: int) -> Iterator[Box]:
     """Cover a shape whose cells each take `cost` elements. Outer axes are cut first."""
     cells, ranges = MOST_ELEMENTS // max(cost, 1), []
     for axis, size in enumerate(shape):
@@ -51,7 +50,7 @@ def _part(x: Tensor, box: Box) -> Tensor:
     return x[tuple(ALL if size == 1 else cut for cut, size in zip(box, x.shape, strict=False))]
 
 
-def _parts(given: Arguments, box: Box, *names: str) -> Arguments:
+def parts_of(given: Arguments, box: Box, *names: str) -> Arguments:
     return {name: _part(given[name], box) for name in names if given.get(name) is not None}
 
 
@@ -60,8 +59,8 @@ def _by_rows(names: Sequence[str], given: Arguments, results: Results) -> Slices
     tensors = [x for x in (*map(given.get, names), *results) if x is not None and x.numel()]
     shape = given[names[0]].shape[:-1]
     cost = max((x.numel() for x in tensors), default=0) // max(shape.numel(), 1)
-    for box in _boxes(shape, cost):
-        yield given | _parts(given, box, *names), [_part(x, box) for x in results]
+    for box in boxes(shape, cost):
+        yield given | parts_of(given, box, *names), [_part(x, box) for x in results]
 
 
 def _by_tiles(given: Arguments, results: Results) -> Slices:
@@ -77,9 +76,9 @@ def _by_tiles(given: Arguments, results: Results) -> Slices:
     biases = [name for name in given if name.endswith("bias")]
     if "torch_summing" in given:  # Torch's kernel does not take every slice.
         given = given | {"torch_summing": None}
-    for (units,) in _boxes([ceil_div(outputs, unit)], unit * depth):
+    for (units,) in boxes([ceil_div(outputs, unit)], unit * depth):
         columns = slice(units.start * unit, units.stop * unit)
-        layer = given | _parts(given, (columns,), *weights, *biases)
+        layer = given | parts_of(given, (columns,), *weights, *biases)
         for name, block in blocks.items():
             if block:
                 layer[name] = given[name][columns.start // block : columns.stop // block]
@@ -93,17 +92,19 @@ def _by_experts(given: Arguments, results: Results) -> Slices:
     for expert, (start, end) in enumerate(pairwise(given["offsets"].tolist())):
         if start < end:
             rows, own = (slice(start, end),), (slice(expert, expert + 1),)
-            sliced = _parts(given, rows, "x", "x_scales") | _parts(given, own, "weight", "scales")
+            sliced = parts_of(given, rows, "x", "x_scales") | parts_of(
+                given, own, "weight", "scales"
+            )
             offsets = given["offsets"].new_tensor([0, end - start])
             yield given | sliced | {"offsets": offsets, "torch_summing": None}, [results[0][rows]]
 
 
-def _attention_boxes(query: Tensor, groups: int, keys: int) -> Iterator[tuple[Box, Box]]:
+def attention_boxes(query: Tensor, groups: int, keys: int) -> Iterator[tuple[Box, Box]]:
     """Parts of the queries, each with the sequences and the heads of keys that it reads."""
     batch, heads, queries, width = query.shape
     shared = heads // groups
     cost = keys * ceil_div(queries + width, max(queries, 1))  # The keys are copied too.
-    for sequences, group, within, rows in _boxes((batch, groups, shared, queries), cost):
+    for sequences, group, within, rows in boxes((batch, groups, shared, queries), cost):
         own = slice(group.start * shared + within.start, (group.stop - 1) * shared + within.stop)
         yield (sequences, own, rows), (sequences, group)
 
@@ -112,9 +113,9 @@ def _attention_slices(given: Arguments) -> Iterator[tuple[Arguments, Box, Box]]:
     query, (_, groups, keys, _) = given["query"], given["key"].shape
     names = [name for name in ("mask", "bias") if given.get(name) is not None]
     given = given | {name: given[name][(None,) * (4 - given[name].ndim)] for name in names}
-    for box, of_keys in _attention_boxes(query, groups, keys):
-        sliced = given | _parts(given, box, "query", "incoming", "result", "log_sum_exp", *names)
-        sliced |= _parts(given, of_keys, "key", "value") | _parts(given, box[1:2], "sinks")
+    for box, of_keys in attention_boxes(query, groups, keys):
+        sliced = given | parts_of(given, box, "query", "incoming", "result", "log_sum_exp", *names)
+        sliced |= parts_of(given, of_keys, "key", "value") | parts_of(given, box[1:2], "sinks")
         if "operands" in given:
             sliced["operands"] = [_part(x[(None,) * (4 - x.ndim)], box) for x in given["operands"]]
         if given["causal"] and (first := box[2].start):
@@ -141,46 +142,6 @@ def _attention_gradients(given: Arguments, results: Results) -> None:
             result[of_keys] = total.add_(term)
 
 
-def _sink_attention(given: Arguments, results: Results) -> Slices:
-    query, cache, past = given["query"], given["cache"], given["past"]
-    result = results[0].unflatten(1, query.shape[1:])
-    heads_first = query.transpose(0, 1)[None]
-    for (_, heads, rows), (_, group) in _attention_boxes(heads_first, len(cache), cache.shape[1]):
-        sliced = {"query": query[rows, heads], "cache": cache[group], "past": past + rows.start}
-        yield given | sliced | _parts(given, (heads,), "sinks"), [result[rows, heads].flatten(1)]
-
-
-def _paged_attention(given: Arguments, results: Results) -> Slices:
-    query, pages = given["query"], caches_in(given)[0]
-    _, page_size, groups, _ = pages.shape
-    before_heads = (ALL,) * (2 if pages.cache.ndim == 4 else 1)
-    keys = given["block_table"].shape[1] * page_size
-    for box, (sequences, group) in _attention_boxes(query, groups, keys):
-        sliced = _parts(given, (*before_heads, group), "key_cache", "value_cache")
-        sliced |= _parts(given, box, "query") | _parts(given, box[1:2], "sinks")
-        sliced["block_table"] = given["block_table"][sequences]
-        sliced["lengths"] = given["lengths"][sequences] - (query.shape[2] - box[2].stop)
-        yield given | sliced, [results[0][box]]
-
-
-def _indexer(given: Arguments, results: Results) -> Slices:
-    *rows, heads, _ = given["query"].shape
-    for box in _boxes(rows, heads * max(given["keys"].shape[-2], given["max_keys"])):
-        sliced = _parts(given, box, "query", "weights", "starts", "ends")
-        yield given | sliced | _parts(given, box[:-1], "keys", "key_scales"), [results[0][box]]
-
-
-def _paged_indexer(given: Arguments, results: Results) -> Slices:
-    batch, queries, heads, width = given["query"].shape
-    weights, logits = (x.unflatten(0, (batch, queries)) for x in (given["weights"], results[0]))
-    for box in _boxes((batch, queries), (heads + width) * given["max_context"]):
-        sliced = _parts(given, box, "query", "lengths") | _parts(given, box[:1], "table")
-        if given["lengths"].ndim == 1:
-            sliced["lengths"] = sliced["lengths"] - (queries - box[1].stop)
-        sliced["weights"] = weights[box].flatten(0, 1)
-        yield given | sliced, [logits[box].flatten(0, 1)]
-
-
 _ROW_ARGUMENTS: dict[Op[..., Any], Sequence[str]] = {
     ops.apply_gate: ("h", "separate_gate"),
     ops.cross_entropy: ("logits", "labels"),
@@ -191,7 +152,8 @@ _ROW_ARGUMENTS: dict[Op[..., Any], Sequence[str]] = {
     ops.layer_norm: ("x",),
     ops.rms_norm: ("x",),
 }
-_SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
+# An op that is defined above this package adds its own.
+SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
     **{op: partial(_by_rows, names) for op, names in _ROW_ARGUMENTS.items()},
     ops.accumulate_linear: _by_tiles,
     ops.attention: _attention,
@@ -199,11 +161,7 @@ _SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
     ops.attention_with_formula: _attention,
     ops.gated_linear: _by_tiles,
     ops.gated_linear_for_backward: _by_tiles,
-    ops.indexer_logits: _indexer,
     ops.linear: _by_tiles,
-    ops.paged_attention: _paged_attention,
-    ops.paged_indexer_logits: _paged_indexer,
     ops.scaled_expert_linear: _by_experts,
     ops.scaled_linear: _by_tiles,
-    ops.sink_attention: _sink_attention,
 }

@@ -42,6 +42,7 @@ from fusedk.lowering.passes.integers import Integers, integer_term
 from fusedk.lowering.passes.select import device_of, in_example, needs_gradient, select_like
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.shapes import same_shape
+from fusedk.lowering.torch_internals import is_erased
 
 _SMALLER = 4  # The bias has at least so many times the elements of all its inputs.
 _MOST_INSTRUCTIONS = 48  # For each score. More take longer than loading a stored bias does.
@@ -188,7 +189,7 @@ class _Growth:
         is_integer = value_of(node).dtype in INDICES and not is_stored(node)
         supported(is_integer and self._producers.stay_as_at(node, [node]), "it is read as it is")
         floats = self._producers.floats
-        if node not in floats or floats[node]._erased:
+        if node not in floats or is_erased(floats[node]):
             floats[node] = self._call(node.next, aten.to.dtype, (node, torch.float32))
         return floats[node]
 

@@ -44,6 +44,7 @@ from fusedk.lowering.passes.select import accept_like, device_of, is_result, nee
 from fusedk.lowering.passes.views import with_views_first
 from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.shapes import example_size, same_shape
+from fusedk.lowering.torch_internals import is_erased
 
 _MOST_NODES = 96  # That are looked at after one core.
 _MOST_ATTEMPTS = 6  # At ever shorter groups.
@@ -66,7 +67,7 @@ class Epilogues:
         has_lists = any(table.is_anchor(OPS[node.target]) for node in nodes)
         if not cores or not (has_lists or self._policy != "auto" or not _is_timed(cores[0])):
             return []
-        for core in filter(self._has_computed_operand, cores):
+        for core in [core for core in cores if self._has_computed_operand(core)]:
             release_operands(core)
         self._scopes = scopes_of(self._graph)
         self._leads_to.cache_clear()
@@ -79,7 +80,7 @@ class Epilogues:
 
     def refused(self) -> list[Site]:
         """A site with the reason, for each stretch of work that is still left to Inductor."""
-        left = (x for x in self._refusals if not x._erased and x.target not in OPS)
+        left = (x for x in self._refusals if not is_erased(x) and x.target not in OPS)
         sites = [site_at(node, POINTWISE, self._refusals[node]) for node in left]
         return [replace(site, op=ops.map_expression.name) for site in sites]
 

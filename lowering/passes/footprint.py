@@ -8,17 +8,11 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from fusedk.lowering.graph.nodes import (
-    base_of,
-    is_stored,
-    is_view,
-    storage_of,
-    tensors_in,
-    value_of,
-)
+from fusedk.lowering.graph.nodes import base_of, is_stored, is_view, tensors_in, value_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.select import is_result
 from fusedk.lowering.shapes import example_size
+from fusedk.lowering.torch_internals import storage_of
 
 _NEGLIGIBLE_BYTES = 2**19
 

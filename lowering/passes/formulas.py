@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS, ArgumentError
@@ -21,6 +19,7 @@ from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Op
 from fusedk.lowering.ops.expressions import READABLE, REDUCTIONS
 from fusedk.lowering.shapes import axis_order, same, same_layout
+from fusedk.lowering.torch_internals import OpOverload, tree_leaves
 
 POINTWISE = "pointwise"
 _MOST_OPERANDS, _MOST_NODES = 16, 256

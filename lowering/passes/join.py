@@ -18,6 +18,7 @@ from fusedk.lowering.passes.select import device_of, dissolve, in_example, is_re
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.torch_internals import is_erased
 
 _ALONE = "away from fusedk's products and attention, Inductor fuses it better"
 
@@ -77,7 +78,7 @@ def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
         if not node.users and (node in region.members or is_view(node)):
             graph.erase_node(node)
     for node in reversed(late):
-        if not node._erased:
+        if not is_erased(node):
             run.append(node)
     erase_unused(run.all_input_nodes)
 

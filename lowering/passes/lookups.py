@@ -9,17 +9,10 @@ from torch import fx
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import writes
-from fusedk.lowering.graph.nodes import (
-    VALUE,
-    aten,
-    base_of,
-    named_arguments,
-    storage_of,
-    storages,
-    value_of,
-)
+from fusedk.lowering.graph.nodes import VALUE, aten, base_of, named_arguments, storages, value_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
+from fusedk.lowering.torch_internals import storage_of
 
 
 def share_lookups(graph: fx.Graph, platform: str | None) -> None:

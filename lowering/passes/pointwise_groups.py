@@ -6,15 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_map_only
 
-from fusedk.lowering.graph.nodes import (
-    SYMBOLIC,
-    named_arguments,
-    readers_of,
-    storage_of,
-    value_of,
-)
+from fusedk.lowering.graph.nodes import SYMBOLIC, named_arguments, readers_of, value_of
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.norm.forward import plan_norm
 from fusedk.lowering.kernels.records import Step
@@ -25,6 +18,7 @@ from fusedk.lowering.passes.select import device_of, example_key, in_example
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import with_epilogue
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.torch_internals import storage_of, tree_map_only
 
 
 @dataclass(eq=False)

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
@@ -33,6 +32,7 @@ from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import description_of, platform_of
 from fusedk.lowering.shapes import example_size
+from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
 from fusedk.lowering.training import FORMULAS
 
 _PLATFORM = "fusedk_platform"

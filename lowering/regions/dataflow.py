@@ -6,8 +6,8 @@ from itertools import groupby
 
 from torch import Tensor
 
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import Step
+from fusedk.lowering.torch_internals import storage_of
 
 
 class Dataflow:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.expression.ir import Expression, inputs
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue, Kept, activation_of
 from fusedk.lowering.kernels.gemm import linear
@@ -24,6 +23,7 @@ from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.torch_internals import storage_of
 
 NORMS = (ops.rms_norm, ops.layer_norm)
 _LONGEST_CHAIN = 8  # Of pointwise steps, with views between them.

@@ -8,10 +8,8 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fusedk.lowering.codegen.source import InBuffer, Kind
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, StockCall, TensorMap
 from fusedk.lowering.ops.definition import results_in
@@ -19,6 +17,7 @@ from fusedk.lowering.oracle.reference import Places, byte_offset, live_view
 from fusedk.lowering.regions.first_use import FirstUse
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Run, Runtime
+from fusedk.lowering.torch_internals import storage_of, tree_map_only
 
 _WORKSPACE_ALIGNMENT = 256
 

@@ -10,14 +10,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.checks import FLOATS
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.oracle.agreement import Expected, agrees
 from fusedk.lowering.oracle.reference import Places, expected, live_view, needed_from
 from fusedk.lowering.runtime.platform import Run, Runtime, is_out_of_memory, warn_once
+from fusedk.lowering.torch_internals import storage_of, without_modes
 
 log = logging.getLogger("fusedk")
 T = TypeVar("T")
@@ -68,7 +67,7 @@ class FirstUse:
         live = partial(live_view, self._places, buffers)
         workspace = len(buffers) - 1
         given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
-        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        with without_modes(), torch.no_grad():
             for index, (steps, launches) in enumerate(self._fusions):
                 passed = all(isinstance(x, StockCall) or self._may_run(x.source) for x in launches)
                 seen = [] if passed else self._seen(index, given)

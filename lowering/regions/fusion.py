@@ -8,7 +8,6 @@ from itertools import accumulate, islice
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.cache import writes
 from fusedk.lowering.kernels.cpu.products import plan_products
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
@@ -24,6 +23,7 @@ from fusedk.lowering.regions import heads
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.torch_internals import storage_of
 
 _MOST_CAST_BYTES = 2**24
 _NEARBY = 4  # How many steps may stand between those for queries, keys and values.

@@ -7,15 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-import fusedk.lowering.kernels.entries  # noqa: F401
-from fusedk.lowering.graph.nodes import storage_of
+from fusedk.lowering import kernels
 from fusedk.lowering.kernels import table
+from fusedk.lowering.kernels.entries import load_entries
 from fusedk.lowering.kernels.records import Launch, Step, StockCall, supported
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import merge_epilogues
 from fusedk.lowering.regions.fusion import Fusion, fusions_of
 from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.torch_internals import storage_of
+
+load_entries(kernels)
 
 
 def plan(

@@ -11,7 +11,6 @@ from urllib.parse import quote, unquote
 
 import torch
 from torch import Tensor, fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk import _C
 from fusedk.lowering.checks import expect
@@ -33,6 +32,7 @@ from fusedk.lowering.runtime.platform import (
     warn_once,
 )
 from fusedk.lowering.shapes import example_size
+from fusedk.lowering.torch_internals import without_modes
 
 log = logging.getLogger("fusedk")
 # A plan takes memory in proportion to its calls, so a long program keeps fewer.
@@ -186,8 +186,7 @@ class Program:
     def _prepare(
         self, given: Sequence[Tensor], sizes: Sequence[int], planning: Planning
     ) -> Executable | None:
-        # Planning is no business of the caller's modes, such as a default device or a profiler.
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             buffers = list(map(_stand_in_for, given))
             inputs = len(buffers) - len(self.outputs)
             try:
@@ -207,7 +206,7 @@ class Program:
             return None
 
     def _tune(self, buffers: Sequence[Tensor], sizes: Sequence[int], session: Session) -> None:
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             stand_ins = list(map(_stand_in_for, buffers))
             inputs = len(buffers) - len(self.outputs)
             steps = self._steps(stand_ins[:inputs], sizes, stand_ins[inputs:])

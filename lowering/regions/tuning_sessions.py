@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar, cast
 
-import torch
+from fusedk.lowering.torch_internals import after_backward_pass, backward_pass_number
 
 
 class Session(Protocol):
@@ -23,7 +23,7 @@ def current_session() -> Session | None:
 
 
 def _backward_pass() -> int:
-    return -2 - torch._C._current_graph_task_id()  # Outside one, the number is -1.
+    return -2 - backward_pass_number()  # Outside one, the number is -1.
 
 
 @contextmanager
@@ -45,4 +45,4 @@ def tune_backward_pass(session: Session) -> None:
     def end() -> None:
         SESSIONS.pop(number, None)
 
-    torch.autograd.Variable._execution_engine.queue_callback(end)
+    after_backward_pass(end)

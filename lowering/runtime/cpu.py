@@ -9,6 +9,7 @@ import torch
 from fusedk import _C
 from fusedk.lowering.architectures.cpu import CPU, CPU_WITH_AMX
 from fusedk.lowering.runtime.platform import RUNTIMES, Call, Device, Run
+from fusedk.lowering.torch_internals import EXTENSION_PATH
 
 
 @cache
@@ -17,7 +18,7 @@ def _parallel_entry() -> int:
 
     A pool of our own would compete for cores with torch's workers, which spin after each op.
     """
-    entry = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    entry = ctypes.CDLL(EXTENSION_PATH).torch_parallel_for
     return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 

@@ -11,6 +11,7 @@ from fusedk.lowering.architectures.sm90 import SM90
 from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_digest
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Device, Unsupported
+from fusedk.lowering.torch_internals import raw_stream
 
 
 def describe(capability: tuple[int, int], multiprocessors: int, name: str = "") -> Device:
@@ -88,7 +89,7 @@ class CudaRuntime(DrivenRuntime):
         return int(function)
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        return raw_stream(self._index)
 
 
 def open_runtime(device: torch.device) -> CudaRuntime:

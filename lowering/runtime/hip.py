@@ -15,6 +15,7 @@ from fusedk.lowering.codegen.includes import flattened
 from fusedk.lowering.runtime.disk_cache import cached
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Call, Device, Unsupported
+from fusedk.lowering.torch_internals import raw_stream
 
 # CDNA 2 to 4 have waves of 64, and RDNA 2 to 4 of 32, as platform/hip.h assumes.
 _KNOWN = re.compile(r"gfx(90a|942|950|103\d|11[05]\d|120\d)")
@@ -96,7 +97,7 @@ class HipRuntime(DrivenRuntime):
         return self._loader.load(self.compile(hip_source(call.source)), call.entry)
 
     def stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        return raw_stream(self._index)
 
 
 def open_runtime(device: torch.device) -> HipRuntime:

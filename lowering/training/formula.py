@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from fusedk.lowering.ops.definition import LIBRARY, Arguments, Op, without_views
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
+from fusedk.lowering.torch_internals import is_fake, without_autocast
 
 # Calls an op with these arguments. Planning passes one that only plans it.
 Run = Callable[..., Any]
@@ -71,7 +71,7 @@ class Formula:
         if (
             not torch.is_grad_enabled()
         ):  # A Function would still be told which arguments are learned.
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 return self.forward(Call(self.op, partial(_run, policy), arguments, ()))[0]
         return _Differentiated.apply(self, policy, *arguments.values())  # type: ignore[no-untyped-call]
 
@@ -104,7 +104,7 @@ def _call(formula: Formula, policy: Policy, args: Sequence[Any], needed: Sequenc
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, formula: Formula, policy: Policy, *args: Any) -> Tensor:
-        with torch._C._DisableAutocast():
+        with without_autocast():
             result, *kept = formula.forward(_call(formula, policy, args, ctx.needs_input_grad[2:]))
         ctx.formula, ctx.policy = formula, policy
         ctx.others = {place: x for place, x in enumerate(args) if not isinstance(x, Tensor)}
@@ -116,7 +116,7 @@ class _Differentiated(torch.autograd.Function):
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         args = [ctx.others.get(place, x) for place, x in enumerate(saved[: len(needed)])]
         call = _call(ctx.formula, ctx.policy, args, needed)
-        with torch._C._DisableAutocast():
+        with without_autocast():
             if torch.is_grad_enabled():
                 found = _differentiable_gradients(ctx.formula.op, call, incoming)
             else:

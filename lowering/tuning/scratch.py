@@ -6,11 +6,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.oracle.reference import byte_offset, view_in
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import KernelError, Runtime
+from fusedk.lowering.torch_internals import storage_of
 
 # For each planning storage: its bytes as a planning tensor, and the same bytes in real memory.
 Memory = dict[int, tuple[Tensor, Tensor]]

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering.configs.choice import Choice
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.oracle.agreement import Expected, agrees
 from fusedk.lowering.oracle.reference import expected, needed_from
 from fusedk.lowering.runtime.platform import Device, Runtime, Unsupported
+from fusedk.lowering.torch_internals import storage_of
 from fusedk.lowering.tuning import timing
 from fusedk.lowering.tuning.scratch import Memory, Run, Scratch, compile_together
 

@@ -16,13 +16,13 @@ from fusedk.lowering.graph.nodes import (
     is_tensor,
     is_view,
     named_arguments,
-    storage_of,
     storages,
     value_of,
 )
 from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.ops.pages import CACHE_FP8
 from fusedk.lowering.shapes import same, same_shape
+from fusedk.lowering.torch_internals import storage_of
 from fusedk.patterns.constants import number_in
 from fusedk.patterns.language import ANYTHING, argument, call, number, one_of, pattern_for, tensor
 from fusedk.patterns.matcher import require, rule

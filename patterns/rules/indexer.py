@@ -12,6 +12,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS, FP8, INDICES
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import aten, base_of, is_tensor, is_view, storages, value_of
+from fusedk.lowering.library.indexer.logits import indexer_logits
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.equations import Labelled, parse
 from fusedk.patterns.head_sums import (
@@ -175,7 +176,7 @@ def recognise_product_with_heads(
 
 def _logits(**arguments: Any) -> Pattern:
     """The op, perhaps cast and regrouped. A rule checks that the keys are still the last axis."""
-    op = call(ops.indexer_logits, keep="indexer", max_keys=0, clean=True, **arguments)
+    op = call(indexer_logits, keep="indexer", max_keys=0, clean=True, **arguments)
     regrouped = _VIEW.where(
         lambda node: (
             value_of(node).is_contiguous()

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import aten, base_of, storage_of, value_of
+from fusedk.lowering.graph.nodes import aten, base_of, value_of
 from fusedk.lowering.ops.blocks import block_of
 from fusedk.lowering.shapes import same, same_layout, same_shape
+from fusedk.lowering.torch_internals import storage_of
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
 from fusedk.patterns.matcher import Miss, require, rule
 from fusedk.patterns.rules.activation import activated

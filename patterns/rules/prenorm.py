@@ -10,7 +10,7 @@ from fusedk.lowering.graph.effects import erase_unused, is_barrier, writes
 from fusedk.lowering.graph.nodes import VALUE, aten, between, is_tensor, is_view, storages, value_of
 from fusedk.lowering.graph.sites import fused_sites, set_fused_sites, site_at
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.ops.prenorm import MOST_COLUMNS
+from fusedk.lowering.library.prenorm import MOST_COLUMNS, prenorm_product
 from fusedk.lowering.shapes import example_size, same_layout
 from fusedk.patterns.language import Call, Match, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
@@ -38,7 +38,7 @@ def recognise_normed_product(a: Tensor, b: Tensor, norm: Call, result: Tensor) -
     """A norm with no weight only scales each row, which can as well come after the product."""
     require(not result.requires_grad and norm.result.dtype == torch.float32)
     require(norm["rounding"] in (None, torch.float32) and not norm["weight_offset"])
-    product, squares = ops.prenorm_product(a, b)
+    product, squares = prenorm_product(a, b)
     return product * torch.rsqrt(squares / a.shape[-1] + norm["eps"]).unsqueeze(-1)
 
 
@@ -71,7 +71,7 @@ def _join(product: fx.Node, squares: fx.Node, match: Match) -> bool:
         return False
 
     def build() -> list[Tensor]:
-        new, sums = ops.prenorm_product(rows, value_of(b))
+        new, sums = prenorm_product(rows, value_of(b))
         sums = sums / rows.shape[-1] if total.target is aten.mean.dim else sums
         return [new, sums.view(olds[1].shape)]
 

@@ -51,3 +51,10 @@ def test_torch_caches_serve_only_the_same_sources_and_options(monkeypatch):
         assert [is_cached(), is_cached(), is_cached(kernels="own")] == [False, True, False]
         monkeypatch.setattr(handover, "sources_digest", lambda *_: "another version")
         assert not is_cached()
+
+
+def test_a_torch_that_lacks_an_optional_hook_still_compiles(monkeypatch):
+    monkeypatch.setattr("fusedk.handover.size_asserts._HOOKS", ["a_method_that_has_been_renamed"])
+    x, weight = torch.randn(2, 8, 8)
+    got = torch.compile(lambda: torch.nn.functional.linear(x, weight), backend="fusedk")()
+    torch.testing.assert_close(got, x @ weight.T)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.graph.nodes import storage_of
 from fusedk.lowering.kernels.gemm.formats import shared
 from fusedk.lowering.kernels.gemm.gemv_heads import Segment
 from fusedk.lowering.kernels.layouts import is_vectorised, strided
@@ -16,6 +15,7 @@ from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, a
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotated_width
 from fusedk.lowering.ops.turns import PAIRINGS_IN_PLACE
+from fusedk.lowering.torch_internals import storage_of
 
 _RUN = 32  # The entries of a table that four lanes load as vectors.
 

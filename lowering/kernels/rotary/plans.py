@@ -1,7 +1,7 @@
 """Plans for the ops that run on portable/rotary.cu."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -11,9 +11,8 @@ from fusedk.lowering.kernels.copies import check_writes_are_apart
 from fusedk.lowering.kernels.layouts import viewed_alike
 from fusedk.lowering.kernels.pages import Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary.launch import Sections, Segment, plan_segments
+from fusedk.lowering.kernels.rotary.launch import Segment, plan_segments
 from fusedk.lowering.kernels.table import Kernel, enter
-from fusedk.lowering.ops.paged import caches_in, split_heads
 from fusedk.lowering.ops.rotation import HEADS
 from fusedk.lowering.ops.turns import PAIRINGS, Turn
 from fusedk.lowering.runtime.platform import Device, Unsupported
@@ -106,34 +105,5 @@ def _segments(turn: Turn, x: Tensor, y: Tensor) -> list[Segment]:
     return [Segment(x, y, turn)]
 
 
-def plan_cache_write(step: Step, device: Device) -> list[Launch]:
-    qkv, table, positions = step["qkv"], step["table"], step["positions"]
-    if not len(qkv):
-        return []
-    keys, values = caches_in(step.arguments)
-    query, key, value = split_heads(qkv, keys, values)
-    sections = None
-    if step["sections"] is not None:
-        sections = Sections(positions.T[:, None], step["sections"], step["interleaved"])
-        positions = positions[0]
-    cos, sin = table.chunk(2, 1)
-    turn = Turn(cos, sin, step["pairing"], table.shape[1], positions=positions)
-    heads = Segment(query, None, turn, sections=sections)
-
-    def norm(x: Tensor, weight: Tensor | None) -> Step | None:
-        arguments = ops.rms_norm.bind(x, weight, step["eps"])
-        return None if weight is None else Step(ops.rms_norm, arguments, None)
-
-    key_slots = Slots.of_pages(keys, step["slots"], step["key_out"])
-    value_slots = Slots.of_pages(values, step["slots"], step["value_out"])
-    segments = [
-        replace(heads, y=step.result, norm=norm(query, step["query_weight"])),
-        replace(heads, x=key, slots=key_slots, norm=norm(key, step["key_weight"])),
-        replace(heads, x=value, slots=value_slots, turned=False),
-    ]
-    return [plan_segments(segments, device, rounds_norm=True)]
-
-
 enter([ops.rotary], Kernel(plan_rotary, stores_anywhere=True))
 enter([ops.rotary_in_place, ops.rotary_pair], Kernel(plan_rotary, anchors=True))
-enter([ops.rotary_cache_write], Kernel(plan_cache_write, anchors=True))

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedk.lowering.checks import ArgumentError, expect, expect_choice, expect_dtype
 from fusedk.lowering.expression.tracing import trace
@@ -32,6 +31,7 @@ from fusedk.lowering.runtime.platform import (
     warn_once,
 )
 from fusedk.lowering.runtime.targets import description_of
+from fusedk.lowering.torch_internals import without_autocast, without_modes
 
 Argument = Tensor | float
 # For each argument. A number's is its text, since 0.0 equals -0.0 and NaN not even itself.
@@ -100,7 +100,7 @@ class Kernel(ABC):
     ) -> Description:
         """What such a call would need. The tensors may be on `meta`, and the GPU absent."""
         expect_choice("platform", platform, ("cuda", "hip", "mps"))
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             traced = self._traced(_signatures(arguments))
             try:
                 template = self._template(traced, config)
@@ -150,7 +150,7 @@ class Kernel(ABC):
         device: torch.device,
         planning: Planning,
     ) -> tuple[Tensor, Executable | None]:
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             traced = self._traced(signatures)
             result = traced.problem.result
             try:
@@ -168,7 +168,7 @@ class Kernel(ABC):
     def _tune(self, signatures: Signatures, tensors: list[Tensor], session: Session) -> None:
         if STATE.stock_only or not all(map(_is_plain, tensors)):
             return
-        with torch._C.DisableTorchFunction(), _disable_current_modes():
+        with without_modes():
             traced = self._traced(signatures)
             result = traced.problem.result
             session.tune(
@@ -220,7 +220,7 @@ class Kernel(ABC):
     def _in_float32(self, arguments: Sequence[Argument]) -> Tensor:
         """What the kernel computes, in stock ops."""
         wide = [x.float() if isinstance(x, Tensor) else x for x in arguments]
-        with torch._C._DisableAutocast():
+        with without_autocast():
             operands = _as_tensors(self._operands(wide)[1], _tensors_in(wide)[0].device)
             return self._finish(self.function(*operands).float())
 

@@ -3,6 +3,13 @@ import torch
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.gemm.tiles import Tiling
+from fusedk.lowering.library.fp8.gemm import gapped_gemm, scaled_einsum, scaled_gemm
+from fusedk.lowering.library.fp8.grouped import (
+    scaled_grouped_gemm,
+    scaled_k_grouped_gemm,
+    scaled_masked_grouped_gemm,
+    scaled_prefix_grouped_gemm,
+)
 from fusedk.lowering.ops.blocks import FP4, FP8, count_of
 from support.accuracy import check
 from support.tensors import BF16, F16, F32
@@ -46,7 +53,7 @@ def test_both_sides_of_every_tile_edge(launches, force, tiled, tiling):
     m, n = tiling.rows * tiling.cluster + 1, tiling.columns + 8
     kernels = [tiled, *["sum_splits"] * (tiling.splits > 1)]
     out = torch.empty(m, n, dtype=BF16)
-    check(ops.scaled_gemm, launches, kernels, *operand(m, 144), *weight(n, 144), out)
+    check(scaled_gemm, launches, kernels, *operand(m, 144), *weight(n, 144), out)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +64,7 @@ def test_both_sides_of_every_tile_edge(launches, force, tiled, tiling):
 def test_recipes_and_accumulation(launches, policy, a_block, b_block):
     operands = *operand(70, 272, block=a_block), *operand(72, 272, block=b_block)
     out = torch.randn(70, 72)
-    check(ops.scaled_gemm, launches, GEMM, *operands, out, "nt", out, None, a_block, b_block)
+    check(scaled_gemm, launches, GEMM, *operands, out, "nt", out, None, a_block, b_block)
 
 
 @pytest.mark.parametrize("layout", ["nn", "tn", "tt"])
@@ -68,33 +75,33 @@ def test_other_layouts_are_transposed_first(launches, layout):
         stored_transposed(b) if layout[1] == "n" else b,
     )
     kernels = DECODE * (1 + (layout == "tn")) + GEMM
-    check(ops.scaled_gemm, launches, kernels, *a, *b, torch.empty(20, 130, dtype=F16), layout)
+    check(scaled_gemm, launches, kernels, *a, *b, torch.empty(20, 130, dtype=F16), layout)
 
 
 def test_fp4_is_packed_along_whichever_axis_is_contiguous(launches, policy):
     a, out = operand(20, 160, block=(1, 32), dtype=FP4, packed=True), torch.empty(20, 24)
     b = operand(160, 24, block=(32, 1), dtype=FP4)
     kernels = [*DECODE * 2, "unpack_scales", *GEMM]
-    check(ops.scaled_gemm, launches, kernels, *a, *b, out, "nn", recipe=(1, 1, 32))
-    check(ops.scaled_gemm, launches, kernels, *a, b[0].T, b[1].T, out, recipe=(1, 1, 32))
+    check(scaled_gemm, launches, kernels, *a, *b, out, "nn", recipe=(1, 1, 32))
+    check(scaled_gemm, launches, kernels, *a, b[0].T, b[1].T, out, recipe=(1, 1, 32))
 
 
 def test_an_odd_depth_and_none(launches):
     out = torch.randn(5, 9)
-    check(ops.scaled_gemm, launches, DECODE * 2 + GEMM, *operand(5, 133), *weight(9, 133), out)
-    check(ops.scaled_gemm, launches, GEMM, *operand(5, 0), *weight(9, 0), out, addend=out)
-    check(ops.scaled_gemm, launches, [], *operand(0, 16), *weight(9, 16), out[:0])
+    check(scaled_gemm, launches, DECODE * 2 + GEMM, *operand(5, 133), *weight(9, 133), out)
+    check(scaled_gemm, launches, GEMM, *operand(5, 0), *weight(9, 0), out, addend=out)
+    check(scaled_gemm, launches, [], *operand(0, 16), *weight(9, 16), out[:0])
 
 
 def test_groups_of_rows(launches, policy):
     a, b, out = operand(300, 144), weight(3, 136, 144), torch.randn(300, 136, dtype=BF16)
     groups = ints(2, -1, 0).repeat_interleave(ints(130, 126, 44))
-    check(ops.scaled_grouped_gemm, launches, GROUPED, *a, *b, out, groups)
+    check(scaled_grouped_gemm, launches, GROUPED, *a, *b, out, groups)
     operands = *a, *stored_transposed(b), out, ints(0, 129, 290), "nn"
-    check(ops.scaled_prefix_grouped_gemm, launches, DECODE + GROUPED, *operands)
+    check(scaled_prefix_grouped_gemm, launches, DECODE + GROUPED, *operands)
     a = operand(3, 100, 144)
     check(
-        ops.scaled_masked_grouped_gemm,
+        scaled_masked_grouped_gemm,
         launches,
         GROUPED,
         *a,
@@ -120,7 +127,7 @@ def test_groups_along_the_sum(launches, policy, layout, packed):
 
     kernels = DECODE * 2 + ["unpack_scales"] * 2 * packed + GROUPED
     operands = *stored(24), *stored(40), out, ints(*lengths), out, lengths, layout
-    check(ops.scaled_k_grouped_gemm, launches, kernels, *operands)
+    check(scaled_k_grouped_gemm, launches, kernels, *operands)
 
 
 def test_the_three_einsums(launches):
@@ -128,13 +135,11 @@ def test_the_three_einsums(launches):
         return [x.transpose(0, 1).contiguous() for x in pair]
 
     a, b, out = tokens_first(operand(2, 20, 144)), weight(2, 136, 144), torch.randn(20, 2, 136)
-    check(ops.scaled_einsum, launches, GEMM, "bhr,hdr->bhd", *a, *b, out, out)
-    check(
-        ops.scaled_einsum, launches, DECODE + GEMM, "bhd,hdr->bhr", *a, *stored_transposed(b), out
-    )
+    check(scaled_einsum, launches, GEMM, "bhr,hdr->bhd", *a, *b, out, out)
+    check(scaled_einsum, launches, DECODE + GEMM, "bhd,hdr->bhr", *a, *stored_transposed(b), out)
     a, b = ([x.permute(2, 0, 1).contiguous() for x in operand(2, n, 144)] for n in (24, 40))
     check(
-        ops.scaled_einsum,
+        scaled_einsum,
         launches,
         DECODE * 2 + GEMM,
         "bhd,bhr->hdr",
@@ -150,7 +155,7 @@ def test_the_three_einsums(launches):
 def test_gaps_keep_their_contents(launches, splits, kernels):
     operands = *operand(20, 144), *weight(3 * (splits[0] + splits[2]), 144)
     check(
-        ops.gapped_gemm,
+        gapped_gemm,
         launches,
         kernels,
         *operands,
@@ -220,11 +225,11 @@ def test_wide_rows_meet_stored_weights(launches, stored, block, dtype, tokens):
 def test_a_cuda_graph_follows_the_counts(launches):
     operands = *operand(3, 200, 256), *weight(3, 136, 256)
     out, wanted, counts = *torch.zeros(2, 3, 200, 136, dtype=BF16), ints(1, 2, 3)
-    ops.scaled_masked_grouped_gemm(*operands, out, counts)
+    scaled_masked_grouped_gemm(*operands, out, counts)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        ops.scaled_masked_grouped_gemm(*operands, out, counts)
+        scaled_masked_grouped_gemm(*operands, out, counts)
     for given in ([200, 0, 70], [5, 129, 200]):
         counts.copy_(ints(*given))
         out.zero_(), wanted.zero_(), graph.replay()
-        ops.scaled_masked_grouped_gemm.reference(*operands, wanted, counts)
+        scaled_masked_grouped_gemm.reference(*operands, wanted, counts)
         torch.testing.assert_close(out, wanted, rtol=1e-2, atol=1e-2)

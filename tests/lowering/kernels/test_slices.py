@@ -6,6 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedk.lowering import ops
+from fusedk.lowering.library.indexer.logits import indexer_logits
+from fusedk.lowering.library.rotary.paged import paged_attention
 from fusedk.lowering.ops.definition import results_in
 from fusedk.lowering.oracle import slices
 from fusedk.lowering.oracle.reference import stock_ops
@@ -203,8 +205,8 @@ ROWS, WEIGHT = meta(2048, 2048), meta(2**15, 2048)
     attention=(ops.attention, Q, K, K, None, None, meta(4), None, None, True),
     forward=(ops.attention_for_backward, Q, K, K),
     backward=(ops.attention_gradients, Q, Q, TERMS, Q, K, K),
-    paged=(ops.paged_attention, meta(8, 4, 1, 64), PAGES, PAGES, TABLE, LENGTHS),
-    indexer=(ops.indexer_logits, meta(1024, 16, 64), K[0, 0], None, meta(1024, 16).float()),
+    paged=(paged_attention, meta(8, 4, 1, 64), PAGES, PAGES, TABLE, LENGTHS),
+    indexer=(indexer_logits, meta(1024, 16, 64), K[0, 0], None, meta(1024, 16).float()),
     linear=(ops.linear, ROWS.float(), WEIGHT),
     quantised=(ops.scaled_linear, ROWS, None, WEIGHT.to(FP8), meta(256, 16).float()),
     loss=(ops.cross_entropy, WEIGHT, meta(2**15, dtype=torch.int64)),

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
+from fusedk.lowering.library.fp8.gemm import scaled_gemm
+from fusedk.lowering.library.fp8.scale_layouts import pack_scales
 from fusedk.lowering.ops import mxfp4
 from support.indexer import FP8, ints
 from support.tensors import BF16, F32
@@ -43,13 +45,13 @@ def test_mxfp4_weights(launches, op, rows, kernel, dtype):
 
 def test_scales_are_packed_and_unpacked_whole(launches):
     scales = POWERS.to(torch.empty(0).device)[:, None]
-    for pack in (ops.pack_scales.inline, ops.pack_scales):
+    for pack in (pack_scales.inline, pack_scales):
         words = pack(scales)
         assert words.flatten().tolist() == list(range(256))
     a, b = torch.zeros(256, 128), torch.zeros(8, 128)
     a[:, 0], b[:, 0] = 1, 1
     for factor, rows in ((2.0**100, slice(100)), (2.0**-100, slice(100, None))):
-        out, b_words = torch.empty(256, 8), ops.pack_scales(torch.full((8, 1), factor))
-        ops.scaled_gemm(a.to(FP8), words, b.to(FP8), b_words, out)
+        out, b_words = torch.empty(256, 8), pack_scales(torch.full((8, 1), factor))
+        scaled_gemm(a.to(FP8), words, b.to(FP8), b_words, out)
         assert_same(out[rows, 0], factor * POWERS[rows])
     assert {"arrange_scales", "unpack_scales", "gemm"} <= {launch.entry for launch in launches}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusedk.lowering import ops
+from fusedk import ops
 from fusedk.lowering.checks import ArgumentError
 from support.tensors import BF16
 

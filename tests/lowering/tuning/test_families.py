@@ -9,6 +9,8 @@ import torch
 from fusedk import templates, tuning
 from fusedk.lowering import ops
 from fusedk.lowering.configs.choice import Family
+from fusedk.lowering.library.indexer.logits import indexer_logits
+from fusedk.lowering.library.prenorm import prenorm_product
 from fusedk.lowering.tuning import search
 from support.planning import meta, planner_of
 from support.targets import TARGETS
@@ -35,10 +37,10 @@ PROBLEMS = {
     "few rows": lambda: planner_of(ops.linear, X[:2], X),
     "gemm": lambda: planner_of(ops.linear, X[:128], X),
     "indexer": lambda: planner_of(
-        ops.indexer_logits, meta(8, 8, 64), X[:, :64], None, X[:8, :8].float()
+        indexer_logits, meta(8, 8, 64), X[:, :64], None, X[:8, :8].float()
     ),
     "norm": lambda: planner_of(ops.rms_norm, X, None, 1e-5),
-    "pre-norm product": lambda: planner_of(ops.prenorm_product, X, X[:8].float()),
+    "pre-norm product": lambda: planner_of(prenorm_product, X, X[:8].float()),
     "product": lambda: of_template(templates.product(), X, X),
     "reduce 1-D": lambda: of_template(templates.reduce(torch.mul), X, X),
     "reduce columns": lambda: of_template(templates.reduce(torch.mul, dim=0), X, X),

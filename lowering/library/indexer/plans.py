@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering import ops
 from fusedk.lowering.checks import FP8
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice
@@ -19,7 +18,14 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_wgmma
-from fusedk.lowering.ops.indexer import PAGE, SEGMENT, keys_and_scales
+from fusedk.lowering.library.indexer.logits import (
+    PAGE,
+    SEGMENT,
+    indexer_logits,
+    indexer_schedule,
+    keys_and_scales,
+    paged_indexer_logits,
+)
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
@@ -54,7 +60,7 @@ class _Operands:
 
 
 def _operands(step: Step) -> _Operands:
-    if step.op is ops.indexer_logits:
+    if step.op is indexer_logits:
         names = ("query", "keys", "key_scales", "weights", "starts", "ends")
         given = [*(step[name] for name in names), step.result]
         batched = step["query"].ndim == 4
@@ -254,7 +260,7 @@ def _stock_cost(step: Step, device: Device) -> float:
 
 
 enter(
-    [ops.indexer_logits, ops.paged_indexer_logits],
+    [indexer_logits, paged_indexer_logits],
     Kernel(
         lambda step, device: _plan_hopper(step, _operands(step), device),
         _wgmma_cost,
@@ -268,7 +274,7 @@ enter(
     ),
 )
 enter(
-    [ops.indexer_logits],
+    [indexer_logits],
     Stock("the vendor's product is faster for float32 or mixed queries and keys", _stock_cost),
 )
-enter([ops.indexer_schedule], Kernel(plan_schedule, anchors=True))
+enter([indexer_schedule], Kernel(plan_schedule, anchors=True))

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.epilogue import Epilogue
@@ -14,10 +13,24 @@ from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import as_matrices, scaled_product
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
+from fusedk.lowering.library.fp8.gemm import (
+    around_gaps,
+    gapped_gemm,
+    heads_in,
+    operands_in,
+    scaled_einsum,
+    scaled_gemm,
+)
+from fusedk.lowering.library.fp8.grouped import (
+    depth_of,
+    grouped_operands,
+    scaled_grouped_gemm,
+    scaled_k_grouped_gemm,
+    scaled_masked_grouped_gemm,
+    scaled_prefix_grouped_gemm,
+)
 from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.grouped import ALIGNMENT
-from fusedk.lowering.ops.scaled import around_gaps, heads_in, operands_in
-from fusedk.lowering.ops.scaled_grouped import depth_of, grouped_operands
 from fusedk.lowering.runtime.platform import Device
 
 
@@ -90,11 +103,11 @@ def plan_gapped(step: Step, device: Device) -> list[Launch]:
     ]
 
 
-enter([ops.scaled_gemm], Kernel(plan_dense, anchors=True))
-enter([ops.scaled_einsum], Kernel(plan_einsum, anchors=True))
-enter([ops.gapped_gemm], Kernel(plan_gapped, anchors=True))
-enter([ops.scaled_k_grouped_gemm], Kernel(plan_k_grouped, anchors=True))
+enter([scaled_gemm], Kernel(plan_dense, anchors=True))
+enter([scaled_einsum], Kernel(plan_einsum, anchors=True))
+enter([gapped_gemm], Kernel(plan_gapped, anchors=True))
+enter([scaled_k_grouped_gemm], Kernel(plan_k_grouped, anchors=True))
 enter(
-    [ops.scaled_grouped_gemm, ops.scaled_masked_grouped_gemm, ops.scaled_prefix_grouped_gemm],
+    [scaled_grouped_gemm, scaled_masked_grouped_gemm, scaled_prefix_grouped_gemm],
     Kernel(plan_grouped, anchors=True),
 )

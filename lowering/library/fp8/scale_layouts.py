@@ -11,6 +11,7 @@ from fusedk.lowering.checks import expect, expect_choice, expect_tensor
 from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.grouped import ALIGNMENT
+from fusedk.lowering.torch_internals import assert_on_device
 
 _ALIGNED_BYTES = 16
 _SIGN_AND_MANTISSA = ~0x7F800000
@@ -44,7 +45,7 @@ def _packed(scales: Tensor) -> Tensor:
     """The exponent bytes of each four along the last axis."""
     bits = scales.detach().view(torch.int32)
     fits = (bits & _SIGN_AND_MANTISSA == 0) | (bits == _LEAST_POWER) | scales.isnan()
-    torch._assert_async(fits.all(), "a scale is not a power of two")
+    assert_on_device(fits.all(), "a scale is not a power of two")
     exponents = pad(bits >> 23 & 255, (0, -bits.shape[-1] % 4))
     first, second, third, fourth = (exponents[..., i::4] for i in range(4))
     return first | second << 8 | third << 16 | fourth << 24

@@ -1,4 +1,4 @@
-"""What Dynamo knows of a compilation and does not tell its backend."""
+"""The graph breaks of a compilation, which Dynamo does not tell its backend."""
 
 import logging
 import re
@@ -8,9 +8,8 @@ from pathlib import PurePath
 from typing import Any
 from unittest.mock import patch
 
-from torch._guards import TracingContext
-
 from fusedk.expert_loops import advice
+from fusedk.lowering.torch_internals import GRAPH_BREAK_LOGGER
 
 _BREAK = re.compile(r"in user code at (?P<path>.*):(?P<line>\d+)\nGraph Break Reason: ")
 _CAUSE = re.compile(r"(?:Graph Break Reason: )?(.+)\n  Explanation: (.+)")
@@ -24,7 +23,7 @@ def graph_breaks() -> Iterator[list[dict[str, Any]]]:
     Only its log has them all: a break inside a loop, or before any op, ends no graph.
     """
     found: list[dict[str, Any]] = []
-    log = logging.getLogger("torch._dynamo.symbolic_convert.__graph_breaks")
+    log = logging.getLogger(GRAPH_BREAK_LOGGER)
     is_wanted, handle = log.isEnabledFor, log.handle
 
     def collect(record: logging.LogRecord) -> None:
@@ -47,19 +46,3 @@ def _parse(message: str) -> dict[str, Any] | None:
         reason = f"{cause[1].rstrip('.')}: {detail[0].strip()}"
     reason += advice(reason, where["path"], int(where["line"]))
     return {"reason": reason, "source": f"{PurePath(where['path']).name}:{where['line']}"}
-
-
-def frame_owner() -> object:
-    """The `self` of the function that is being compiled."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator  # Takes a second to import.
-
-    return InstructionTranslator.current_tx().f_locals.get("self")
-
-
-def guard_forward_mode() -> None:
-    """Have the frame compiled again if it is called within another `forward_ad.dual_level`."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import GlobalStateSource
-
-    if TracingContext.try_get():
-        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))

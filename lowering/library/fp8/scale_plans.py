@@ -1,10 +1,14 @@
 """Plans for the layouts of scales: portable/arrange_scales.cu."""
 
-from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
+from fusedk.lowering.library.fp8.scale_layouts import (
+    column_major_scales,
+    pack_grouped_scales,
+    pack_scales,
+)
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.runtime.platform import Device
 
@@ -38,5 +42,5 @@ def plan_scales(step: Step, device: Device) -> list[Launch]:
     return [Launch("portable/arrange_scales", constants, params, blocks, _THREADS)]
 
 
-enter([ops.column_major_scales, ops.pack_scales], Kernel(plan_scales))
-enter([ops.pack_grouped_scales], Kernel(plan_scales, anchors=True))
+enter([column_major_scales, pack_scales], Kernel(plan_scales))
+enter([pack_grouped_scales], Kernel(plan_scales, anchors=True))

@@ -1,8 +1,12 @@
-"""Plans for the pre-norm product: portable/prenorm_product.cu, then perhaps sum_pieces.cu."""
+"""The GEMM before a hyper-connection's norm, with the squares that the norm will need."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
-from fusedk.lowering import ops
+import torch
+from torch import Tensor
+
+from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.kernels.copies import as_matrix, dense
@@ -10,8 +14,39 @@ from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
 from fusedk.lowering.kernels.pointwise.partials import plan_sum_of_partials
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
-from fusedk.lowering.ops.prenorm import MOST_COLUMNS, SPLIT_UNIT
+from fusedk.lowering.ops.definition import op
 from fusedk.lowering.runtime.platform import Device
+
+SPLIT_UNIT = 64  # Splits start at multiples of this many channels.
+MOST_COLUMNS = 32  # That the kernel takes.
+
+
+def _layout(a: Tensor, b: Tensor, splits: int | None) -> tuple[Tensor, Tensor]:
+    expect_tensor("a", a, [*a.shape[:-1], "k"], [torch.bfloat16])
+    expect_tensor("b", b, ["n", a.shape[-1]], [torch.float32])
+    expect(splits is None or splits > 0, f"splits is {splits}, expected 1 or more")
+    rows = a.shape[:-1] if splits is None else (splits, *a.shape[:-1])
+    return b.new_empty([*rows, b.shape[0]]), b.new_empty(rows)
+
+
+@op(_layout)
+def prenorm_product(a: Tensor, b: Tensor, splits: int | None = None) -> tuple[Tensor, Tensor]:
+    """`a @ b.T` and each row's sum of squares, in float32.
+
+    With `splits`, both have a first axis of that many partial results, which the caller adds up.
+    """
+
+    def both(rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return rows.float() @ weight.T, rows.float().square().sum(-1)
+
+    if splits is None:
+        return both(a, b)
+    units = -(-a.shape[-1] // SPLIT_UNIT)
+    bounds = (split * units // splits * SPLIT_UNIT for split in range(splits + 1))
+    parts = (both(a[..., start:end], b[:, start:end]) for start, end in pairwise(bounds))
+    products, squares = zip(*parts, strict=True)
+    return torch.stack(products), torch.stack(squares)
+
 
 _SPACE = {"warps": (2, 4, 8), "tiles": (1, 2), "step": (64, 128), "resident_blocks": (1, 2, 3, 4)}
 
@@ -90,4 +125,4 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
     )
 
 
-enter([ops.prenorm_product], Kernel(plan_prenorm, anchors=True))
+enter([prenorm_product], Kernel(plan_prenorm, anchors=True))

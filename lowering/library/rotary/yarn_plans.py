@@ -15,7 +15,13 @@ from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import Rotation, broadcast_tables, plan_rotations
 from fusedk.lowering.kernels.table import Kernel, enter
-from fusedk.lowering.ops.yarn import PARAMETERS, frequencies, rotated_heads
+from fusedk.lowering.library.rotary.yarn import (
+    PARAMETERS,
+    frequencies,
+    fused_qkv,
+    rotated_heads,
+    yarn_rotate,
+)
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 _WIDEST = 512  # A pair's speed takes 8 of the 4,096 bytes of parameters.
@@ -83,5 +89,5 @@ def plan_fused_qkv(step: Step, device: Device) -> list[Launch]:
         return [launch, *table.plan(product, device), rotations, values]
 
 
-enter([ops.fused_qkv], Kernel(plan_fused_qkv, anchors=True))
-enter([ops.yarn_rotate], Kernel(plan_rotate, anchors=True))
+enter([fused_qkv], Kernel(plan_fused_qkv, anchors=True))
+enter([yarn_rotate], Kernel(plan_rotate, anchors=True))

@@ -1,0 +1,1 @@
+"""The indexer by which sparse attention picks its keys."""

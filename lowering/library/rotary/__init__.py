@@ -1,0 +1,1 @@
+"""RoPE as serving engines call it: into a paged cache, and with YaRN."""

@@ -1,0 +1,172 @@
+"""Every private name of torch's that fusedk uses, so that a new version is met in one place.
+
+Only the handover to Inductor has more: it patches that compiler, and so lives beside its hooks.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    is_fake,
+    unset_fake_temporarily,
+)
+from torch.amp.autocast_mode import _enter_autocast as enter_autocast
+from torch.amp.autocast_mode import _exit_autocast as exit_autocast
+from torch.autograd import forward_ad
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+from torch.utils._python_dispatch import _pop_mode_temporarily as without_innermost_mode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._sympy.functions import FloorDiv
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "FloorDiv",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "enable_python_dispatcher",
+    "enter_autocast",
+    "exit_autocast",
+    "is_fake",
+    "is_traceable_wrapper_subclass",
+    "no_dispatch",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+    "unset_fake_temporarily",
+    "without_dispatch_modes",
+    "without_innermost_mode",
+]
+
+GRAPH_BREAK_LOGGER = "torch._dynamo.symbolic_convert.__graph_breaks"
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+EXTENSION_PATH: str = torch._C.__file__
+log_api_usage = torch._C._log_api_usage_once
+assert_on_device = torch._assert_async
+grouped_mm, scaled_mm, scaled_grouped_mm = (
+    torch._grouped_mm,
+    torch._scaled_mm,
+    torch._scaled_grouped_mm,
+)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """For work that the caller's modes, such as a default device or a profiler, must not see."""
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+        yield
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+def below_view_tracking() -> AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema  # type: ignore[no-any-return]
+
+
+def is_composite(op: "OpOverload[..., Any]") -> bool:
+    """Whether torch writes it in other ops."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE)
+
+
+def run_composite(op: "OpOverload[..., Any]", /, *args: Any, **kwargs: Any) -> Any:
+    """As those other ops, which a dispatch mode then sees."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def start_of(graph: fx.Graph) -> fx.Node:
+    """What stands before its first node."""
+    return graph._root
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A key that a tensor shares with its views."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_view_of_another(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def local_shard(distributed: Any) -> Any:
+    return distributed._local_tensor
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation has a level open."""
+    return forward_ad._current_level >= 0
+
+
+def backward_pass_number() -> int:
+    """That of the one that is running, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward_pass(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def raw_stream(device_index: int) -> int:
+    """The handle of torch's current stream on a CUDA or ROCm device."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+# Dynamo takes a second to import, so these import it when they are called.
+
+
+def frame_owner() -> object:
+    """The `self` of the function that is being compiled."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_locals.get("self")
+
+
+def guard_forward_mode() -> None:
+    """Have the frame compiled again if it is called within another `forward_ad.dual_level`."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    if TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+
+
+def ddp_optimizer() -> Any:
+    """The class that cuts a graph into buckets under DDP."""
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    return DDPOptimizer
+
+
+def backend_failure() -> Any:
+    """The exception in which Dynamo wraps what a backend raises."""
+    from torch._dynamo.exc import BackendCompilerFailed
+
+    return BackendCompilerFailed
