@@ -10,8 +10,8 @@ PYTEST := $(ONE_CORE_EACH) $(BIN)/python -m pytest -q --numprocesses auto --maxp
 NEWER := $(abspath $(VENV))/newer
 TRANSFORMERS_TESTS := tests/test_docs.py tests/fxbackend/test_hugging_face.py \
 	tests/patterns/test_expert_rules.py \
-	tests/lowering/passes/test_decoding.py::test_a_layer_is_five_chained_launches \
-	tests/lowering/passes/test_decoding.py::test_a_mixture_reads_its_chosen_experts_in_one_chain \
+	tests/lowering/passes/test_decoding.py::test_a_layer_is_five_dependent_launches \
+	tests/lowering/passes/test_decoding.py::test_a_mixture_reads_its_chosen_experts_in_dependent_launches \
 	$(addprefix tests/models/test_,zoo.py generate.py demo.py training.py::test_checkpoints)
 
 .PHONY: demo test test-readme test-newer lint format release-check

@@ -45,7 +45,7 @@ def product(layout: str, m: int, n: int, k: int) -> None:
 
 
 def gemm(m: int, n: int, k: int) -> None:
-    """The copy engine needs whole vectors, and 16 rows would be another family's work."""
+    """TMA needs whole vectors, and 16 rows would be another family's work."""
     n, k = n + -n % 8, k + -k % 8
     ops.linear(*(torch.randn(rows, k, dtype=torch.bfloat16) for rows in (max(m, 17), n)))
 

@@ -20,7 +20,7 @@ class Launch:
         threads: int,
         cluster: int,
         shared_bytes: int,
-        chained: bool,
+        dependent: bool,
         words: Sequence[int],
         pointers: Sequence[tuple[int, int]],
         tensor_maps: Sequence[int],
@@ -32,7 +32,7 @@ class LaunchList:
     def run(self, buffers: Sequence[int], stream: int, /) -> None: ...
     def graph_runs(self) -> int: ...
 
-class Survey:
+class LayoutKey:
     def __init__(self, tensor_type: type[Tensor], alignment: int, /) -> None: ...
     def __call__(self, tensors: list[Tensor], /) -> tuple[bytes, list[int]]: ...
 

@@ -14,7 +14,7 @@ from fusedk.lowering.torch_internals import tree_leaves
 from fusedk.lowering.tuning.sessions import compile_time_session
 from fusedk.options import Mode
 
-_PRODUCT_KERNELS = ("hopper/gemm", "portable/few_rows")
+_GEMM_KERNELS = ("hopper/gemm", "portable/few_rows")
 _CONVOLUTION = re.compile(r"conv(\dd|_transpose|olution)")
 # A CUDA graph copies each gradient that it is given. Work that returns so much keeps the GPU busy
 # without one.
@@ -32,8 +32,8 @@ def mode_for_inductor(mode: Mode, module: fx.GraphModule, sites: Sequence[Site])
 
 
 def _repays_search(module: fx.GraphModule, sites: Sequence[Site]) -> bool:
-    """Inductor's takes minutes, and beside fusedk's products only convolutions repay that."""
-    if not any(site.kernel in _PRODUCT_KERNELS for site in sites):
+    """Inductor's search takes minutes, and beside fusedk's GEMMs only convolutions repay that."""
+    if not any(site.kernel in _GEMM_KERNELS for site in sites):
         return True
     calls = (x for body in graphs_in(module) for x in body.graph.nodes if x.op == "call_function")
     return any(_CONVOLUTION.search(str(x.target)) for x in calls)

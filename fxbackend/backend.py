@@ -13,7 +13,7 @@ from fusedk.buckets import compile_in_buckets
 from fusedk.exemptions import Exemption, exemption_of
 from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
-from fusedk.lowering.passes.formulas import POINTWISE
+from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.lowering.passes.precompile import precompile
 from fusedk.lowering.torch_internals import guard_forward_mode
 from fusedk.options import Options, Strictness

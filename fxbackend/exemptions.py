@@ -40,7 +40,7 @@ class Exemption:
 
 
 def exemption_of(module: fx.GraphModule) -> Exemption | None:
-    """Also marks the nodes that rules must pass over."""
+    """Why eager must run this graph, if it must. Also marks the nodes that rules must pass over."""
     transformed = mark_transformed(module)
     if in_forward_mode():
         reason = "it is called under forward-mode differentiation, so eager PyTorch runs it"

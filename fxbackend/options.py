@@ -41,7 +41,7 @@ def _patterns_in(origin: str, given: Any) -> set[str]:
 
 @dataclass(frozen=True)
 class Options:
-    """Its repr is part of the key of torch's compile caches, so `disable` is kept sorted."""
+    """The backend's options. Torch's compile caches key on the repr, so `disable` is sorted."""
 
     mode: Mode = "default"
     kernels: Policy = field(default_factory=default_policy)

@@ -1,6 +1,6 @@
 """The patterns that fusedk knows: its own, and those that users have added."""
 
-from fusedk.lowering.passes.formulas import POINTWISE
+from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.patterns.matcher import Rule
 from fusedk.patterns.rules import PHASES
 

@@ -142,7 +142,7 @@ class Verifier:
         _call_after(last, compare, named_arguments(node)[writes[0]] if writes else last)
 
     def _follow_eager(self, node: fx.Node, original: fx.Node) -> None:
-        """Of tied experts a router may choose any. What follows is judged on eager's choice."""
+        """Take eager's choice among tied experts, where a router may choose any."""
         origin = node.meta[_ORIGIN]
 
         def replace(value: Tensor) -> None:

@@ -71,7 +71,7 @@ grouped_mm, scaled_mm, scaled_grouped_mm = (
 
 @contextmanager
 def without_modes() -> Iterator[None]:
-    """For work that the caller's modes, such as a default device or a profiler, must not see."""
+    """Hide the work within from the caller's modes, such as a default device or a profiler."""
     with torch._C.DisableTorchFunction(), without_dispatch_modes():
         yield
 
@@ -126,7 +126,7 @@ def in_forward_mode() -> bool:
 
 
 def backward_pass_number() -> int:
-    """That of the one that is running, or -1."""
+    """The number of the backward pass that is running, or -1."""
     return torch._C._current_graph_task_id()
 
 

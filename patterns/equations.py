@@ -1,4 +1,4 @@
-"""Reading a two-operand einsum as a batched matrix product."""
+"""Reading a two-operand einsum as a batched GEMM."""
 
 from dataclasses import dataclass
 

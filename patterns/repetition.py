@@ -37,7 +37,7 @@ class Repetition:
         raise AssertionError("the tensor is smaller than its leading axes")
 
     def repeated(self, leading: Sequence[Any], times: Any) -> "Repetition":
-        """With all that is inside these leading axes repeated."""
+        """This tensor with all that is inside these leading axes repeated."""
         outer, inner = self.split(math.prod(leading))
         return Repetition((*outer.loops, (int(times), True), *inner.loops))
 

@@ -37,7 +37,7 @@ def maybe_upcast(x: Pattern) -> Pattern:
 
 
 def reshaped(x: Pattern) -> Pattern:
-    """The same elements in the same order. The rule checks the new shape."""
+    """Match a reshape of `x`. The rule checks the new shape."""
     return one_of(
         call(aten.view.default, x, ANYTHING),
         call(aten.reshape.default, x, ANYTHING),
@@ -58,7 +58,7 @@ def reordered_nowhere(x: Pattern) -> Pattern:
 
 
 def transposed(x: Pattern) -> Pattern:
-    """With the last two axes exchanged."""
+    """Match `x` with its last two axes exchanged."""
 
     def exchanges_last(node: fx.Node) -> bool:
         rank = value_of(node).ndim
@@ -154,7 +154,7 @@ class Channels:
         return bool(stepped and self.start == start and self.count == count)
 
     def of(self, x: Tensor) -> Tensor:
-        """The same entries of the first axis of `x`."""
+        """Select these entries along the first axis of `x`."""
         stop = self.start + (self.count - 1) * self.step + 1
         return x[self.start : stop : self.step]
 

@@ -3,11 +3,11 @@
 // A unit of work is all the rows of one expert by a block of its outputs, so an expert's weights
 // are read once, in place. Each thread sorts the rows for itself.
 #pragma once
+#include "gemv.h"
 #include "mxfp4.h"
-#include "product.h"
 #include "routing.h"
 
-// [experts, outputs, depth]. With scales, a row of the weight is bytes of MXFP4.
+// [experts, N, K]. With scales, a row of the weight is bytes of MXFP4.
 struct ExpertWeights {
   Weight weight;
   Index weight_stride, bias_stride;  // From one expert to the next.
@@ -34,7 +34,7 @@ struct ExpertParams {
   Rows y, x, ids;
   IdRange range;
   ExpertWeights first, up;  // `first` is the gate, if there is one.
-  Index interleaved;        // Whether the outputs of `first` are gate and up by turns.
+  Index interleaved;        // Whether the outputs of `first` alternate between gate and up.
   Activation activation;
   Real limit, up_offset;
   Index depth, outputs, unit_rows, unit_outputs, most_outputs;

@@ -3,7 +3,7 @@
 #pragma once
 #include "attention.h"
 #include "experts.h"
-#include "product.h"
+#include "gemv.h"
 #include "rotary.h"
 #include "slots.h"
 
@@ -27,7 +27,7 @@ constexpr Kernel KERNELS[] = {
     named<CopyParams, copy_slots>("copy_slots"),
     named<ExpertParams, expert_rows>("expert_rows", Costs::uneven),
     named<NormParams, norm_rows>("norm_rows"),
-    named<ProductParams, few_rows>("few_rows"),
+    named<GemvParams, few_rows>("few_rows"),
     named<RotaryParams, rotary>("rotary"),
     named<TopKParams, top_k>("top_k"),
     {},

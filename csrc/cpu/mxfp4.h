@@ -1,4 +1,4 @@
-// Products with MXFP4 weights, which are decoded in registers.
+// GEMVs with MXFP4 weights, which are dequantised in registers.
 //
 // A vector of bytes holds two vectors of weights: the even channels in the low nibbles, and the
 // odd ones in the high. So the rows that they multiply are put in that order first.
@@ -34,14 +34,14 @@ inline void order_as_nibbles(float* row, Index depth) {
   }
 }
 
-// y[i][j] = x[i] . w[j], for ROWS rows of x and all `count` rows of w, walked as dot_tiles does.
+// y[i][j] = x[i] . w[j], for ROWS rows of x and all `count` rows of w, in dot_tiles' order.
 template <int ROWS>
 __attribute__((noinline)) void mxfp4_tiles(Panel x, Mxfp4Matrix w, Index count, Index depth,
                                            Panel y) {
   constexpr int COLUMNS = ROWS == 1 || REGISTERS > 16 ? 4 : 2;
   const Index apart = ceil_div(count, COLUMNS);
   for (Index first = 0; first < apart; ++first) {
-    Vec sums[ROWS][COLUMNS] = {};
+    Vec accumulators[ROWS][COLUMNS] = {};
     for (Index k = 0; k < depth; k += 2 * LANES) {
       FK_UNROLL
       for (int j = 0; j < COLUMNS; ++j) {
@@ -52,14 +52,15 @@ __attribute__((noinline)) void mxfp4_tiles(Panel x, Mxfp4Matrix w, Index count, 
         const Vec even = from_float4(bytes, scale), odd = from_float4(bytes >> 4, scale);
         FK_UNROLL
         for (int i = 0; i < ROWS; ++i)
-          sums[i][j] = sums[i][j] + load(x[i] + k) * even + load(x[i] + k + LANES) * odd;
+          accumulators[i][j] =
+              accumulators[i][j] + load(x[i] + k) * even + load(x[i] + k + LANES) * odd;
       }
     }
     FK_UNROLL
     for (int i = 0; i < ROWS; ++i) {
       FK_UNROLL
       for (int j = 0; j < COLUMNS; ++j)
-        y[i][std::min(first + j * apart, count - 1)] = sum_of(sums[i][j]);
+        y[i][std::min(first + j * apart, count - 1)] = sum_of(accumulators[i][j]);
     }
   }
 }

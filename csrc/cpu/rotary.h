@@ -1,4 +1,4 @@
-// Rotary position embedding: each pair (a, b) becomes (a cos - b sin, b cos + a sin).
+// RoPE: each pair (a, b) becomes (a cos - b sin, b cos + a sin).
 #pragma once
 #include "rows.h"
 #include "tiles.h"

@@ -1,5 +1,5 @@
-// The two inner products, on tiles that stay in registers. One operand and the result are float32
-// in scratch memory. The other operand, a weight or a cache, is read where it lies.
+// The two GEMM microkernels, on tiles that stay in registers. One operand and the result are
+// float32 in scratch memory. The other operand, a weight or a cache, is read where it lies.
 #pragma once
 #include "elements.h"
 
@@ -54,7 +54,7 @@ __attribute__((noinline)) void dot_tiles(Panel x, const T* w, Index stride, Inde
     Index rows[COLUMNS];  // Past the end, the last row is done again.
     FK_UNROLL
     for (int j = 0; j < COLUMNS; ++j) rows[j] = std::min(first + j * apart, count - 1);
-    Vec sums[ROWS][COLUMNS] = {};
+    Vec accumulators[ROWS][COLUMNS] = {};
     for (Index k = 0; k < whole; k += LANES) {
       Vec weights[COLUMNS];
       FK_UNROLL
@@ -63,13 +63,13 @@ __attribute__((noinline)) void dot_tiles(Panel x, const T* w, Index stride, Inde
       for (int i = 0; i < ROWS; ++i) {
         const Vec values = load(x[i] + k);
         FK_UNROLL
-        for (int j = 0; j < COLUMNS; ++j) sums[i][j] += values * weights[j];
+        for (int j = 0; j < COLUMNS; ++j) accumulators[i][j] += values * weights[j];
       }
     }
     FK_UNROLL
     for (int i = 0; i < ROWS; ++i) {
       FK_UNROLL
-      for (int j = 0; j < COLUMNS; ++j) y[i][rows[j]] = sum_of(sums[i][j]);
+      for (int j = 0; j < COLUMNS; ++j) y[i][rows[j]] = sum_of(accumulators[i][j]);
     }
   }
   for (Index j = 0; whole < depth && j < count; ++j) {
@@ -91,7 +91,7 @@ inline void multiply_transposed(Panel x, Index rows, Matrix w, Index count, Inde
   });
 }
 
-constexpr Index ROWS_AHEAD = 8;  // How far a walk down a matrix prefetches.
+constexpr Index ROWS_AHEAD = 8;  // How many rows of a matrix are prefetched.
 
 enum class Sums { fresh, added };
 
@@ -99,7 +99,7 @@ enum class Sums { fresh, added };
 template <int ROWS, int VECTORS, class T>
 __attribute__((noinline)) void outer_tile(Panel x, const T* w, Index stride, Index columns,
                                           Index depth, Panel y, Sums kind) {
-  Vec sums[ROWS][VECTORS] = {};
+  Vec accumulators[ROWS][VECTORS] = {};
   for (Index k = 0; k < depth; ++k, w += stride) {
     Vec weights[VECTORS];
     FK_UNROLL
@@ -110,7 +110,7 @@ __attribute__((noinline)) void outer_tile(Panel x, const T* w, Index stride, Ind
     FK_UNROLL
     for (int i = 0; i < ROWS; ++i) {
       FK_UNROLL
-      for (int j = 0; j < VECTORS; ++j) sums[i][j] += x[i][k] * weights[j];
+      for (int j = 0; j < VECTORS; ++j) accumulators[i][j] += x[i][k] * weights[j];
     }
   }
   FK_UNROLL
@@ -118,7 +118,7 @@ __attribute__((noinline)) void outer_tile(Panel x, const T* w, Index stride, Ind
     FK_UNROLL
     for (int j = 0; j < VECTORS; ++j) {
       float* to = y[i] + j * LANES;
-      store(kind == Sums::added ? load(to) + sums[i][j] : sums[i][j], to);
+      store(kind == Sums::added ? load(to) + accumulators[i][j] : accumulators[i][j], to);
     }
   }
 }

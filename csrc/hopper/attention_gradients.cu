@@ -1,7 +1,7 @@
 // The gradient of attention's 16-bit queries, or if OF_KEYS those of its keys and values. The
 // weights are computed again, and only for the tiles that the summary lists.
 //
-// Blocks are persistent, and draw jobs from a counter. One thread keeps the copy engine filling a
+// Blocks are persistent, and draw jobs from a counter. One thread keeps TMA filling a
 // ring with each job's own tile and another with the tiles that it meets. Each of GROUPS warpgroups
 // has 64 of the own tokens, and keeps their gradients in its registers.
 //
@@ -127,7 +127,7 @@ struct Consumer {
     const int head = OF_KEYS ? received(shared.heads[other.stage], lane) : gradients.job.head;
     gradients.load_mask(head, visit);
 
-    await_products<1>();
+    wgmma_await<1>();
     pin(scores);
     gradients.weigh(scores, head, visit, pairs, [&](int fragment, const float* four) {
       weights[2 * fragment] = round_pair<T>(four[0], four[1]);
@@ -135,14 +135,14 @@ struct Consumer {
     });
     if constexpr (OF_KEYS) start_weighing(of_values, weights, others.weighted);
 
-    await_products<OF_KEYS>();
+    wgmma_await<OF_KEYS>();
     pin(of_weights);
     if (last) shared.own_ring.release(own, lane);
     gradients.differentiate(scores, of_weights, visit, pairs);
     round_weights(of_scores, scores);
     start_weighing(of_own, of_scores, others.scored);
 
-    await_products<0>();
+    wgmma_await<0>();
     pin(of_own);
     if constexpr (OF_KEYS) pin(of_values), warp_barrier();
     shared.other_ring.release(other, lane);

@@ -31,7 +31,7 @@ FK_FUNCTION void grow_registers() {
 // Stops the program with no message. fail() is a call, which would make every wgmma synchronous.
 FK_FUNCTION void stop() { __trap(); }
 
-// One warpgroup waits until another passes it the turn.
+// Ping-pong: one warpgroup waits until another passes it the turn.
 FK_FUNCTION void await_turn(int group) {
   asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory");
 }
@@ -78,7 +78,7 @@ struct Barrier {
   }
 };
 
-// Shows new barriers to the copy engine and to the cluster. A barrier must follow.
+// Shows new barriers to TMA and to the cluster. A barrier must follow.
 FK_FUNCTION void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -1,12 +1,12 @@
 // softmax(scores(q k^T)) v for many 16-bit queries. The scores are never written out, and only the
 // tiles of keys that the summary lists are read.
 //
-// Blocks are persistent, and draw jobs from a counter. One thread keeps the copy engine filling
+// Blocks are persistent, and draw jobs from a counter. One thread keeps TMA filling
 // rings of queries, keys and values; each of GROUPS warpgroups has 64 of a job's queries. A group
 // takes the softmax of one tile while the tensor cores weigh the values of the tile before. With
-// TURNS the groups also issue their products in turn, so one's softmax hides behind another's.
+// PING_PONG the groups also issue their wgmmas in turn, so one's softmax hides behind another's.
 //
-// Constants: KEY_WIDTH, QUERY_STAGES, STAGES, TURNS, and those of the headers.
+// Constants: KEY_WIDTH, QUERY_STAGES, STAGES, PING_PONG, and those of the headers.
 #include "hopper/attention/jobs.h"
 #include "portable/attention/softmax.h"
 
@@ -87,14 +87,14 @@ struct Consumer {
   Weighted weighted;
 
   FK_FUNCTION void run() {
-    if (TURNS && warp / 4 == GROUPS - 1) pass_turn(0);
+    if (PING_PONG && warp / 4 == GROUPS - 1) pass_turn(0);
     for (;; q.advance()) {
       shared.query_ring.await_full(q);
       const int count = received(shared.counts[q.stage], lane);
       if (count == 0) break;
       attend(received(shared.jobs[q.stage], lane), count);
     }
-    if (TURNS && warp / 4 == 0) await_turn(0);
+    if (PING_PONG && warp / 4 == 0) await_turn(0);
   }
 
   FK_FUNCTION void attend(Job job, int count) {
@@ -111,10 +111,10 @@ struct Consumer {
     if (count > 1) visit = await_keys();
     FK_NO_UNROLL
     for (int n = 1; n < count; ++n) {
-      if (TURNS) await_turn(warp / 4);
+      if (PING_PONG) await_turn(warp / 4);
       start_scores();
       start_weighing();
-      if (TURNS) pass_turn((warp / 4 + 1) % GROUPS);
+      if (PING_PONG) pass_turn((warp / 4 + 1) % GROUPS);
       softmax.load_mask(visit);
       finish_scores<1>();
       softmax.add_tile(scores, visit);
@@ -142,7 +142,7 @@ struct Consumer {
 
   template <int PENDING>
   FK_FUNCTION void finish_scores() {
-    await_products<PENDING>();
+    wgmma_await<PENDING>();
     pin(scores);
     shared.key_ring.release(k, lane);
     k.advance();
@@ -154,7 +154,7 @@ struct Consumer {
   }
 
   FK_FUNCTION void finish_weighing() {
-    await_products<0>();
+    wgmma_await<0>();
     pin(weighted);
     shared.value_ring.release(v, lane);
     v.advance();

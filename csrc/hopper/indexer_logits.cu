@@ -1,15 +1,15 @@
 // Indexer logits, as portable/indexer/problem.h describes them, for e4m3fn or 16-bit operands.
 //
-// Blocks are persistent. The heads of QUERIES queries stay in shared memory as a product's columns
+// Blocks are persistent. The heads of QUERIES queries stay in shared memory as a GEMM's columns
 // while one warp streams keys past them. Each of two warpgroups takes 64 keys of a stage as its
-// rows, so a lane can add up heads in its own registers. They take turns: one adds while the other
-// multiplies. The three spare warps store -inf. To the copy engine all operands are T, so 8-bit
+// rows, so a lane can add up heads in its own registers. They ping-pong: one adds while the other
+// multiplies. The three spare warps store -inf. To TMA all operands are T, so 8-bit
 // ones are in pairs.
 //
 // Constants: T, FP8, BOXES (of 128 bytes, in a row), HEADS, HEAD_SLOTS (those, padded),
 // STAGES, QUERY_STAGES, and those of the headers.
-#include "hopper/copy_engine.h"
 #include "hopper/ring.h"
+#include "hopper/tma.h"
 #include "hopper/wgmma.h"
 
 constexpr int GROUPS = 2, STAGE_KEYS = 64 * GROUPS, COLUMNS = QUERIES * HEAD_SLOTS, BOX_WIDTH = 64;
@@ -106,7 +106,7 @@ FK_FUNCTION void clean(const Problem& problem, int warp, int lane) {
 
 FK_FUNCTION void find_scores(float (&scores)[COLUMNS / 2], const T* keys, const T* heads) {
   const SharedMatrix<false> a(keys), b(heads);
-  begin_products();
+  wgmma_begin();
   FK_UNROLL
   for (int i = 0; i < 4 * BOXES; ++i) {
     const auto left = a + (i / 4 * 64 * 128 + i % 4 * 32);
@@ -117,18 +117,18 @@ FK_FUNCTION void find_scores(float (&scores)[COLUMNS / 2], const T* keys, const 
       multiply(scores, left, right, i > 0);
     }
   }
-  commit_products();
+  wgmma_commit();
 }
 
-// Neighbouring instructions go to different sums, so none waits for the one before.
-FK_FUNCTION void add_heads(float (&sums)[2 * PAIRS][2], const float (&scores)[COLUMNS / 2],
+// Neighbouring instructions have different accumulators, so none waits for the one before.
+FK_FUNCTION void add_heads(float (&accumulators)[2 * PAIRS][2], const float (&scores)[COLUMNS / 2],
                            const float (&weights)[QUERIES][LANE_HEADS],
                            const KeyScale (&scales)[2]) {
   FK_UNROLL
   for (int i = 0; i < COLUMNS / 2; ++i) {
     const int query = i / 2 % QUERIES, half = i % 2, n = i / 2 / QUERIES;
     const float score = scores[query * HEAD_SLOTS / 2 + n / 2 * 4 + 2 * half + n % 2];
-    sums[query][half] += weights[query][n] * scales[half].rectified(score);
+    accumulators[query][half] += weights[query][n] * scales[half].rectified(score);
   }
 }
 
@@ -176,22 +176,24 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
       pass_turn(1 - group);
       const KeyScale scales[2] = {KeyScale(SCALED ? shared.scales[keys.stage][mine] : 1.0f),
                                   KeyScale(SCALED ? shared.scales[keys.stage][mine + 8] : 1.0f)};
-      await_products<0>();
+      wgmma_await<0>();
       pin(scores);
       warp_barrier();  // Every lane has read its scales.
       shared.key_ring.release(keys, lane);
       keys.advance();
 
       // Scales are seldom negative, and without their signs there are fewer registers to read.
-      float sums[2 * PAIRS][2] = {};
+      float accumulators[2 * PAIRS][2] = {};
       if (SCALED && !SCALE_LAST && ballot(smaller(scales[0].sign, scales[1].sign) < 0.0f)) {
-        add_heads(sums, scores, weights, scales);
+        add_heads(accumulators, scores, weights, scales);
       } else {
-        add_heads(sums, scores, weights, {KeyScale(1.0f), KeyScale(1.0f)});
+        add_heads(accumulators, scores, weights, {KeyScale(1.0f), KeyScale(1.0f)});
       }
       FK_UNROLL
       for (int pair = 0; pair < PAIRS; ++pair) {
-        const auto of = [&](int i) { return share_out<1>(sums[i][0], sums[i][1], lane); };
+        const auto of = [&](int i) {
+          return share_out<1>(accumulators[i][0], accumulators[i][1], lane);
+        };
         const float sum = share_out<2>(of(2 * pair), of(2 * pair + 1), lane);
         const float logit = sum * (lane % 2 ? scales[1].factor : scales[0].factor);
         if (ranges[pair].has(key)) logits[pair][key] = logit;

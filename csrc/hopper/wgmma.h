@@ -1,5 +1,5 @@
-// wgmma: asynchronous products sums[64 x N] += a[64 x 16] b[N x 16]^T by a warpgroup, which is four
-// warps. Each warp has 16 rows of the sums, as N / 8 fragments like those of mma().
+// wgmma: asynchronous accumulators[64 x N] += a[64 x 16] b[N x 16]^T by a warpgroup, which is four
+// warps. Each warp has 16 rows of the accumulators, as N / 8 fragments like those of mma().
 #pragma once
 #include "hopper/barriers.h"
 
@@ -22,23 +22,21 @@ struct SharedMatrix {
   }
 };
 
-// Comes before products whose registers other instructions have touched.
-FK_FUNCTION void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FK_FUNCTION void commit_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+// Comes before wgmmas whose registers other instructions have touched.
+FK_FUNCTION void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FK_FUNCTION void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits until no more than PENDING of the committed groups are unfinished.
 template <int PENDING>
-FK_FUNCTION void await_products() {
+FK_FUNCTION void wgmma_await() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving uses of these registers across the calls above.
 template <int N>
-FK_FUNCTION void pin(float (&sums)[N]) {
+FK_FUNCTION void pin(float (&accumulators)[N]) {
   FK_UNROLL
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(accumulators[i])::"memory");
 }
 
 template <int N>
@@ -48,16 +46,18 @@ FK_FUNCTION void pin(u32 (&words)[N]) {
 }
 
 // Inline assembly has no arrays, so each width spells out its registers.
-#define FK_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define FK_4(i)                                                                \
+  "+f"(accumulators[i]), "+f"(accumulators[i + 1]), "+f"(accumulators[i + 2]), \
+      "+f"(accumulators[i + 3])
 #define FK_16(i) FK_4(i), FK_4(i + 4), FK_4(i + 8), FK_4(i + 12)
-#define FK_SUMS_32 FK_16(0)
-#define FK_SUMS_64 FK_SUMS_32, FK_16(16)
-#define FK_SUMS_96 FK_SUMS_64, FK_16(32)
-#define FK_SUMS_128 FK_SUMS_96, FK_16(48)
-#define FK_SUMS_160 FK_SUMS_128, FK_16(64)
-#define FK_SUMS_192 FK_SUMS_160, FK_16(80)
-#define FK_SUMS_224 FK_SUMS_192, FK_16(96)
-#define FK_SUMS_256 FK_SUMS_224, FK_16(112)
+#define FK_ACCUMULATORS_32 FK_16(0)
+#define FK_ACCUMULATORS_64 FK_ACCUMULATORS_32, FK_16(16)
+#define FK_ACCUMULATORS_96 FK_ACCUMULATORS_64, FK_16(32)
+#define FK_ACCUMULATORS_128 FK_ACCUMULATORS_96, FK_16(48)
+#define FK_ACCUMULATORS_160 FK_ACCUMULATORS_128, FK_16(64)
+#define FK_ACCUMULATORS_192 FK_ACCUMULATORS_160, FK_16(80)
+#define FK_ACCUMULATORS_224 FK_ACCUMULATORS_192, FK_16(96)
+#define FK_ACCUMULATORS_256 FK_ACCUMULATORS_224, FK_16(112)
 #define FK_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define FK_NAMES_64 FK_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define FK_NAMES_96 FK_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -74,7 +74,7 @@ FK_FUNCTION void pin(u32 (&words)[N]) {
                ", 0;"                                                              \
                "wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type \
                " {" FK_NAMES_##n "}, " operands ";}"                               \
-               : FK_SUMS_##n                                                       \
+               : FK_ACCUMULATORS_##n                                               \
                : __VA_ARGS__)
 
 #define FK_FOR_TYPE(n, ...)               \
@@ -84,31 +84,32 @@ FK_FUNCTION void pin(u32 (&words)[N]) {
     FK_WGMMA(n, 16, "bf16", __VA_ARGS__); \
   }
 
-// Without `adds` the sums are overwritten. `a` is in shared memory, or is a fragment of mma().
-// multiply_fp8() takes 32 e4m3 numbers from each row, and keeps only about 14 bits of its sums.
-#define FK_PRODUCTS(n, i0, i1, i2, i3, i4, i5, i6)                                                \
+// Without `adds` the accumulators are overwritten. `a` is in shared memory, or an mma() fragment.
+// multiply_fp8() takes 32 e4m3 numbers from each row, and accumulates in only about 14 bits.
+#define FK_WGMMAS(n, i0, i1, i2, i3, i4, i5, i6)                                                  \
   template <bool A, bool B>                                                                       \
-  FK_FUNCTION void multiply(float (&sums)[n / 2], SharedMatrix<A> a, SharedMatrix<B> b,           \
+  FK_FUNCTION void multiply(float (&accumulators)[n / 2], SharedMatrix<A> a, SharedMatrix<B> b,   \
                             bool adds) {                                                          \
     FK_FOR_TYPE(n, i0, "%" #i1 ", %" #i2 ", adds, 1, 1, %" #i3 ", %" #i4, "r"(int(adds)),         \
                 "l"(a.descriptor), "l"(b.descriptor), "n"(int(A)), "n"(int(B)))                   \
   }                                                                                               \
   template <bool B>                                                                               \
-  FK_FUNCTION void multiply(float (&sums)[n / 2], const u32* a, SharedMatrix<B> b, bool adds){    \
+  FK_FUNCTION void multiply(float (&accumulators)[n / 2], const u32* a, SharedMatrix<B> b,        \
+                            bool adds){                                                           \
       FK_FOR_TYPE(n, i0, "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", adds, 1, 1, %" #i6, \
                   "r"(int(adds)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor),  \
-                  "n"(int(B)))} FK_FUNCTION void multiply_fp8(float (&sums)[n / 2],               \
+                  "n"(int(B)))} FK_FUNCTION void multiply_fp8(float (&accumulators)[n / 2],       \
                                                               SharedMatrix<false> a,              \
                                                               SharedMatrix<false> b, bool adds) { \
     FK_WGMMA(n, 32, "e4m3", i0, "%" #i1 ", %" #i2 ", adds, 1, 1", "r"(int(adds)),                 \
              "l"(a.descriptor), "l"(b.descriptor));                                               \
   }
 
-FK_PRODUCTS(32, 16, 17, 18, 19, 20, 21, 22)
-FK_PRODUCTS(64, 32, 33, 34, 35, 36, 37, 38)
-FK_PRODUCTS(96, 48, 49, 50, 51, 52, 53, 54)
-FK_PRODUCTS(128, 64, 65, 66, 67, 68, 69, 70)
-FK_PRODUCTS(160, 80, 81, 82, 83, 84, 85, 86)
-FK_PRODUCTS(192, 96, 97, 98, 99, 100, 101, 102)
-FK_PRODUCTS(224, 112, 113, 114, 115, 116, 117, 118)
-FK_PRODUCTS(256, 128, 129, 130, 131, 132, 133, 134)
+FK_WGMMAS(32, 16, 17, 18, 19, 20, 21, 22)
+FK_WGMMAS(64, 32, 33, 34, 35, 36, 37, 38)
+FK_WGMMAS(96, 48, 49, 50, 51, 52, 53, 54)
+FK_WGMMAS(128, 64, 65, 66, 67, 68, 69, 70)
+FK_WGMMAS(160, 80, 81, 82, 83, 84, 85, 86)
+FK_WGMMAS(192, 96, 97, 98, 99, 100, 101, 102)
+FK_WGMMAS(224, 112, 113, 114, 115, 116, 117, 118)
+FK_WGMMAS(256, 128, 129, 130, 131, 132, 133, 134)

@@ -23,7 +23,7 @@ class CudaDriver : public Driver {
     cuda::LaunchAttribute attributes[2];
     unsigned count = 0;
     if (launch.cluster > 1) attributes[count++] = {cuda::CLUSTER_DIMENSION, {launch.cluster, 1, 1}};
-    if (launch.chained) attributes[count++] = {cuda::PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    if (launch.dependent) attributes[count++] = {cuda::PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     const cuda::LaunchConfig config = {{launch.blocks, launch.block_groups, 1},
                                        {launch.threads, 1, 1},
                                        launch.shared_bytes,

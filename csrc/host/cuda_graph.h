@@ -65,7 +65,7 @@ class CudaGraph : public Graph {
       const cuda::LaunchAttribute cluster = {cuda::CLUSTER_DIMENSION, {launch.cluster, 1, 1}};
       if (const int status = cu_.set_attribute(node, cluster.id, cluster.value)) return status;
     }
-    const cuda::Edge edge = launch.chained ? cuda::PROGRAMMATIC_EDGE : cuda::Edge{};
+    const cuda::Edge edge = launch.dependent ? cuda::PROGRAMMATIC_EDGE : cuda::Edge{};
     return nodes_.size() > 1 ? cu_.add_edges(graph_, &nodes_.end()[-2], &node, &edge, 1) : 0;
   }
 

@@ -15,8 +15,8 @@ using Words = std::vector<std::int64_t>;
 struct Launch {
   std::uintptr_t function;
   unsigned blocks, block_groups, threads, cluster, shared_bytes;
-  bool chained;  // Whether it may start before the launch in front has ended.
-  Words words;   // The kernel's Params, with offsets where its pointers go.
+  bool dependent;  // PDL: whether it may start before the launch in front has ended.
+  Words words;     // The kernel's Params, with offsets where its pointers go.
   std::vector<std::pair<std::size_t, std::size_t>> pointers;  // (word, buffer)
   std::vector<std::size_t> tensor_maps;                       // The words at which they start.
 

@@ -8,7 +8,7 @@
 
 #include "cuda_driver.h"
 #include "hip_driver.h"
-#include "survey.h"
+#include "layout_key.h"
 
 namespace py = pybind11;
 
@@ -76,7 +76,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<std::shared_ptr<Driver>, std::vector<Launch>>())
       .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>())
       .def("graph_runs", &LaunchList::graph_runs);
-  py::class_<Survey>(module, "Survey")
+  py::class_<LayoutKey>(module, "LayoutKey")
       .def(py::init<py::type, std::uintptr_t>())
-      .def("__call__", &Survey::operator());
+      .def("__call__", &LayoutKey::operator());
 }

@@ -1,7 +1,7 @@
 // What kernels need of the platform, for HIP. It offers what cuda.h offers.
 //
 // A "warp" is 32 consecutive threads here too. On CDNA that is half a wave, and the halves may
-// take different branches, so every exchange but a matrix product stays within its half.
+// take different branches, so every exchange but an MFMA stays within its half.
 #pragma once
 
 #define FK_FUNCTION __device__ inline __attribute__((always_inline))

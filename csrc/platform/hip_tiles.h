@@ -1,4 +1,4 @@
-// The products of portable/tiles.h on CDNA's matrix cores. A wave multiplies for both its warps.
+// The tile GEMMs of portable/tiles.h on CDNA's matrix cores. A wave multiplies for both its warps.
 //
 // An MFMA adds x[16 x 16] y[16 x 16]^T to d. Lane l gives four k's of row l % 16 of x and of y, and
 // holds d[l / 16 * 4 + i][l % 16]. With the right rows of b as x and of a as y, what it holds is
@@ -27,13 +27,13 @@ FK_FUNCTION Floats mfma(const Pack<Element, 4>& x, const Pack<Element, 4>& y, Fl
 }
 
 template <int COLUMNS>
-FK_FUNCTION void add_products(float* sums, const StagedRow* a, const StagedRow* b, int) {
+FK_FUNCTION void add_products(float* accumulators, const StagedRow* a, const StagedRow* b, int) {
   static_assert(COLUMNS % 16 == 0 && THREADS % WAVE == 0);
   const int lane = thread_index() % WAVE, i = lane % 16;
   const StagedRow* a_row = a - lane / 32 * 16 + i / 8 * 16 + i % 8;
   const StagedRow* b_row = b + i / 2 % 2 * 8 + i / 4 * 2 + i % 2;
   FK_UNROLL
-  for (int step = 0; step < STAGED_DEPTH; step += 16) {
+  for (int step = 0; step < STAGED_K; step += 16) {
     const int k = step + lane / 16 * 4;
     const Pack<T, 4> rows[2] = {load<4>(a_row[0].at + k), load<4>(a_row[8].at + k)};
     FK_UNROLL
@@ -41,7 +41,7 @@ FK_FUNCTION void add_products(float* sums, const StagedRow* a, const StagedRow* 
       const Pack<T, 4> columns = load<4>(b_row[column].at + k);
       FK_UNROLL
       for (int half = 0; half < 2; ++half) {
-        float* mine = sums + column / 2 + 2 * half;
+        float* mine = accumulators + column / 2 + 2 * half;
         const Floats d = mfma(columns, rows[half], Floats{mine[0], mine[1], mine[4], mine[5]});
         mine[0] = d[0], mine[1] = d[1], mine[4] = d[2], mine[5] = d[3];
       }

@@ -87,7 +87,7 @@ FK_FUNCTION float fabsf(float x) { return metal::fabs(x); }
 FK_FUNCTION float fmaxf(float x, float y) { return metal::fmax(x, y); }
 FK_FUNCTION float fmaf(float x, float y, float z) { return metal::fma(x, y, z); }
 
-// Metal has neither. This is formula 7.1.26 of Abramowitz and Stegun, which is good to 2e-7.
+// Metal has neither. This is approximation 7.1.26 of Abramowitz and Stegun, good to 2e-7.
 FK_FUNCTION float erfcf(float x) {
   const float t = 1.0f / (1.0f + 0.3275911f * fabsf(x));
   const float high = 1.421413741f + t * (-1.453152027f + t * 1.061405429f);
@@ -167,12 +167,12 @@ FK_FUNCTION void point(thread Pointer& field, device char* buffer, Index offset)
 
 // c[8 x 8] += a[8 x 8] b[8 x 8], where a lane has two neighbours in a row of each.
 FK_FUNCTION void multiply_8x8(thread float* c, thread const float* a, thread const float* b) {
-  metal::simdgroup_float8x8 left, right, sums;
+  metal::simdgroup_float8x8 left, right, accumulators;
   left.thread_elements()[0] = a[0], left.thread_elements()[1] = a[1];
   right.thread_elements()[0] = b[0], right.thread_elements()[1] = b[1];
-  sums.thread_elements()[0] = c[0], sums.thread_elements()[1] = c[1];
-  metal::simdgroup_multiply_accumulate(sums, left, right, sums);
-  c[0] = sums.thread_elements()[0], c[1] = sums.thread_elements()[1];
+  accumulators.thread_elements()[0] = c[0], accumulators.thread_elements()[1] = c[1];
+  metal::simdgroup_multiply_accumulate(accumulators, left, right, accumulators);
+  c[0] = accumulators.thread_elements()[0], c[1] = accumulators.thread_elements()[1];
 }
 
 #include "platform/plain.h"

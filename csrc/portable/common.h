@@ -24,7 +24,7 @@ enum class Reduction { sum, max, min };
 enum class GatePass { none, forward, backward };  // hopper/gemm/staged_output.h
 enum class Norm { none, rms, layer };
 enum class Choice { none, ids, offsets };                   // few_rows/expert.h
-enum class Groups { ids, offsets, ends, counts, lengths };  // products/groups.py
+enum class Groups { ids, offsets, ends, counts, lengths };  // gemm/groups.py
 
 // A tensor that an epilogue reads. Its address depends on AXES indices of the row: none, the row's
 // number, or that and its sequence's. If PACKED, a vector of its columns is one load.

@@ -1,10 +1,10 @@
 // softmax(scores(q k^T)) v for few queries and many keys.
 //
-// A block takes up to ROWS query rows that share a key head: the GROUP heads of each query. The
-// keys are dealt out in tiles of 16, in turn, to the warps of `splits` blocks, so the work is even
-// wherever the visible keys lie. Tiles that the mask hides are not read. The warps' results are
-// merged within the block, then within its cluster; if there are several clusters,
-// merge_attention.cu merges those.
+// A block takes up to ROWS query rows that share a key head: in grouped-query attention, the GROUP
+// heads of each query. The keys are dealt out in tiles of 16, in turn, to the warps of `splits`
+// blocks, so the work is even wherever the visible keys lie. Tiles that the mask hides are not
+// read. The warps' results are merged within the block, then within its cluster; if there are
+// several clusters, merge_attention.cu merges those.
 //
 // Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP, ROWS, MASK_ROWS (how many of the rows can differ in
 // their masks), WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, FK_KEYS (the header that
@@ -101,7 +101,7 @@ struct Work {
 // A lane's part of one row's softmax, kept up to date as tiles come in.
 struct Running {
   float peak = -FK_INFINITY, total = 0.0f;
-  Sums weighted = {};
+  Accumulators weighted = {};
 
   FK_FUNCTION void add_tile(Core& core, const Work& work, const Sequence& sequence, int first_key,
                             int lane) {

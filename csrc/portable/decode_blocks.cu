@@ -5,10 +5,10 @@
 // The source is read in WORDS if its rows are aligned, and otherwise a byte at a time. If GROUPED,
 // it has each group's matrix after the previous one's.
 // Constants: Format, PACKS_ROWS (a byte has two rows, not two columns), WORDS, ACROSS (threads go
-// down the rows first), GROUPED, SCALED, Scale, SCALE_ROWS, SCALE_DEPTH, Out, VECTOR, THREADS.
+// down the rows first), GROUPED, SCALED, Scale, SCALE_ROWS, SCALE_K, Out, VECTOR, THREADS.
+#include "portable/gemm/block_scales.h"
+#include "portable/gemm/lengths.h"
 #include "portable/narrow.h"
-#include "portable/product/block_scales.h"
-#include "portable/product/lengths.h"
 
 constexpr int BITS = NUMBER_BITS<Format>, PER_WORD = 32 / BITS;
 using Stored = Choose<WORDS, int, u8>::Type;
@@ -63,7 +63,7 @@ FK_KERNEL(decode_blocks, THREADS, 1) {
   if constexpr (SCALED) {
     FK_UNROLL
     for (int i = 0; i < VECTOR; ++i) {
-      const u32 block = smaller<u32>(k + (SCALE_DEPTH < VECTOR ? i : 0), p.depth - 1) / SCALE_DEPTH;
+      const u32 block = smaller<u32>(k + (SCALE_K < VECTOR ? i : 0), p.depth - 1) / SCALE_K;
       values[i] *= to_float(*p.scales.at(batch, row / SCALE_ROWS, block));
     }
     y = y.of(values);

@@ -11,7 +11,7 @@ constexpr int TOKENS = 1;
 
 constexpr int THREADS = 32 * WARPS, VECTOR = 16 / sizeof(W);
 constexpr int COLUMNS = LANES * VECTOR, PAIRS = COLUMNS / 2;
-constexpr int BATCH_DEPTH = THREADS / LANES * STAGES;
+constexpr int BATCH_K = THREADS / LANES * STAGES;
 static_assert(DEPTH % STAGES == 0 && PAIRS <= THREADS);
 
 #include "portable/few_rows/pointwise.h"
@@ -25,11 +25,11 @@ struct Params {
 };
 
 struct Shared {
-  float sums[WARPS][COLUMNS];
+  float accumulators[WARPS][COLUMNS];
   Epilogue::Shared epilogue;
 };
 
-FK_FUNCTION bool within_depth(int k) { return DEPTH % BATCH_DEPTH == 0 || k < DEPTH; }
+FK_FUNCTION bool within_depth(int k) { return DEPTH % BATCH_K == 0 || k < DEPTH; }
 
 FK_KERNEL(few_columns, THREADS, RESIDENT_BLOCKS) {
   FK_SHARED(Shared, shared);
@@ -64,31 +64,33 @@ FK_KERNEL(few_columns, THREADS, RESIDENT_BLOCKS) {
   };
   Pack<T, STAGES> next = load_x(first_k);
 
-  float sums[VECTOR] = {};
+  float accumulators[VECTOR] = {};
   FK_NO_UNROLL
-  for (int batch = 0; batch < DEPTH; batch += BATCH_DEPTH) {
-    const bool more = batch + BATCH_DEPTH < DEPTH;
+  for (int batch = 0; batch < DEPTH; batch += BATCH_K) {
+    const bool more = batch + BATCH_K < DEPTH;
     const Pack<T, STAGES> x = next;
-    if (more) next = load_x(batch + BATCH_DEPTH + first_k);
+    if (more) next = load_x(batch + BATCH_K + first_k);
     FK_UNROLL
     for (int stage = 0; stage < STAGES; ++stage) {
       FK_UNROLL
-      for (int n = 0; n < VECTOR; ++n) sums[n] += x[stage] * weights[stage][n];
-      if (more) load_weights(batch + BATCH_DEPTH + first_k, stage);
+      for (int n = 0; n < VECTOR; ++n) accumulators[n] += x[stage] * weights[stage][n];
+      if (more) load_weights(batch + BATCH_K + first_k, stage);
     }
   }
 
-  // The sums are added in a fixed order, so results repeat exactly.
+  // The accumulators are added in a fixed order, so results repeat exactly.
   FK_UNROLL
   for (int n = 0; n < VECTOR; ++n) {
     FK_UNROLL
-    for (int mask = LANES; mask < 32; mask *= 2) sums[n] += shuffle_xor(sums[n], mask);
-    if (thread % 32 < LANES) shared.sums[thread / 32][column + n] = sums[n];
+    for (int mask = LANES; mask < 32; mask *= 2)
+      accumulators[n] += shuffle_xor(accumulators[n], mask);
+    if (thread % 32 < LANES) shared.accumulators[thread / 32][column + n] = accumulators[n];
   }
   barrier();
   float members[2] = {};
   FK_UNROLL
   for (int n = 0; n < 2 * WARPS; ++n)
-    members[n % 2] += shared.sums[n / 2][INTERLEAVED ? 2 * pair + n % 2 : n % 2 * PAIRS + pair];
+    members[n % 2] +=
+        shared.accumulators[n / 2][INTERLEAVED ? 2 * pair + n % 2 : n % 2 * PAIRS + pair];
   epilogue.finish(members[0], members[1], shared.epilogue);
 }

@@ -1,5 +1,5 @@
-// y = epilogue(prologue(x) W^T) for x [tokens, DEPTH] and W [outputs, DEPTH], where tokens are so
-// few that reading W is all the cost.
+// GEMV: y = epilogue(prologue(x) W^T) for x [tokens, DEPTH] and W [outputs, DEPTH], where tokens
+// are so few that reading W is all the cost. DEPTH is the GEMV's K; `K` is a router's top-k.
 //
 // A block takes TOKENS tokens and PAIRS pairs of rows of W. The epilogue says which rows pair up
 // (a gate with its partner, the two channels of a rotation), and one thread finishes both.
@@ -16,13 +16,13 @@
 
 constexpr int THREADS = 32 * WARPS;
 constexpr int PAIRS = 8 * TILES;
-constexpr int STAGE_DEPTH = 4 * VECTOR;
-constexpr int BATCH_DEPTH = WARPS * STAGES * STAGE_DEPTH;
+constexpr int STAGE_K = 4 * VECTOR;
+constexpr int BATCH_K = WARPS * STAGES * STAGE_K;
 static_assert(DEPTH % VECTOR == 0);
 
 using Vector = Pack<T, VECTOR>;
 
-FK_FUNCTION bool within_depth(int k) { return DEPTH % BATCH_DEPTH == 0 || k < DEPTH; }
+FK_FUNCTION bool within_depth(int k) { return DEPTH % BATCH_K == 0 || k < DEPTH; }
 
 #include "portable/few_rows/prologue.h"
 
@@ -36,7 +36,7 @@ struct Params {
 };
 
 struct Shared {
-  WarpSums sums[WARPS];
+  WarpAccumulators accumulators[WARPS];
   Prologue::Shared prologue;
   Epilogue::Shared epilogue;
 };
@@ -45,7 +45,7 @@ FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
   FK_SHARED(Shared, shared);
   const int thread = thread_index(), warp = thread / 32, lane = thread % 32;
   const Tokens tokens(p.input.tokens);
-  const int first_k = warp * STAGES * STAGE_DEPTH + lane % 4 * VECTOR;
+  const int first_k = warp * STAGES * STAGE_K + lane % 4 * VECTOR;
   // The pair and the token that this thread finishes.
   const int pair = thread % PAIRS, token = smaller(thread / PAIRS, TOKENS - 1);
   const bool finishes = thread < TOKENS * PAIRS && token < tokens.count;
@@ -57,7 +57,7 @@ FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
   Weights::Source rows[TILES][2];
   Weights weights[STAGES][TILES][2];
   const auto load_weights = [&](int batch, int stage, int row) {
-    const int further = batch + stage * STAGE_DEPTH;
+    const int further = batch + stage * STAGE_K;
     const bool within = within_depth(first_k + further);
     weights[stage][row / 2][row % 2] =
         within ? Weights::at(rows[row / 2][row % 2], further) : Weights{};
@@ -77,28 +77,28 @@ FK_KERNEL(few_rows, THREADS, RESIDENT_BLOCKS) {
 
   Core core(lane);
   FK_NO_UNROLL
-  for (int batch = 0; batch < DEPTH; batch += BATCH_DEPTH) {
+  for (int batch = 0; batch < DEPTH; batch += BATCH_K) {
     core.begin_batch(prologue, batch + first_k);
     FK_UNROLL
     for (int stage = 0; stage < STAGES; ++stage) {
-      const int k = batch + first_k + stage * STAGE_DEPTH;
+      const int k = batch + first_k + stage * STAGE_K;
       core.multiply(prologue, weights[stage], stage, k);
-      if (batch + BATCH_DEPTH >= DEPTH) continue;
+      if (batch + BATCH_K >= DEPTH) continue;
       FK_UNROLL
-      for (int i = 0; i < 2 * TILES; ++i) load_weights(batch + BATCH_DEPTH, stage, i);
+      for (int i = 0; i < 2 * TILES; ++i) load_weights(batch + BATCH_K, stage, i);
     }
   }
 
-  // The warps' sums are added in a fixed order, so results repeat exactly.
-  core.publish(shared.sums[warp]);
+  // The warps' accumulators are added in a fixed order, so results repeat exactly.
+  core.publish(shared.accumulators[warp]);
   barrier();
   float first = 0.0f, second = 0.0f, squares = 0.0f;
   if (finishes) {
     FK_UNROLL
     for (int w = 0; w < WARPS; ++w) {
-      first += shared.sums[w].products[0][token][pair];
-      second += shared.sums[w].products[1][token][pair];
-      if constexpr (SCALES_LAST) squares += shared.sums[w].squares[token];
+      first += shared.accumulators[w].products[0][token][pair];
+      second += shared.accumulators[w].products[1][token][pair];
+      if constexpr (SCALES_LAST) squares += shared.accumulators[w].squares[token];
     }
   }
   const float scale = prologue.final_scale(squares);

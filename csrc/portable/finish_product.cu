@@ -1,5 +1,5 @@
-// result = expression(the sum of pieces [depth, M, N], inputs), after a staged_product whose sum
-// was split. A thread adds up one vector, in order.
+// result = expression(the sum of partials [splits, M, N], inputs), after a staged_product with
+// split-K. A thread adds up one vector, in order.
 // Constants: THREADS, AT_ONCE, and those of the header.
 #include "portable/templates/operands.h"
 

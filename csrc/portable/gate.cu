@@ -1,5 +1,5 @@
 // An activation or a gate in a pass of its own, or if BACKWARD its gradients. Training needs the
-// products before them, which an epilogue would not keep. A thread has one vector of the result.
+// GEMMs' results, which an epilogue would not keep. A thread has one vector of the result.
 // Constants: GATED, INTERLEAVED, BACKWARD, RANK, VECTORS, VECTOR, THREADS, Out, and the
 // functions activation_of(), gradient_of_first() and gradient_of_second().
 #include "portable/rows.h"

@@ -1,15 +1,15 @@
-// y = epilogue(a b^T) for a [rows, depth] and b [columns, depth] of any dtype and strides.
-// product/ describes batches, parts and the epilogue.
+// y = epilogue(a b^T) for a [M, K] and b [N, K] of any dtype and strides.
+// portable/gemm/ describes batches, parts and the epilogue.
 //
 // A block takes one tile, and each warp 16 of its rows. The next step's operands travel to
 // registers while this step's are multiplied.
 // Constants: those of the headers.
-#include "portable/product/scales.h"
+#include "portable/gemm/scales.h"
 
-#include "portable/product/operands.h"
+#include "portable/gemm/operands.h"
 
-static_assert(THREADS == 2 * TILE_ROWS && (SCALED ? 2 : 1) * TILE_DEPTH == STAGED_DEPTH);
-constexpr int B_TILES = TILE_COLUMNS / OUTPUT_COLUMNS;
+static_assert(THREADS == 2 * TILE_M && (SCALED ? 2 : 1) * TILE_K == STAGED_K);
+constexpr int B_TILES = TILE_N / OUTPUT_COLUMNS;
 
 struct Params {
   Matrices<const T> a;
@@ -19,7 +19,7 @@ struct Params {
 };
 
 struct Shared {
-  StagedRow a[TILE_ROWS], b[TILE_COLUMNS];
+  StagedRow a[TILE_M], b[TILE_N];
   RunScales scales;
 };
 
@@ -54,7 +54,7 @@ FK_KERNEL(gemm, THREADS, 1) {
     at.advance(p.problem);
   };
 
-  Sums sums = {};
+  Accumulators accumulators = {};
   if (tile.steps > 0) fetch();
   for (int step = 0; step < tile.steps; ++step) {
     a.put(shared.a);
@@ -68,17 +68,18 @@ FK_KERNEL(gemm, THREADS, 1) {
     barrier();
     if (step + 1 < tile.steps) fetch();
     if constexpr (SCALED) {
-      Sums products = {};
-      multiply_staged<TILE_COLUMNS>(products, shared.a + 16 * warp, shared.b, lane);
-      Factors<false, TILE_COLUMNS>(shared.scales, 16 * warp, 0, lane).apply(sums, products);
+      Accumulators products = {};
+      multiply_staged<TILE_N>(products, shared.a + 16 * warp, shared.b, lane);
+      Factors<false, TILE_N>(shared.scales, 16 * warp, 0, lane).apply(accumulators, products);
       if (step + 1 == tile.steps)
-        Factors<true, TILE_COLUMNS>(shared.scales, 16 * warp, 0, lane).apply(sums, sums);
+        Factors<true, TILE_N>(shared.scales, 16 * warp, 0, lane).apply(accumulators, accumulators);
     } else {
-      add_products<TILE_COLUMNS>(sums, shared.a + 16 * warp, shared.b, lane);
+      add_products<TILE_N>(accumulators, shared.a + 16 * warp, shared.b, lane);
     }
     barrier();  // Every warp has read this step's tiles.
   }
   FK_UNROLL
-  for (int n = 0; !SCALED && n < TILE_COLUMNS / 2; ++n) sums[n] = settled(sums[n]);
-  store_directly(p.problem, tile, tile.row + 16 * warp, lane, sums, Biases(p.problem, tile, lane));
+  for (int n = 0; !SCALED && n < TILE_N / 2; ++n) accumulators[n] = settled(accumulators[n]);
+  store_directly(p.problem, tile, tile.row + 16 * warp, lane, accumulators,
+                 Biases(p.problem, tile, lane));
 }

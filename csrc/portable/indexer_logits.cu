@@ -8,7 +8,7 @@
 #include "portable/tiles.h"
 
 constexpr int TILE_KEYS = THREADS / 2, WARPS = THREADS / 32;
-static_assert(TILE_KEYS == PAGE && STAGED_DEPTH == 32);
+static_assert(TILE_KEYS == PAGE && STAGED_K == 32);
 
 struct Params {
   Strided<const Query> query;  // The heads of one query are a matrix.
@@ -23,7 +23,7 @@ struct Shared {
 };
 
 template <class Element>
-FK_FUNCTION float decoded(Element x) {
+FK_FUNCTION float dequantised(Element x) {
   if constexpr (sizeof(Element) == 1) {
     return Fp8<Element>::decode(x);
   } else {
@@ -43,7 +43,7 @@ FK_FUNCTION void stage(SHARED StagedRow* tile, const Remainder<Element>& x) {
   }
   FK_UNROLL
   for (int i = 0; i < ROWS / WARPS; ++i)
-    tile[i * WARPS + warp].at[k] = from_float<T>(k < x.depth ? decoded(elements[i]) : 0.0f);
+    tile[i * WARPS + warp].at[k] = from_float<T>(k < x.depth ? dequantised(elements[i]) : 0.0f);
 }
 
 FK_KERNEL(indexer_logits, THREADS, 1) {
@@ -79,7 +79,7 @@ FK_KERNEL(indexer_logits, THREADS, 1) {
   for (int first_head = 0; first_head < problem.heads; first_head += HEAD_TILE) {
     const int heads = problem.heads - first_head;
     float scores[HEAD_TILE / 2] = {};
-    for (int k = 0; k < p.depth; k += STAGED_DEPTH) {
+    for (int k = 0; k < p.depth; k += STAGED_K) {
       const int depth = p.depth - k;
       GLOBAL const Query* head = p.query.at(batch, first_head, k) + query * p.query_stride;
       stage<HEAD_TILE, Query>(shared.heads, {head, p.query.row_stride, p.query.step, heads, depth});

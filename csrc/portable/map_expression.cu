@@ -1,10 +1,10 @@
 // result = expression(inputs), element by element: the elementwise templates.
 //
-// A thread walks along both groups of axes, and loads X_AT_ONCE by Y_AT_ONCE vectors before it uses
+// A thread steps along both groups of axes, and loads X_AT_ONCE by Y_AT_ONCE vectors before it uses
 // any. In the 1-D template all axes are in x.
 // Constants: THREADS_X, THREADS_Y, X_AT_ONCE, Y_AT_ONCE, and those of the headers.
 #include "portable/templates/operands.h"
-#include "portable/templates/walk.h"
+#include "portable/templates/thread_mapping.h"
 
 constexpr int THREADS = THREADS_X * THREADS_Y;
 
@@ -20,8 +20,10 @@ FK_KERNEL(map_expression, THREADS, 1) {
   constexpr u32 LANES_X = THREADS_X % 8 == 0 && THREADS_Y % 4 == 0 ? 8 : THREADS_X;
   const u32 own_x = own / (LANES_X * THREADS_Y) * LANES_X + own % LANES_X;
   const u32 own_y = own / LANES_X % THREADS_Y;
-  const Walk<THREADS_X> xs(p.operands.xs.count, p.x.longest, block_index() % groups_x, own_x);
-  const Walk<THREADS_Y> ys(p.operands.ys.count, p.y.longest, block_index() / groups_x, own_y);
+  const ThreadMapping<THREADS_X> xs(p.operands.xs.count, p.x.longest, block_index() % groups_x,
+                                    own_x);
+  const ThreadMapping<THREADS_Y> ys(p.operands.ys.count, p.y.longest, block_index() / groups_x,
+                                    own_y);
   release_successor();
   wait_for_predecessors();
 

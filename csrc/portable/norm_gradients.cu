@@ -1,5 +1,5 @@
 // The gradients of a norm. TEAM threads take every `teams`th row, and keep their sums for the
-// weight and the bias in registers. Those are stored as pieces, for sum_pieces.cu.
+// weight and the bias in registers. Those are stored as partials, for sum_pieces.cu.
 // Constants: T, Incoming, CENTRED, NormAffine, RANK, VECTOR, ITEMS, TEAM, THREADS.
 #include "portable/rows.h"
 #include "portable/team.h"

@@ -35,7 +35,7 @@ using WarpSums = float[2][THREADS / 32];
 
 struct Shared {
   WarpSums of_norm[2];
-  float peaks[THREADS / 32];
+  float amaxes[THREADS / 32];
 };
 
 FK_FUNCTION int channel(int item) { return (item * TEAM + thread_index() % TEAM) * VECTOR; }
@@ -125,10 +125,10 @@ FK_FUNCTION void quantise(const Pack<Out, N> (&y)[ITEMS], const Row<u8>& values,
   constexpr int LANES = WHOLE ? TEAM : BLOCK / VECTOR, TOGETHER = WHOLE ? ITEMS : 1;
   FK_UNROLL
   for (int first = 0; first < ITEMS; first += TOGETHER) {
-    float peak = 0.0f;
+    float amax = 0.0f;
     FK_UNROLL
-    for (int item = first; item < first + TOGETHER; ++item) peak = peak_of(peak, y[item]);
-    const float scale = scaling.scale(team_peak<LANES>(peak, of_warp)), inverse = 1.0f / scale;
+    for (int item = first; item < first + TOGETHER; ++item) amax = amax_of(amax, y[item]);
+    const float scale = scaling.scale(team_amax<LANES>(amax, of_warp)), inverse = 1.0f / scale;
     if (channel(first) % BLOCK == 0 && channel(first) < width)
       scales.data[channel(first) / BLOCK * scales.step] = scale;
     FK_UNROLL
@@ -180,6 +180,6 @@ FK_KERNEL(norm_rows, THREADS, 1) {
   if (!QUANTISED_BLOCK || p.y.data) store_row(p.y, y);
   if constexpr (QUANTISED_BLOCK > 0) {
     quantise<QUANTISED_BLOCK>(y, p.values.at(place), p.scales.at(place), p.scaling,
-                              row < p.shape.rows ? width : 0, shared.peaks);
+                              row < p.shape.rows ? width : 0, shared.amaxes);
   }
 }

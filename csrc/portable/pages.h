@@ -36,7 +36,7 @@ FK_FUNCTION u32 encode_pair(float low, float high) {
 
 // Number i of a word's four.
 template <class Element>
-FK_FUNCTION float decode_byte(u32 word, int i) {
+FK_FUNCTION float dequantise_byte(u32 word, int i) {
   if constexpr (is_same<Element, e4m3fn>) {
     return e4m3_value(word, i);
   } else {
@@ -77,13 +77,13 @@ FK_FUNCTION Pack<Wide, N> load_cached(GLOBAL const Element* from, Index step, bo
     using Bits = Pack<float, N / 4>;
     const Bits bits = exists ? load_as<Bits>(from) : Bits{};
     FK_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = decode_byte<Element>(bits.words[i / 4], i % 4);
+    for (int i = 0; i < N; ++i) values[i] = dequantise_byte<Element>(bits.words[i / 4], i % 4);
   } else {
     FK_UNROLL
     for (int i = 0; i < N; ++i) {
       const Element number = exists ? from[APART ? i * step : i] : Element(0);
       if constexpr (sizeof(Element) == 1) {
-        values[i] = decode_byte<Element>(u32(number), 0);
+        values[i] = dequantise_byte<Element>(u32(number), 0);
       } else {
         values[i] = to_float(number);
       }

@@ -1,7 +1,7 @@
-// a b^T and the sums of a's squares, for bfloat16 a [rows, depth] and float32 b with so few rows
+// a b^T and the sums of a's squares, for bfloat16 a [M, K] and float32 b with so few rows
 // that reading a is all the cost.
 //
-// A block takes ROWS rows and one piece of the sum, and each warp TILES times 16 of those rows.
+// A block takes ROWS rows and one split of K, and each warp TILES times 16 of those rows.
 // Four lanes share a row. They hold STEP of its channels in registers, while the next are on their
 // way. b passes through shared memory, for tensor cores as the three bfloat16 terms that add up to
 // it, so nothing is rounded.
@@ -16,20 +16,20 @@ struct Params {
   GLOBAL const bf16* a;
   GLOBAL const float* b;
   Index a_stride, b_stride, rows, columns, depth;
-  Index splits, pieces;  // Each of the caller's splits is cut into so many pieces.
+  Index splits, pieces;  // Each of the caller's splits of K is split again so many ways.
   GLOBAL float* products;
   GLOBAL float* squares;
 };
 
-// Both cores have `sums` for the rows lane / 4 and lane / 4 + 8 of each tile, and publish(), which
-// calls `put(row, column, sum)` once in the warp for each sum.
+// Both cores have `accumulators` for the rows lane / 4 and lane / 4 + 8 of each tile, and
+// publish(), which calls `put(row, column, sum)` once in the warp for each sum.
 template <class Term>
 struct TensorCore {
   // The padding puts the two rows that a quarter of a warp reads in different banks.
   struct alignas(16) Shared {
     Term terms[3][COLUMNS][STEP + 32];
   };
-  float sums[TILES][COLUMNS / 2] = {};
+  float accumulators[TILES][COLUMNS / 2] = {};
 
   static FK_FUNCTION void stage(SHARED Shared& shared, int column, int k, Pack<float, 4> b) {
     FK_UNROLL
@@ -59,7 +59,8 @@ struct TensorCore {
         }
       }
       FK_UNROLL
-      for (int n = 0; n < 4 * TILES; ++n) sums[n / 4][column / 2 + n % 4] += partial[n / 4][n % 4];
+      for (int n = 0; n < 4 * TILES; ++n)
+        accumulators[n / 4][column / 2 + n % 4] += partial[n / 4][n % 4];
     }
   }
 
@@ -68,7 +69,7 @@ struct TensorCore {
     FK_UNROLL
     for (int i = 0; i < TILES * COLUMNS / 2; ++i) {
       const int tile = i / (COLUMNS / 2), n = i % (COLUMNS / 2);
-      put(2 * tile + n / 2 % 2, n / 4 * 8 + lane % 4 * 2 + n % 2, sums[tile][n]);
+      put(2 * tile + n / 2 % 2, n / 4 * 8 + lane % 4 * 2 + n % 2, accumulators[tile][n]);
     }
   }
 };
@@ -77,7 +78,7 @@ struct ScalarCore {
   struct alignas(16) Shared {
     float b[COLUMNS][STEP];
   };
-  float sums[2 * TILES][COLUMNS] = {};
+  float accumulators[2 * TILES][COLUMNS] = {};
 
   static FK_FUNCTION void stage(SHARED Shared& shared, int column, int k, Pack<float, 4> b) {
     store<4>(shared.b[column] + k, b);
@@ -89,7 +90,7 @@ struct ScalarCore {
       const Pack<float, 4> b = load<4>(shared.b[n / 2] + k + n % 2 * 4);
       FK_UNROLL
       for (int i = 0; i < 8 * TILES; ++i)
-        sums[i / 4][n / 2] += a[i / 4][n % 2 * 4 + i % 4] * b[i % 4];
+        accumulators[i / 4][n / 2] += a[i / 4][n % 2 * 4 + i % 4] * b[i % 4];
     }
   }
 
@@ -97,7 +98,7 @@ struct ScalarCore {
   FK_FUNCTION void publish(int lane, Put put) const {
     FK_UNROLL
     for (int i = 0; i < 2 * TILES * COLUMNS; ++i) {
-      const float sum = lane_sum<4>(sums[i / COLUMNS][i % COLUMNS]);
+      const float sum = lane_sum<4>(accumulators[i / COLUMNS][i % COLUMNS]);
       if (i % 4 == lane % 4) put(i / COLUMNS, i % COLUMNS, sum);
     }
   }

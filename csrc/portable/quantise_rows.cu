@@ -39,7 +39,7 @@ FK_KERNEL(quantise_rows, THREADS, 1) {
     x[item] = load_padded<ALIGNED>(p.x.at(place), channel(item), end);
     if (GATED) up[item] = load_padded<ALIGNED>(p.up.at(place), channel(item), end);
   }
-  float peak = 0.0f;
+  float amax = 0.0f;
   FK_UNROLL
   for (int item = 0; item < ITEMS; ++item) {
     if constexpr (GATED) {
@@ -49,10 +49,10 @@ FK_KERNEL(quantise_rows, THREADS, 1) {
         gated[i] = rounded_to<Out>(activation_of(x[item][i], 0.0f)) * up[item][i];
       x[item] = Pack<Out, 8>::of(gated);
     }
-    peak = peak_of(peak, x[item]);
+    amax = amax_of(amax, x[item]);
   }
 
-  const float scale = p.scaling.scale(team_peak<TEAM>(peak, shared.of_warp));
+  const float scale = p.scaling.scale(team_amax<TEAM>(amax, shared.of_warp));
   const float inverse = 1.0f / scale;
   if (member == 0 && end) p.scales.at(place).data[block * p.scales.step] = scale;
   FK_UNROLL

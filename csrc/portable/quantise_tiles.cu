@@ -19,7 +19,7 @@ struct Params {
 };
 
 struct Shared {
-  float peaks[BY_COLUMN ? ACROSS : 1][TILE];
+  float amaxes[BY_COLUMN ? ACROSS : 1][TILE];
 };
 
 FK_KERNEL(quantise_tiles, THREADS, BY_COLUMN || sizeof(In) > 2 ? 2 : 4) {
@@ -52,29 +52,29 @@ FK_KERNEL(quantise_tiles, THREADS, BY_COLUMN || sizeof(In) > 2 ? 2 : 4) {
   if constexpr (BY_COLUMN) {
     FK_UNROLL
     for (int j = 0; j < 8; ++j) {
-      float peak = 0.0f;
+      float amax = 0.0f;
       FK_UNROLL
-      for (int i = 0; i < 8; ++i) peak = peak_of(peak, number(i, j));
-      shared.peaks[down][across + j] = peak;
+      for (int i = 0; i < 8; ++i) amax = amax_of(amax, number(i, j));
+      shared.amaxes[down][across + j] = amax;
     }
     barrier();
     const int mine = thread_index();
     if (mine < TILE) {
-      float peak = 0.0f;
-      for (int i = 0; i < ACROSS; ++i) peak = peak_of(peak, shared.peaks[i][mine]);
-      const float scale = p.scaling.scale(peak);
+      float amax = 0.0f;
+      for (int i = 0; i < ACROSS; ++i) amax = amax_of(amax, shared.amaxes[i][mine]);
+      const float scale = p.scaling.scale(amax);
       const Index at = Index(tile_column) * TILE + mine;
       if (at < p.width) scales.data[at * scales.step] = scale;
-      shared.peaks[0][mine] = 1.0f / scale;
+      shared.amaxes[0][mine] = 1.0f / scale;
     }
     barrier();
     FK_UNROLL
-    for (int j = 0; j < 8; ++j) inverses[j] = shared.peaks[0][across + j];
+    for (int j = 0; j < 8; ++j) inverses[j] = shared.amaxes[0][across + j];
   } else {
-    float peak = 0.0f;
+    float amax = 0.0f;
     FK_UNROLL
-    for (int i = 0; i < 8; ++i) peak = peak_of(peak, x[i]);
-    const float scale = p.scaling.scale(team_peak<THREADS>(peak, shared.peaks[0]));
+    for (int i = 0; i < 8; ++i) amax = amax_of(amax, x[i]);
+    const float scale = p.scaling.scale(team_amax<THREADS>(amax, shared.amaxes[0]));
     if (thread_index() == 0) scales.data[tile_column * scales.step] = scale;
     FK_UNROLL
     for (int j = 0; j < 8; ++j) inverses[j] = 1.0f / scale;

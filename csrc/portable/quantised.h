@@ -1,34 +1,34 @@
-// The steps of lowering/ops/quantisation.py: a block's peak, its scale, and the rounded numbers.
+// The steps of lowering/ops/quantisation.py: a block's amax, its scale, and the rounded numbers.
 // Constants: FP4, POWER_OF_TWO.
 #pragma once
 #include "portable/fp8.h"
 #include "portable/team.h"
 
 // The larger size. Compared as integers, NaN is above all else, so it is kept.
-FK_FUNCTION float peak_of(float peak, float x) {
-  const u32 a = float_as_bits(peak), b = float_as_bits(x) & 0x7fffffffu;
+FK_FUNCTION float amax_of(float amax, float x) {
+  const u32 a = float_as_bits(amax), b = float_as_bits(x) & 0x7fffffffu;
   return bits_as_float(a < b ? b : a);
 }
 
 template <class T, int N>
-FK_FUNCTION float peak_of(float peak, const Pack<T, N>& x) {
+FK_FUNCTION float amax_of(float amax, const Pack<T, N>& x) {
   FK_UNROLL
-  for (int i = 0; i < N; ++i) peak = peak_of(peak, x[i]);
-  return peak;
+  for (int i = 0; i < N; ++i) amax = amax_of(amax, x[i]);
+  return amax;
 }
 
 template <int TEAM>
-FK_FUNCTION float team_peak(float peak, SHARED float* of_warp) {
-  return team_reduce<TEAM>(peak, of_warp, [](float a, float b) { return peak_of(a, b); });
+FK_FUNCTION float team_amax(float amax, SHARED float* of_warp) {
+  return team_reduce<TEAM>(amax, of_warp, [](float a, float b) { return amax_of(a, b); });
 }
 
 struct Scaling {
   Real least_peak;
   GLOBAL const float* given;  // If not null, the scale of every block.
 
-  FK_FUNCTION float scale(float peak) const {
+  FK_FUNCTION float scale(float amax) const {
     if (given) return *given;
-    const float exact = peak_of(least_peak.value, peak) / (FP4 ? 6.0f : 448.0f);
+    const float exact = amax_of(least_peak.value, amax) / (FP4 ? 6.0f : 448.0f);
     if (!POWER_OF_TWO || !(exact < FK_INFINITY)) return exact;
     return bits_as_float((float_as_bits(exact) + 0x7fffffu) & 0x7f800000u);
   }

@@ -4,7 +4,7 @@
 // fixed. Neighbouring threads and a vector's elements lie along x, or with COLUMNS along y.
 // Constants: REDUCTION, COLUMNS, THREADS_X, THREADS_Y, PADDING, AT_ONCE, and those of the headers.
 #include "portable/templates/operands.h"
-#include "portable/templates/walk.h"
+#include "portable/templates/thread_mapping.h"
 
 constexpr int THREADS = THREADS_X * THREADS_Y;
 
@@ -59,8 +59,8 @@ FK_KERNEL(reduce_expression, THREADS, 1024 / THREADS) {
   const u32 own_y = COLUMNS ? own % THREADS_Y : own / THREADS_X;
   const u32 group_x = COLUMNS ? block_index() / groups_y : block_index() % groups_x;
   const u32 group_y = COLUMNS ? block_index() % groups_y : block_index() / groups_x;
-  const Walk<THREADS_X> xs(p.operands.xs.count, p.x.longest, group_x, own_x);
-  const Walk<THREADS_Y> ys(p.operands.ys.count, p.y.longest, group_y, own_y);
+  const ThreadMapping<THREADS_X> xs(p.operands.xs.count, p.x.longest, group_x, own_x);
+  const ThreadMapping<THREADS_Y> ys(p.operands.ys.count, p.y.longest, group_y, own_y);
   release_successor();
   wait_for_predecessors();
 

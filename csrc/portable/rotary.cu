@@ -2,7 +2,7 @@
 // or if BACKWARD the transpose of that. The other channels are copied.
 //
 // SEGMENTS tensors, such as queries, keys and values, share a launch. A bit for each says whether
-// its rows are first NORMALISED by their RMS, whether they are TURNED at all, and whether they are
+// its rows are first NORMALISED by their RMS, whether they take ROPE at all, and whether they are
 // CACHED or stored in a tensor. The segments' blocks follow each other. A row has PARTS parts of
 // WIDTH channels: one, or in an image two, each with its own tables. TEAM threads share a part.
 // The tables are found and read once for REPEATS rows.
@@ -11,7 +11,7 @@
 #include "portable/rotary/cache.h"
 #include "portable/rotary/tables.h"
 
-struct Segment {
+struct RopeSegment {
   Shape shape;
   RepeatedRows<const In> x;
   RepeatedRows<Out> y;
@@ -23,7 +23,7 @@ struct Segment {
 };
 
 struct Params {
-  Segment segments[SEGMENTS];
+  RopeSegment segments[SEGMENTS];
 };
 
 static_assert(!NORMALISED || 32 % TEAM == 0);
@@ -47,8 +47,8 @@ FK_FUNCTION void normalise(Pairs<ADJACENT_IN>& x, float scale, const HeadAffine&
 }
 
 template <int SEGMENT>
-FK_FUNCTION void rotate(const Segment& s, Index block) {
-  constexpr bool normalised = NORMALISED >> SEGMENT & 1, turned = TURNED >> SEGMENT & 1;
+FK_FUNCTION void rotate(const RopeSegment& s, Index block) {
+  constexpr bool normalised = NORMALISED >> SEGMENT & 1, takes_rope = ROPE >> SEGMENT & 1;
   constexpr bool cached = CACHED >> SEGMENT & 1;
   const Index item = block * THREADS + thread_index(), row = item / (TEAM * PARTS);
   // Spare threads repeat the last row, since every lane takes part in the norm's shuffles.
@@ -70,13 +70,14 @@ FK_FUNCTION void rotate(const Segment& s, Index block) {
   }
   const Index position = cached ? *s.cache.positions.at(place).data : 0;
   const float divisor = cached ? s.cache.divisor() : 1.0f;
-  const Lookup lookup = turned || SKIPS_SLOTS ? s.tables.look_up(place) : Lookup();
-  Turn turn;
-  if constexpr (turned) turn = s.tables.turn(place, lookup, part, smaller(pair, PAIRS - VECTOR));
+  const Lookup lookup = takes_rope || SKIPS_SLOTS ? s.tables.look_up(place) : Lookup();
+  CosSin cos_sin;
+  if constexpr (takes_rope)
+    cos_sin = s.tables.cos_sin(place, lookup, part, smaller(pair, PAIRS - VECTOR));
   const Index slot = cached ? s.cache.checked(position) : 0;
 
-  const bool turns = turned && (2 * TEAM * VECTOR == ROTATED || pair < PAIRS) &&
-                     (lookup.found || !SKIPS_POSITIONS);
+  const bool rotates = takes_rope && (2 * TEAM * VECTOR == ROTATED || pair < PAIRS) &&
+                       (lookup.found || !SKIPS_POSITIONS);
   const bool skipped = slot < 0 || (!lookup.found && (cached ? SKIPS_SLOTS : s.in_place));
   float scales[REPEATS] = {};
   FK_UNROLL
@@ -87,15 +88,15 @@ FK_FUNCTION void rotate(const Segment& s, Index block) {
     Pairs<ADJACENT_IN> x;
     x.set(0, loaded[r][0]), x.set(1, loaded[r][1]);
     if constexpr (normalised) normalise(x, scales[r], s.affine, weights);
-    const Pairs<ADJACENT_OUT> y = turn.apply<ADJACENT_OUT>(x, turns);
+    const Pairs<ADJACENT_OUT> y = cos_sin.apply<ADJACENT_OUT>(x, rotates);
     FK_UNROLL
     for (int vector = 0; vector < 2; ++vector) {
       if (!has_vector(pair, vector)) continue;
-      const int channel = part * WIDTH + (turns ? channel_of<ADJACENT_OUT>(pair, vector)
-                                                : channel_of<ADJACENT_IN>(pair, vector));
+      const int channel = part * WIDTH + (rotates ? channel_of<ADJACENT_OUT>(pair, vector)
+                                                  : channel_of<ADJACENT_IN>(pair, vector));
       const float* values = y.values + vector * VECTOR;
       if constexpr (cached) {
-        s.cache.store<!turned>(place, r, slot, channel, values, divisor);
+        s.cache.store<!takes_rope>(place, r, slot, channel, values, divisor);
       } else {
         const Row<Out> to = s.y.at(place, r);
         store_whole(to.data + (VECTOR == 1 ? channel * to.step : channel),
@@ -108,7 +109,7 @@ FK_FUNCTION void rotate(const Segment& s, Index block) {
 // A constant index keeps a segment's fields out of registers.
 template <int SEGMENT>
 FK_FUNCTION void rotate_in_segment(const Params& p, u32 block) {
-  const Segment& s = p.segments[SEGMENT];
+  const RopeSegment& s = p.segments[SEGMENT];
   if constexpr (SEGMENT > 0) {
     if (block < s.first_block) return rotate_in_segment<SEGMENT - 1>(p, block);
   }

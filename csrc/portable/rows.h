@@ -1,7 +1,7 @@
 // Rows of tensors that share RANK leading axes, each tensor with strides of its own.
 #pragma once
 
-// Products write their last rows last and read their first rows first. A pass between two of them
+// GEMMs write their last rows last and read their first rows first. A pass between two of them
 // that starts at the end finds its input in L2, and leaves its output there.
 FK_FUNCTION u32 block_from_end() { return block_count() - 1 - block_index(); }
 

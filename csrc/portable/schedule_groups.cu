@@ -1,9 +1,9 @@
-// Turns the sizes of groups, in whichever form they are given, into product/schedule.h's list.
+// Turns the sizes of groups, in whichever form they are given, into gemm/schedule.h's list.
 //
 // One block does it all. A thread takes a "run": a group, or with ids the rows from one aligned
 // row on that have one id. A size out of range stops the program, and has no tiles until it stops.
-// Constants: FORM, ALIGNMENT, TILE_ROWS, THREADS.
-#include "portable/product/schedule.h"
+// Constants: FORM, ALIGNMENT, TILE_M, THREADS.
+#include "portable/gemm/schedule.h"
 
 constexpr int WARPS = THREADS / 32;
 
@@ -84,12 +84,12 @@ FK_KERNEL(schedule_groups, THREADS, 1) {
     if constexpr (FORM == Groups::lengths) {
       if (index < p.runs) put(p.schedule[1 + index], index, 0, 0, run.start, run.end);
     } else {
-      const int tiles = ceil_div<Index>(run.end - run.start, TILE_ROWS), band = p.band;
+      const int tiles = ceil_div<Index>(run.end - run.start, TILE_M), band = p.band;
       const Index first = sum_before(tiles, total, shared);
       for (int i = 0; i < tiles && first + i < p.most_tiles; ++i) {
         const int top = i / band * band;
         put(p.schedule[1 + first + i], run.group, first + top, smaller(band, tiles - top),
-            run.start + top * TILE_ROWS, run.end);
+            run.start + top * TILE_M, run.end);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Splits each float32 into three bfloat16 that add up to it, so that a product with bfloat16
+// Splits each float32 into three bfloat16 that add up to it, so that a GEMM with bfloat16
 // weights can run on 16-bit tensor cores and lose nothing. A thread splits one vector.
 // Constants: RANK, VECTORS (in a row), VECTOR, THREADS.
 #include "portable/rows.h"

@@ -1,6 +1,6 @@
 // result = expression(A B, inputs), multiplied and added in float32: the product template.
 //
-// A block has one tile of the result and one piece of the sum. Each thread owns OUTPUTS_M by
+// A block has one tile of the result and one split of K. Each thread owns OUTPUTS_M by
 // OUTPUTS_N of the tile, and loads the next TILE_K of both factors while it multiplies the last.
 // Constants: A, B, A_K_INNER, B_K_INNER, A_PACKED, B_PACKED, THREADS_M, THREADS_N, OUTPUTS_M,
 // OUTPUTS_N, UNROLL_K, RESIDENT_BLOCKS, and those of the header.
@@ -40,7 +40,7 @@ FK_KERNEL(staged_product, THREADS, RESIDENT_BLOCKS) {
   Left left(p.a, first_row, m, first_k, end_k);
   Right right(p.b, first_column, n, first_k, end_k);
   left.fetch(p.a), right.fetch(p.b);
-  float sums[OUTPUTS_M][OUTPUTS_N] = {};
+  float accumulators[OUTPUTS_M][OUTPUTS_N] = {};
   FK_NO_UNROLL
   for (int k = first_k; k < end_k; k += TILE_K) {
     barrier();  // The last tiles have been read.
@@ -57,7 +57,8 @@ FK_KERNEL(staged_product, THREADS, RESIDENT_BLOCKS) {
         FK_UNROLL
         for (int i = 0; i < OUTPUTS_M; ++i) {
           FK_UNROLL
-          for (int j = 0; j < OUTPUTS_N; ++j) sums[i][j] = fmaf(a[i], b[j], sums[i][j]);
+          for (int j = 0; j < OUTPUTS_N; ++j)
+            accumulators[i][j] = fmaf(a[i], b[j], accumulators[i][j]);
         }
       }
     }
@@ -70,7 +71,7 @@ FK_KERNEL(staged_product, THREADS, RESIDENT_BLOCKS) {
     for (int j = 0; j < OUTPUTS_N; j += VECTOR) {
       const int column = first_column + Right::place(own_n, j);
       if (row < m && column < n)
-        p.operands.finish(sums[i] + j, u32(column) / VECTOR, row, block_group());
+        p.operands.finish(accumulators[i] + j, u32(column) / VECTOR, row, block_group());
     }
   }
 }

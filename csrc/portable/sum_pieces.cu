@@ -1,4 +1,4 @@
-// For two results at once, adds up pieces [splits, pieces, size] to [splits, size], in a fixed
+// For two results at once, adds up partials [splits, pieces, size] to [splits, size], in a fixed
 // order. LANES lanes share a sum.
 // Constants: LANES, THREADS.
 
@@ -21,7 +21,7 @@ FK_KERNEL(sum_pieces, THREADS, 1) {
   release_successor();
   wait_for_predecessors();
 
-  // Spare lanes read the last item or piece again: behind a branch, each load would be waited for.
+  // Spare lanes read the last item or partial again: behind a branch, each load would stall.
   constexpr int AT_ONCE = 16;
   GLOBAL const float* pieces =
       result.pieces + split * p.pieces * result.size + smaller(item, result.size - 1);

@@ -1,9 +1,9 @@
-// Adds up, in order, the float32 results of a product whose sum was split, and applies its
+// Adds up, in order, the float32 partials of a split-K GEMM, and applies its
 // epilogue. A warp finishes 16 rows of 8 columns.
 // Constants: THREADS, and those of the header.
-#include "portable/product/epilogue.h"
+#include "portable/gemm/epilogue.h"
 
-static_assert(THREADS == 2 * TILE_ROWS && OUTPUT_COLUMNS == 8);
+static_assert(THREADS == 2 * TILE_M && OUTPUT_COLUMNS == 8);
 
 struct Params {
   Matrices<const float> splits[WEIGHTS];  // Their rows are padded to an even length.
@@ -17,11 +17,11 @@ FK_KERNEL(sum_splits, THREADS, 1) {
   wait_for_predecessors();
 
   // Spare lanes read the last row or pair again: behind a branch, each load would be waited for.
-  constexpr int PAIRS = TILE_COLUMNS / 4, AT_ONCE = 8;
+  constexpr int PAIRS = TILE_N / 4, AT_ONCE = 8;
   const int splits = p.problem.splits, columns = p.problem.parts[tile.part].columns;
   const int column = smaller(tile.column + lane % 4 * 2, (columns - 1) / 2 * 2);
   const Biases biases(p.problem, tile, lane);
-  Sums sums = {};
+  Accumulators accumulators = {};
   for (int first = 0; first < splits; first += AT_ONCE) {
     Pack<float, 2> pairs[AT_ONCE][PAIRS];
     FK_UNROLL
@@ -34,8 +34,8 @@ FK_KERNEL(sum_splits, THREADS, 1) {
     for (int i = 0; i < AT_ONCE; ++i) {
       FK_UNROLL
       for (int n = 0; n < 2 * PAIRS; ++n)
-        sums[n] += first + i < splits ? pairs[i][n / 2][n % 2] : 0.0f;
+        accumulators[n] += first + i < splits ? pairs[i][n / 2][n % 2] : 0.0f;
     }
   }
-  store_directly(p.problem, tile, first_row, lane, sums, biases);
+  store_directly(p.problem, tile, first_row, lane, accumulators, biases);
 }

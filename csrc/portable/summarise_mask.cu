@@ -74,14 +74,14 @@ FK_FUNCTION u32 bias_contents(const Row<const Bias>& bias, int first_key, int ke
   return contents_of(sizes != sizes ? sizes : highest) | (sizes != 0.0f) * ALTERED;
 }
 
-// A computed bias is judged by judge_formula().
-FK_FUNCTION u32 bias_contents(const RowFormula&, int, int, u32) { return 0; }
+// A computed bias is judged by judge_expression().
+FK_FUNCTION u32 bias_contents(const RowExpression&, int, int, u32) { return 0; }
 
 // The whole warp calls this, for the tiles from `start` on where a lane `keeps` any of its keys.
 // Here neighbouring lanes take neighbouring keys, since inputs are loaded one element at a time.
 template <class RowAt>
-FK_FUNCTION void judge_formula(RowAt scores, bool keeps, int start, int keys, int lane,
-                               u32 (&of_row)[ROWS], SHARED Shared& shared) {
+FK_FUNCTION void judge_expression(RowAt scores, bool keeps, int start, int keys, int lane,
+                                  u32 (&of_row)[ROWS], SHARED Shared& shared) {
   constexpr int WORDS = KEY_TILE / 32;
   for (u32 left = ballot(keeps); left;) {
     const int first_word = lowest_bit(left) / WORDS * WORDS, first_key = start + 32 * first_word;
@@ -143,7 +143,7 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
       u32 kept = 0;
       FK_UNROLL
       for (int row = 0; row < ROWS; ++row) kept |= kept_of(row);
-      judge_formula(scores, kept != 0, start, keys, lane, of_row, shared);
+      judge_expression(scores, kept != 0, start, keys, lane, of_row, shared);
     }
     if (first_key >= key_tiles * KEY_TILE) continue;
     FK_UNROLL

@@ -1,7 +1,7 @@
 // Float32 scales from their exponents, which lie four to a word along the sum. A thread makes one.
 // Constants: GROUPED, THREADS.
-#include "portable/product/block_scales.h"
-#include "portable/product/lengths.h"
+#include "portable/gemm/block_scales.h"
+#include "portable/gemm/lengths.h"
 #include "portable/ue8m0.h"
 
 struct Params {

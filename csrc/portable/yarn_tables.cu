@@ -1,4 +1,4 @@
-// The cosines and sines by which YaRN turns each pair of channels, for consecutive positions.
+// The cosines and sines by which YaRN rotates each pair of channels, for consecutive positions.
 //
 // Angles are whole numbers, of which 2^64 make a turn. Their products wrap as angles do, so a far
 // position is as accurate as a near one. A thread makes one entry of each table.

@@ -29,7 +29,7 @@ def refuse_unless(condition: object, message: str) -> None:
 
 @contextmanager
 def failing_as(what: str) -> Iterator[None]:
-    """For a user's code and files, which may fail in any way."""
+    """Report any failure of a user's code or files as a failure of `what`."""
     try:
         yield
     except Refusal:

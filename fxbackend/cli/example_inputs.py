@@ -94,7 +94,7 @@ def _advance_to_last_token(workload: Workload) -> None:
         cache = EncoderDecoderCache(own, StaticCache(model.config, encoded[0].shape[1]))
     inputs |= {cache_keyword(model): cache, "use_cache": True}
     experts = model.config._experts_implementation
-    if workload.fake_mode:  # Torch's grouped product refuses fake tensors other than bfloat16.
+    if workload.fake_mode:  # Torch's grouped GEMM refuses fake tensors other than bfloat16.
         model.config._experts_implementation = "batched_mm"
     model(**inputs | {key: tokens[:, :-1]})
     model.config._experts_implementation = experts

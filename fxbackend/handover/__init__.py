@@ -90,6 +90,6 @@ def _tagged(tag: str) -> AbstractContextManager[None]:
 
 
 def cache_tag(options: Options) -> str:
-    """Torch's caches see the graph, but not the formulas behind our ops."""
+    """Torch's caches see the graph, but not the gradient formulas behind our ops."""
     sources = sources_digest("fusedk", "fusedk.patterns", "fusedk.lowering")
     return f"{torch.compiler.config.cache_key_tag} fusedk {sources} {options}"

@@ -27,8 +27,8 @@ def fewer_size_asserts() -> Iterator[None]:
 
     def assert_other_sizes(wrapper: PythonWrapperCodegen) -> None:
         inputs = V.graph.graph.find_nodes(op="placeholder")
-        surveyed = {node.target for node in inputs if _only_lists_use(node)}
-        others = {name: x for name, x in wrapper.get_graph_inputs().items() if name not in surveyed}
+        keyed = {node.target for node in inputs if _only_lists_use(node)}
+        others = {name: x for name, x in wrapper.get_graph_inputs().items() if name not in keyed}
         with patch.object(wrapper, "get_graph_inputs", lambda: others):
             assert_sizes(wrapper)
 

@@ -41,7 +41,7 @@ def _resolve_sign(given: fx.Node) -> None:
 
 
 def _spell_alpha(node: fx.Node) -> None:
-    """The rewrite of a product and a sum into `addmm` forgets `alpha`."""
+    """The rewrite of a GEMM and a sum into `addmm` forgets `alpha`."""
     left, right, alpha = named_arguments(node).values()
     if alpha == 1 or not (is_tensor(right) and value_of(node).is_floating_point()):
         return

@@ -73,16 +73,16 @@ def _cost(func: Any, args: Any, kwargs: Any, result: Any) -> Cost:
     if func.overloadpacket in _COPIES:  # They touch no more of a table or cache than they move.
         return Cost(0, 2 * _bytes(operands[1:] if schema_of(func).is_mutable else results))
     traffic = _bytes(operands + results)
-    flops = _product_flops(func.overloadpacket, args, kwargs, result)
+    flops = _gemm_flops(func.overloadpacket, args, kwargs, result)
     if flops is None and any(x.is_floating_point() or x.is_complex() for x in operands):
         flops = max(x.numel() for x in operands + results)
     return Cost(int(flops or 0), traffic)
 
 
-def _product_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
-    """Torch's count, and that of the products for which it has no formula."""
+def _gemm_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """Torch's count of FLOPs, extended to the GEMMs that it does not know."""
     if op.__name__.startswith("_scaled_dot_product") and "backward" not in op.__name__:
-        query, key, value = args[:3]  # Torch 2.11's formula refuses grouped heads.
+        query, key, value = args[:3]  # Torch 2.11's count refuses grouped-query attention.
         return 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
     if op in flop_registry:
         return flop_registry[op](*args, **kwargs, out_val=result)

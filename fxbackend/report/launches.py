@@ -45,6 +45,6 @@ def _own(launches: Iterable[Launch]) -> int:
 
 
 def _chunks_of(loss: fx.Node) -> int:
-    """Each chunk of the logits has one launch, since the products are the vendor's."""
+    """Each chunk of the logits has one launch, since the GEMMs are the vendor's."""
     x, weight = (in_example(value_of(operand)) for operand in loss.args[:2])
     return len(range(0, len(x), chunk_rows(x, len(weight))))

@@ -123,8 +123,13 @@ def _shortened(line: str) -> str:
 
 def _note(op: Operation) -> str:
     reasons = [f"{site.pattern}: {site.reason}" for site in op.sites if site.reason]
-    formulas = [site.expression for site in op.sites]
-    lines = [f"{op.name} {op.shape}", op.module, op.source, *dict.fromkeys([*formulas, *reasons])]
+    expressions = [site.expression for site in op.sites]
+    lines = [
+        f"{op.name} {op.shape}",
+        op.module,
+        op.source,
+        *dict.fromkeys([*expressions, *reasons]),
+    ]
     return "\n".join(printable(line) for line in lines if line)
 
 

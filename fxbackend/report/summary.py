@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fusedk.lowering.graph.sites import Site
-from fusedk.lowering.passes.formulas import POINTWISE
+from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.registry import pattern_names
 from fusedk.report.costs import Cost
 from fusedk.report.operations import Operation

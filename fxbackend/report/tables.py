@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedk.lowering.graph.sites import Site
-from fusedk.lowering.passes.formulas import POINTWISE
+from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.report.wording import (
     alike,
     amount,
@@ -170,7 +170,7 @@ def _listed(names: Iterable[str | None]) -> str:
 
 
 def plain_text(sentences: Iterable[str], shown: Iterable[Table]) -> str:
-    """For logs and `print`: no colour, and no line is wrapped."""
+    """The report as text for logs and `print`: no colour, and no line is wrapped."""
     lines = list(sentences)
     for table in shown:
         rows = [table.columns, *table.rows]

@@ -17,15 +17,15 @@ from fusedk.selftest.sample import sample
     keep=lambda: torch.ones(140, 140, dtype=torch.bool).tril(120),
 )
 def attention_with_alibi(heads: Tensor, slopes: Tensor, positions: Tensor, keep: Tensor) -> Any:
-    formula = Expression.building(
+    expression = Expression.building(
         lambda slope, query, key, kept: where(kept, -slope * call("abs", key - query), -1e30), 4
     ).serialised()
 
     def attend(first: int) -> Tensor:
         operands = [slopes, positions[first:140, None], positions, keep[first:140]]
         query = heads[0, :, :, first:140]
-        return ops.attention_with_formula(
-            formula, operands, torch.float32, query, heads[1], heads[2]
+        return ops.attention_with_expression(
+            expression, operands, torch.float32, query, heads[1], heads[2]
         )
 
     return attend(120), attend(138)

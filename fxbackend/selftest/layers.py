@@ -79,10 +79,10 @@ def casts_and_concatenation(x: Tensor, weight: Tensor, first: Tensor) -> Any:
 
 @sample(x=(5, 36), y=(36,))
 def pointwise_work(x: Tensor, y: Tensor) -> Any:
-    formula = Expression.building(lambda a, b: call("expm1", a) * b, 2).serialised()
+    expression = Expression.building(lambda a, b: call("expm1", a) * b, 2).serialised()
     return (
-        ops.map_expression(formula, [x, y], x.dtype, [0, 1]),
-        ops.reduce_expression(formula, [x, y], x.dtype, "mean", [0], False),
+        ops.map_expression(expression, [x, y], x.dtype, [0, 1]),
+        ops.reduce_expression(expression, [x, y], x.dtype, "mean", [0], False),
     )
 
 

@@ -1,4 +1,4 @@
-"""Samples of the ops of mixtures, of grouped products and of a gpt-oss block."""
+"""Samples of the ops of mixtures, of grouped GEMMs and of a gpt-oss block."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Samples of the block-scaled products."""
+"""Samples of the block-scaled GEMMs."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Samples of indexer logits and the pre-norm product."""
+"""Samples of indexer logits and the pre-norm GEMM."""
 
 from typing import Any
 

@@ -53,19 +53,19 @@ class Choice(Generic[C]):
     is_sensible: Callable[[C], bool] = lambda _: True
     # Good places to start a search, the likeliest first.
     hints: Callable[[], Iterable[C]] = tuple
-    # Positive numbers that tell a predictor about a configuration, from any sizes and one of `kin`.
+    # Positive numbers that tell a predictor about a configuration, from sizes and one of `related`.
     traits: Callable[[Mapping[str, Any], C], Iterable[float]] = lambda *_: ()
     # Changes to `kind` that give similar problems. One predictor learns from all.
-    kin: Sequence[Mapping[str, Any]] = ({},)
+    related: Sequence[Mapping[str, Any]] = ({},)
 
     @cached_property
     def key(self) -> Key:
         return Key(self.family, _in_words(self.kind), tuple(sorted(self.sizes.items())))
 
     @cached_property
-    def kindred(self) -> tuple[str, ...]:
+    def related_kinds(self) -> tuple[str, ...]:
         """The kinds that share a predictor with this one."""
-        return tuple(_in_words({**self.kind, **change}) for change in self.kin)
+        return tuple(_in_words({**self.kind, **change}) for change in self.related)
 
     @property
     def config(self) -> C:
@@ -110,8 +110,8 @@ class Choice(Generic[C]):
     def results(self) -> Results:
         return results_for(self.device, self.family)
 
-    def kindred_results(self) -> Iterator[Result]:
-        return (x for kind in self.kindred for x in self.results.of_kind(kind).values())
+    def related_results(self) -> Iterator[Result]:
+        return (x for kind in self.related_kinds for x in self.results.of_kind(kind).values())
 
     @cached_property
     def _values(self) -> Space:
@@ -138,7 +138,7 @@ class Choice(Generic[C]):
     @cached_property
     def winners(self) -> list[C]:
         """The rules of thumb, and what has won at other sizes and suits this problem."""
-        distinct = dict.fromkeys(tuple(x.timings[0][0].items()) for x in self.kindred_results())
+        distinct = dict.fromkeys(tuple(x.timings[0][0].items()) for x in self.related_results())
         winners = (self._adapted(dict(pairs)) for pairs in distinct)
         return list(
             filter(self.is_candidate, dict.fromkeys([self.default, *self.hints(), *winners]))

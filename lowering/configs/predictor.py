@@ -86,20 +86,20 @@ def files(choice: "Choice[Any]", results: Results) -> list[Path]:
 
 
 def features(choice: "Choice[Any]", key: Key, config: Any) -> list[float]:
-    """Of a configuration at the sizes of `key`, which is of one of the choice's kindred kinds."""
-    sizes, kin = dict(key.sizes), choice.kindred.index(key.kind)
+    """A configuration's features at the sizes of `key`, whose kind is one of `related_kinds`."""
+    sizes, related = dict(key.sizes), choice.related_kinds.index(key.kind)
     parameters = [
         list(choice.values_of(name)).index(value) if isinstance(value, str) else value
         for name, value in vars(config).items()
     ]
-    counts = (*sizes.values(), *parameters, *(kin == x for x in range(1, len(choice.kin))))
-    traits = choice.traits({**sizes, **choice.kin[kin]}, config)
+    counts = (*sizes.values(), *parameters, *(related == x for x in range(1, len(choice.related))))
+    traits = choice.traits({**sizes, **choice.related[related]}, config)
     return [*map(math.log1p, counts), *map(math.log, traits)]
 
 
 def _name(choice: "Choice[Any]") -> str:
     """A version of fusedk with other sizes or parameters looks for another file."""
-    subject = choice.kindred, sorted(choice.sizes), list(vars(choice.default))
+    subject = choice.related_kinds, sorted(choice.sizes), list(vars(choice.default))
     return hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
 
 

@@ -40,7 +40,7 @@ class Result:
 
 
 class Results:
-    """Those of one family on one device. A later result for a problem replaces an earlier one."""
+    """One family's stored results on one device. A problem's later result replaces the earlier."""
 
     def __init__(self, device: str, folders: Iterable[Path]) -> None:
         self.device, self.folders = device, tuple(folders)

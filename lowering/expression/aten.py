@@ -12,7 +12,7 @@ def _times(x: Operand, alpha: float) -> Operand:
 
 
 def _power(self: Operand, exponent: Operand) -> Term:
-    """Torch has formulas of its own for these exponents, which differ at infinity and -0."""
+    """Torch special-cases these exponents, with other results at infinity and -0."""
     x = term(self)
     special: dict[Operand, Term] = {1: x, 2: x * x, 3: x * x * x, -1: 1 / x, -2: 1 / (x * x)}
     special |= {0.5: call("sqrt", x), -0.5: call("rsqrt", x)}
@@ -65,7 +65,7 @@ def _cosine_of_arcsine(x: Term) -> Term:
 
 
 def _remainder(self: Operand, other: Operand) -> Term:
-    """It has the sign of the divisor, where C's has that of the dividend."""
+    """The remainder with the sign of the divisor, where C's has that of the dividend."""
     rest = call("fmod", self, other)
     return where(_is_true(rest) * call("ne", rest < 0, term(other) < 0), rest + other, rest)
 
@@ -75,7 +75,7 @@ def _truncated(x: Term) -> Term:
 
 
 def _divide(self: Operand, other: Operand, rounding_mode: str | None = None) -> Term:
-    """Flooring the rounded quotient would give 1 // 0.1 as 10, and not as 9."""
+    """Divide as torch does. Flooring the rounded quotient would give 1 // 0.1 as 10, not 9."""
     quotient = term(self) / other
     if not rounding_mode and not isinstance(other, Term) and 1e-30 < abs(other) < 1e30:
         return term(self) * (1 / other)  # As torch does on a GPU.
@@ -87,7 +87,7 @@ def _divide(self: Operand, other: Operand, rounding_mode: str | None = None) -> 
 
 
 def _hypotenuse(self: Term, other: Operand) -> Term:
-    """Scaled, so that no square overflows."""
+    """The hypotenuse, scaled so that no square overflows."""
     a, b = call("abs", self), call("abs", other)
     larger, ratio = call("maximum", a, b), call("minimum", a, b) / call("maximum", a, b)
     scaled = where(

@@ -19,7 +19,7 @@ _ON_PAIRS = {"add": "add_pairs", "mul": "multiply_pairs"}
 def as_cpp(
     expression: Expression, parameters: str, names: Sequence[str], stored: torch.dtype | None = None
 ) -> Function:
-    """`names` are its inputs in C++. It leaves the last rounding out if it is `stored` so."""
+    """The expression in C++, with inputs `names`. If `stored`, the store does the last rounding."""
     statements: list[str] = []
 
     def visit(node: Node, operands: list[str]) -> str:
@@ -48,7 +48,7 @@ def works_on_pairs(expression: Expression, dtype: torch.dtype) -> bool:
 def as_cpp_on_pairs(
     expression: Expression, parameters: str, names: Sequence[str], dtype: torch.dtype
 ) -> Function:
-    """The same for words that each hold two numbers, where it `works_on_pairs`."""
+    """An expression that `works_on_pairs`, as C++ on words that each hold two 16-bit numbers."""
     statements: list[str] = []
 
     def visit(node: Node, operands: list[str]) -> str:
@@ -63,7 +63,7 @@ def as_cpp_on_pairs(
 
 
 def _as_pair(bits: int, dtype: torch.dtype) -> int | None:
-    """Twice in a word, if the dtype holds the number exactly."""
+    """The number twice in one word, or None unless the dtype holds it exactly."""
     value = value_of_bits(bits)
     with without_dispatch_modes():
         narrow = torch.tensor(value, dtype=dtype, device="cpu")

@@ -10,7 +10,7 @@ from fusedk.lowering.expression.primitives import PRIMITIVES
 
 @lru_cache(256)
 def gradient(expression: Expression, index: int) -> Expression:
-    """That of one input, from all the inputs and then the result's gradient.
+    """The gradient of one input, as an expression of all inputs and then the result's gradient.
 
     Rounding counts as the identity, as it does for autograd, and the gradient is not rounded.
     """

@@ -22,7 +22,7 @@ class Term:
     primitive: str
     operands: tuple["Term", ...] = ()
     dtype: torch.dtype = torch.float32  # That its value is rounded to.
-    rough: bool = False  # It ends up in 16 bits, so a quicker formula is exact enough.
+    rough: bool = False  # It ends up in 16 bits, so a quicker approximation will do.
     number: int = 0  # An input's index, or a constant's bits, which tell 0 from -0.
 
     def rounded_to(self, dtype: torch.dtype) -> "Term":
@@ -144,7 +144,7 @@ class Expression:
         return self.nodes == IDENTITY.nodes
 
     def roughly(self) -> "Expression":
-        """For a result that is stored in 16 bits, by an expression that magnifies no error."""
+        """Allow approximations, for a 16-bit result of an expression that magnifies no error."""
         nodes = (node._replace(rough=bool(node.operands)) for node in self.nodes)
         return replace(self, nodes=tuple(nodes))
 
@@ -165,7 +165,7 @@ class Expression:
         return None
 
     def _after(self, place: int, leading: int) -> "Expression | None":
-        """With that node as its first input, if it then needs none of the leading ones."""
+        """The rest of the expression, with that node as input 0, unless it needs a leading one."""
         arity = 1 + self.arity - leading
         cut, *others, lost = inputs(arity + 1)
         nodes = (*self.nodes[:place], Node(INPUT, (), torch.float32, False, self.arity))

@@ -15,7 +15,7 @@ Rule = Callable[..., Sequence[Term | None]]
 
 @dataclass(frozen=True)
 class Primitive:
-    """portable/expression/functions.h has the C++ functions that a platform lacks."""
+    """A scalar operation. portable/expression/functions.h has the C++ that a platform lacks."""
 
     cpp: str
     pytorch: Callable[..., Tensor]
@@ -30,7 +30,7 @@ def _comparison(symbol: str, test: Callable[[Tensor, Tensor], Tensor]) -> Primit
 
 
 def _of_the_larger(incoming: Term, a: Term, b: Term) -> tuple[Term, Term]:
-    """Equal operands share the gradient."""
+    """The gradients of a maximum, which equal operands share."""
     share = where(call("eq", a, b), incoming * 0.5, incoming)
     return where(a < b, 0, share), where(b < a, 0, share)
 
@@ -114,7 +114,7 @@ PRIMITIVES = {
 
 
 def instructions(expression: Expression) -> int:
-    """About how many a GPU needs for each element."""
+    """About how many instructions a GPU needs for each element."""
     calls = [node for node in expression.nodes if node.operands]
     roundings = sum(node.dtype != torch.float32 for node in calls)
     return sum(PRIMITIVES[node.primitive].instructions for node in calls) + 2 * roundings

@@ -10,7 +10,7 @@ from fusedk.lowering.expression.primitives import PRIMITIVES
 
 
 def evaluate(expression: Expression, tensors: Sequence[Tensor]) -> Tensor:
-    """In float32. The result broadcasts to the shape that the tensors have together."""
+    """Compute the expression in float32. The result broadcasts to the tensors' common shape."""
     arguments = [x.float() for x in tensors]
 
     def visit(node: Node, operands: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""An expression as a formula for people to read. It leaves the rounding out."""
+"""An expression as text for people to read. It leaves the rounding out."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _Text = tuple[str, int]
 
 
 def as_text(expression: Expression, names: Sequence[str]) -> str:
-    """Such as `t1 = y * a; t1 * sigmoid(t1)`. What is used twice gets a name."""
+    """Write it as in `t1 = y * a; t1 * sigmoid(t1)`, where what is used twice gets a name."""
     uses = Counter(expression.nodes[place] for x in expression.nodes for place in x.operands)
     statements: list[str] = []
 

@@ -35,7 +35,7 @@ def is_pointwise(op: Any) -> bool:
 
 
 def example_of(dtype: torch.dtype, has_axes: bool = True) -> Tensor:
-    """All that type promotion knows of a tensor is its dtype, and whether it has axes."""
+    """A stand-in with all that type promotion knows of a tensor: its dtype, and if it has axes."""
     with without_dispatch_modes():
         return torch.ones([1] * has_axes, dtype=dtype, device="cpu")
 
@@ -50,7 +50,7 @@ def trace(
 
 
 class _Tracer(TorchDispatchMode):
-    """FX's tracers would disturb other threads, and are slower."""
+    """Records ops as terms. FX's tracers would disturb other threads, and are slower."""
 
     def __init__(self, examples: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -105,7 +105,7 @@ class _Tracer(TorchDispatchMode):
         return result
 
     def _converted(self, x: Any, dtype: torch.dtype, with_numbers: bool) -> Any:
-        """Arithmetic keeps a number in float32, where a comparison rounds it."""
+        """Convert an operand. Arithmetic keeps a number in float32, but a comparison rounds it."""
         if isinstance(x, Tensor):
             exact = dtype == torch.bool or x.dtype in (dtype, torch.bool)
             return self.term_of(x) if exact else self.term_of(x).rounded_to(dtype)
@@ -113,7 +113,7 @@ class _Tracer(TorchDispatchMode):
         return term(x).rounded_to(dtype) if with_numbers and dtype != torch.bool else x
 
     def _rounded(self, value: Term, dtype: torch.dtype, operands: list[Any]) -> Term:
-        """One op's value in 16 bits. The primitives within it need be no more exact than that."""
+        """Round one op's value to 16 bits. The primitives within it need be no more exact."""
         if any(value is x for x in operands):
             return value  # It is converted already.
         if not value.operands:

@@ -111,7 +111,7 @@ def base_of(node: fx.Node) -> fx.Node:
 
 
 def readers_of(node: fx.Node) -> list[fx.Node]:
-    """Its users, seen through views."""
+    """The node's users, seen through views."""
     return [x for user in node.users for x in (readers_of(user) if is_view(user) else [user])]
 
 

@@ -29,7 +29,7 @@ class Site:
     op: str | None = None
     kernel: str | None = None
     reason: str | None = None
-    expression: str | None = None  # The formula of pointwise work.
+    expression: str | None = None  # The expression of pointwise work, as text.
 
 
 def site_at(node: fx.Node, pattern: str, reason: str | None = None) -> Site:

@@ -19,7 +19,7 @@ _SIDE = 64
 
 
 def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
-    """For each of a write's values: where it would go in slot 0, and the position of its slot."""
+    """Where each of a write's values would go in slot 0, and the position of its slot."""
     cache, axis, shape = write["cache"], write["axis"], write["values"].shape
     supported(cache.shape[axis] > 0, "the cache has no slots")
     along_axis = [-1 if i == axis % cache.ndim else 1 for i in range(cache.ndim)]
@@ -27,7 +27,7 @@ def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
 
 
 def check_writes_are_apart(writes: Sequence[Step | None]) -> None:
-    """In one launch they would have no order."""
+    """Refuse cache writes that may overlap, since in one launch they would have no order."""
     caches = [write["cache"] for write in writes if write]
     supported(not any(overlap(*pair) for pair in combinations(caches, 2)), "two writes may overlap")
 

@@ -34,7 +34,7 @@ class Epilogue:
 
     @staticmethod
     def adding(addend: Tensor | None, dtype: torch.dtype) -> "Epilogue":
-        """For a result of this dtype. An addend of another meets the accumulator unrounded."""
+        """The epilogue that adds to a result of `dtype`. Another dtype is added before rounding."""
         if addend is None:
             return NO_EPILOGUE
         total = Expression.building(lambda x, y: replace(x + y, dtype=dtype), 2)
@@ -45,7 +45,7 @@ class Epilogue:
         return self.expression.is_identity and self.rounding == torch.float32 and not self.kept
 
     def then(self, later: "Epilogue") -> "Epilogue":
-        """This and then `later`, whose `rounding` is that of this one's result. One may keep."""
+        """Append `later`, whose `rounding` is that of this epilogue's result. One may keep."""
         x, *others = inputs(1 + len(self.inputs) + len(later.inputs))
         own, theirs = others[: len(self.inputs)], others[len(self.inputs) :]
         rounding = later.rounding if self.is_empty else self.rounding

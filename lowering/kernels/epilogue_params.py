@@ -63,7 +63,7 @@ def epilogue_constants(epilogue: Epilogue, stored: torch.dtype) -> dict[str, Con
 
 
 def pair_constants(epilogue: Epilogue, dtype: torch.dtype, vector: int) -> dict[str, Constant]:
-    """Those for packed 16-bit instructions, which serve sums and products of whole vectors."""
+    """The constants for an epilogue in packed 16-bit instructions, which add and multiply."""
     packed = all(x.dtype == dtype and is_packed(x, vector) for x in epilogue.inputs)
     suits = packed and works_on_pairs(epilogue.expression, dtype)
     expression = epilogue.expression if suits else IDENTITY
@@ -96,7 +96,7 @@ def input_list(
 
 
 def as_sequences(x: Tensor, columns: int) -> Tensor:
-    """The same elements in the same order as [sequence, row, column], in as few as can be."""
+    """View `x` as [sequence, row, column], with as few sequences as its strides allow."""
     for axes in range(max(x.ndim, 1)):
         with suppress(RuntimeError, ValueError):
             return x.view(math.prod(x.shape[:axes]), -1, columns)

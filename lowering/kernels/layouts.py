@@ -27,7 +27,7 @@ def power_of_two_above(n: int) -> int:
 
 
 def _leading_strides(x: Tensor) -> list[int]:
-    """Those that are ever taken."""
+    """The strides before the last, of the axes that have more than one element."""
     return [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
 
 
@@ -148,7 +148,7 @@ def distinct_elements(x: Tensor) -> int:
 
 
 def check_coalesced(tensors: Sequence[Tensor]) -> None:
-    """A kernel that walks along rows would move a large transposed tensor a sector an element."""
+    """Refuse a large transposed tensor, of which a row kernel would move a sector an element."""
     for x in tensors:
         is_large = distinct_elements(x) > _CACHED_ELEMENTS
         supported(not is_large or x.stride(-1) <= 1, "a large tensor is transposed or strided")

@@ -31,7 +31,7 @@ def head_stride(pages: Pages) -> int:
 
 
 def moved_by_vectors(pages: Pages) -> Tensor | None:
-    """The channels of shuffled values are apart, so their alignment does not matter."""
+    """The cache, unless it holds shuffled values, whose alignment does not matter."""
     return None if pages.shuffled and pages.of_values else pages.cache
 
 
@@ -51,7 +51,7 @@ class Slots:
 
     @staticmethod
     def of_write(write: Step, rows: Tensor) -> "Slots":
-        """`rows` is the write's values, with its leading axes in any order."""
+        """The slots of a cache write. `rows` is its values, with the leading axes in any order."""
         cache, axis, values = write["cache"], write["axis"], write["values"]
         targets = slot_targets(write)
         first, positions = (x if rows is values else viewed_alike(x, values, rows) for x in targets)
@@ -64,7 +64,7 @@ class Slots:
 
     @staticmethod
     def of_pages(pages: Pages, slots: Tensor, copy: Tensor | None) -> "Slots":
-        """For rows [token, head, channel]. Slots outside the cache are skipped."""
+        """The slots of rows [token, head, channel]. Those outside the cache are skipped."""
         return Slots(
             pages.cache.as_strided((pages.shape[2], 1), (head_stride(pages), 1)),
             slots[:, None, None],

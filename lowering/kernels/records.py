@@ -87,7 +87,7 @@ def _coincide(a: Tensor, b: Tensor) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """A 16-bit tensor of up to five axes, which Hopper's copy engine moves a box at a time."""
+    """A 16-bit tensor of up to five axes, which TMA moves a box at a time."""
 
     WORDS: ClassVar[int] = 16
 
@@ -117,7 +117,7 @@ class Launch:
     choice: Choice[Any] | None = None  # What chose its parameters, if they can be tuned.
     auxiliary: bool = False  # It copies, sorts, summarises or merges for another.
     steps: Sequence[Step] = field(default=())
-    chained: bool = False
+    dependent: bool = False  # A programmatic dependent launch (PDL), which may start early.
 
     def __post_init__(self) -> None:
         supported(self.blocks < 2**31 and self.block_groups < 2**16, "the tensors are too large")
@@ -143,7 +143,7 @@ class Launch:
 
 @dataclass(eq=False)
 class StockCall(Launch):
-    """In a launch's place, one step on stock PyTorch."""
+    """A step that runs on stock PyTorch, in a launch's place."""
 
     reason: str = ""
 

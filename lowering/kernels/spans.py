@@ -10,12 +10,12 @@ _SAMPLES = 8
 
 
 def span_of(count: int) -> Span:
-    """The last one has no end."""
+    """The span that holds this number of tokens. The last span has no end."""
     return next((span for span in _SPANS if count <= span[1]), _SPANS[-1])
 
 
 def samples_of(span: Span) -> list[int]:
-    """Evenly spaced on a logarithmic scale."""
+    """Token counts within the span, evenly spaced on a logarithmic scale."""
     start, end = span
     return [round(start * (end / start) ** ((i + 1) / _SAMPLES)) for i in range(_SAMPLES)]
 

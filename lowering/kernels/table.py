@@ -99,7 +99,7 @@ def cheapest(problem: object, device: Device, policy: Policy = "own") -> Kernel[
 
 
 def cost(problem: object, device: Device) -> float:
-    """That of the cheapest of fusedk's own kernels."""
+    """The cost of the cheapest of fusedk's own kernels."""
     return _ranked(problem, device, "own")[0][0]
 
 

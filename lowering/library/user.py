@@ -101,7 +101,7 @@ def _summary(x: Tensor, device: torch.device) -> str:
 def uncached(overload: Callable[..., Any]) -> Callable[..., Any]:
     """The op as a plain function, which keeps its graph out of AOTAutograd's cache.
 
-    That cache's key cannot cover a user's reference, so it would serve an old formula. Inductor's
+    That cache's key cannot cover a user's reference, so it would serve an old gradient. Inductor's
     own cache comes after tracing, and still applies.
     """
 

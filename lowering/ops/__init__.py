@@ -43,7 +43,7 @@ from fusedk.lowering.ops.routing import (
     top_k_routing,
 )
 from fusedk.lowering.ops.scaled_layers import scaled_expert_linear, scaled_linear
-from fusedk.lowering.ops.softmax_attention import attention, attention_with_formula
+from fusedk.lowering.ops.softmax_attention import attention, attention_with_expression
 
 __all__ = [
     "accumulate_linear",
@@ -52,7 +52,7 @@ __all__ = [
     "attention",
     "attention_for_backward",
     "attention_gradients",
-    "attention_with_formula",
+    "attention_with_expression",
     "cache_append",
     "cache_roll",
     "cache_write",

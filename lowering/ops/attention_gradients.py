@@ -86,9 +86,9 @@ def attention_gradients(
     round_scores: bool = False,
     of_bias: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Those of the query, the key and the value, and each row's sum of `incoming * result`.
+    """The gradients of query, key and value, and each row's sum of `incoming * result`.
 
-    Last is that of the bias, with the shape of the scores; or without `of_bias`, nothing. Where
+    Last is the bias's gradient, with the shape of the scores; or without `of_bias`, nothing. Where
     one key has nearly all the weight, a kernel's gradients are only as accurate as `result`.
     """
     heads, groups = query.shape[1], key.shape[1]

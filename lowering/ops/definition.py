@@ -146,7 +146,7 @@ class Op(Generic[P, R]):
             raise ArgumentError(f"{self.name}: {error}") from None
 
     def check(self, arguments: Arguments) -> None:
-        """For another op's layout, which puts its own name to an error."""
+        """Check the arguments within another op's layout, which puts its own name to an error."""
         self._layout(**arguments)
 
     def fallback(self, arguments: Arguments, spelling: Callable[..., Any] | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Products that are stored in a tensor of the caller's."""
+"""GEMMs that are stored in a tensor of the caller's."""
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def vendor_gemm(
     """`gemm`, on the library that torch uses."""
     einsum_into.layout(einsum_into.bind(_equation(a, b, layout), a, b, out, addend))
     a, b = (x.t() if letter == "t" else x for x, letter in zip((a, b), layout, strict=True))
-    # Only on CUDA does torch return a 16-bit product in float32.
+    # Only on CUDA does torch return a 16-bit GEMM in float32.
     if out.dtype != a.dtype and a.is_cuda and a.numel() and b.numel():
         if addend is None:
             torch.mm(a, b, out_dtype=out.dtype, out=out)

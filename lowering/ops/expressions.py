@@ -1,6 +1,6 @@
 """A pointwise expression as one op, perhaps with a reduction after it. The compiler makes these.
 
-A formula is an `Expression`, serialised.
+The argument `expression` is an `Expression`, serialised.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,8 +23,8 @@ REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _evaluate(formula: str, operands: list[Tensor]) -> Tensor:
-    return evaluate(Expression.parse(formula), operands).expand(common_shape(operands))
+def _evaluate(expression: str, operands: list[Tensor]) -> Tensor:
+    return evaluate(Expression.parse(expression), operands).expand(common_shape(operands))
 
 
 def common_shape(operands: Sequence[Tensor]) -> Sequence[int]:
@@ -35,7 +35,7 @@ def common_shape(operands: Sequence[Tensor]) -> Sequence[int]:
 
 
 def _map_layout(
-    formula: str, operands: list[Tensor], dtype: torch.dtype, order: list[int]
+    expression: str, operands: list[Tensor], dtype: torch.dtype, order: list[int]
 ) -> Tensor:
     shape = common_shape(operands)
     dense = operands[0].new_empty([shape[axis] for axis in order], dtype=dtype)
@@ -44,14 +44,14 @@ def _map_layout(
 
 @op(_map_layout)
 def map_expression(
-    formula: str, operands: list[Tensor], dtype: torch.dtype, order: list[int]
+    expression: str, operands: list[Tensor], dtype: torch.dtype, order: list[int]
 ) -> Tensor:
-    """The formula of operands that broadcast, with its axes in this `order` in memory."""
-    return _evaluate(formula, operands).to(dtype, copy=True)
+    """The expression of operands that broadcast, with its axes in this `order` in memory."""
+    return _evaluate(expression, operands).to(dtype, copy=True)
 
 
 def _reduce_layout(
-    formula: str,
+    expression: str,
     operands: list[Tensor],
     dtype: torch.dtype,
     reduction: str,
@@ -66,12 +66,12 @@ def _reduce_layout(
 
 @op(_reduce_layout)
 def reduce_expression(
-    formula: str,
+    expression: str,
     operands: list[Tensor],
     dtype: torch.dtype,
     reduction: str,
     dims: list[int],
     keepdim: bool,
 ) -> Tensor:
-    """The formula, reduced in float32 over `dims`, which are counted from the first axis."""
-    return REDUCTIONS[reduction](_evaluate(formula, operands), dims, keepdim).to(dtype)
+    """The expression, reduced in float32 over `dims`, which are counted from the first axis."""
+    return REDUCTIONS[reduction](_evaluate(expression, operands), dims, keepdim).to(dtype)

@@ -43,7 +43,7 @@ def apply_gate(
     limit: float | None = None,
     up_offset: float = 0.0,
 ) -> Tensor:
-    """What follows the product `h` in `expert_linear`. With no gate, only the activation."""
+    """What follows the GEMM's result `h` in `expert_linear`. With no gate, only the activation."""
     g = None if separate_gate is None else separate_gate.float()
     return activated(h.float(), gate, activation, limit, up_offset, g).to(h.dtype)
 
@@ -63,7 +63,7 @@ def gate_gradients(
     limit: float | None = None,
     up_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """Those of `apply_gate`, for `h` and for the separate gate if there is one."""
+    """The gradients of `apply_gate`, for `h` and for the separate gate if there is one."""
     incoming, nothing = incoming.float(), h.new_empty(0)
     g, up = unpacked(h, gate, -1) if gate else (separate_gate, h)
     if g is None:
@@ -94,7 +94,7 @@ def gated_linear_for_backward(
     up_bias: Tensor | None = None,
     activation: str = "silu",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`gated_linear`, and the products of its up projection and its gate."""
+    """`gated_linear`, and the results of its up projection and its gate."""
     up, gate = linear.reference(x, up_weight, up_bias), linear.reference(x, gate_weight, gate_bias)
     return apply_gate.reference(up, gate, activation), up, gate
 
@@ -112,7 +112,7 @@ def _through_layout(
 def gradients_through_gate(
     incoming: Tensor, weight: Tensor, up: Tensor, gate: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of `linear(y, weight)` for `up` and `gate`, and `y`, which is their `apply_gate`."""
+    """The gradients of `linear(y, weight)` for `up` and `gate`, and `y`, their `apply_gate`."""
     of_up, of_gate = gate_gradients.reference(incoming @ weight, up, gate, activation)
     return of_up, of_gate, apply_gate.reference(up, gate, activation)
 
@@ -135,7 +135,7 @@ def norm_gradients(
     weight_offset: float = 0.0,
     centred: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of `rms_norm`, or if `centred` of `layer_norm`, for `x`, a weight and a bias."""
+    """The gradients of `rms_norm`, or if `centred` of `layer_norm`, for `x`, weight and bias."""
     rows, incoming = x.float(), incoming.float()
     rows = rows - rows.mean(-1, keepdim=True) if centred else rows
     scale = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)

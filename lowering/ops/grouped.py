@@ -1,4 +1,4 @@
-"""Products in groups, each with its own operand. The groups' sizes stay on the device."""
+"""Grouped GEMMs, each group with its own operand. The groups' sizes stay on the device."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise

@@ -1,4 +1,4 @@
-"""The experts of a mixture: products whose weight depends on the row."""
+"""The experts of a mixture: GEMMs whose weight depends on the row."""
 
 from typing import Any
 

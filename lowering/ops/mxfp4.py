@@ -29,5 +29,5 @@ def powers(exponents: Tensor) -> Tensor:
     return torch.exp2(exponents - 127.0).masked_fill(exponents == 255, math.nan)
 
 
-def decode(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantise(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return (numbers(blocks) * powers(scales)[..., None]).flatten(-2).to(dtype)

@@ -1,4 +1,4 @@
-"""Products of activations with a weight matrix, and what follows them element by element."""
+"""GEMMs of activations with a weight matrix, and their epilogues."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,7 @@ def weight_dtypes(x: Tensor) -> list[torch.dtype]:
     return [x.dtype, torch.bfloat16] if x.dtype == torch.float32 else [x.dtype]
 
 
-def _product_shape(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> list[Any]:
+def _gemm_shape(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> list[Any]:
     expect_rows("x", x)
     expect_tensor(f"{prefix}weight", weight, ["outputs", x.shape[-1]], weight_dtypes(x))
     expect_tensor(f"{prefix}bias", bias, weight.shape[:1], [weight.dtype])
@@ -38,7 +38,7 @@ def _product_shape(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str =
 def _linear_layout(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None
 ) -> Tensor:
-    shape = _product_shape(x, weight, bias)
+    shape = _gemm_shape(x, weight, bias)
     expect_choice("activation", activation, ACTIVATIONS)
     expect_tensor("residual", residual, shape, [x.dtype])
     return x.new_empty(shape)
@@ -60,7 +60,7 @@ def linear(
 
 
 def _check_accumulation(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    expect_tensor("y", y, _product_shape(x, weight, bias), [x.dtype])
+    expect_tensor("y", y, _gemm_shape(x, weight, bias), [x.dtype])
     expect_writable("y", y)
 
 
@@ -78,7 +78,7 @@ def _gated_layout(
     up_bias: Tensor | None,
     activation: str,
 ) -> Tensor:
-    shape = _product_shape(x, gate_weight, gate_bias, "gate_")
+    shape = _gemm_shape(x, gate_weight, gate_bias, "gate_")
     expect_tensor("up_weight", up_weight, gate_weight.shape, [gate_weight.dtype])
     expect_tensor("up_bias", up_bias, shape[-1:], [gate_weight.dtype])
     expect_choice("activation", activation, ACTIVATIONS)

@@ -15,7 +15,7 @@ from fusedk.lowering.ops.mxfp4 import MAGNITUDES
 from fusedk.lowering.ops.products import ACTIVATIONS
 
 LARGEST = {"fp8": 448.0, "fp4": 6.0}
-LEAST_PEAK = 1e-4
+LEAST_AMAX = 1e-4
 # The blocks of the `fp8` precision.
 ROW_BLOCK, WEIGHT_BLOCK = (1, 128), (128, 128)
 
@@ -42,7 +42,7 @@ def _as_fp4(x: Tensor) -> Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
-def _peaks(x: Tensor, rows: int, depth: int) -> Tensor:
+def _amaxes(x: Tensor, rows: int, depth: int) -> Tensor:
     sizes = F.pad(x.abs(), (0, -x.shape[-1] % depth, 0, -x.shape[-2] % rows))
     blocks = (count_of(x.shape[-2], rows), rows, count_of(x.shape[-1], depth), depth)
     return sizes.reshape(*x.shape[:-2], *blocks).amax((-3, -1))
@@ -57,7 +57,7 @@ def quantise(
     A scale is `max(largest size, 1e-4) / 448`, or `/ 6` for fp4, perhaps raised to a power of two.
     """
     x, (rows, depth) = x.detach().float(), block or ROW_BLOCK
-    scales = _peaks(x, rows, depth).clamp(min=LEAST_PEAK) / LARGEST[format]
+    scales = _amaxes(x, rows, depth).clamp(min=LEAST_AMAX) / LARGEST[format]
     if power_of_two:
         bits = scales.type(torch.float32).view(torch.int32)
         raised = ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
@@ -81,7 +81,7 @@ def _rows_layout(
 def quantise_rows(
     x: Tensor,
     width: int | None = None,
-    least_peak: float = LEAST_PEAK,
+    least_peak: float = LEAST_AMAX,
     scale: Tensor | None = None,
     up: Tensor | None = None,
     activation: str | None = None,
@@ -91,11 +91,11 @@ def quantise_rows(
     A given `scale` is that of every block. With `up`, it quantises `activation(x) * up`.
     """
     x = (x if up is None else ACTIVATIONS[activation](x) * up).detach().float()
-    peaks = x.abs().amax(-1, keepdim=True) if width is None else _peaks(x, 1, width)
+    amaxes = x.abs().amax(-1, keepdim=True) if width is None else _amaxes(x, 1, width)
     largest = LARGEST["fp8"]
-    scales = peaks.clamp(min=least_peak) / largest
+    scales = amaxes.clamp(min=least_peak) / largest
     if scale is not None:
-        scales = scale.detach().expand_as(peaks).clone()
+        scales = scale.detach().expand_as(amaxes).clone()
     numbers = x * spread(1 / scales, x.shape, (1, width or 0))
     return numbers.clamp(-largest, largest).to(FP8), scales
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedk.lowering.checks import expect_choice, expect_dtype
 from fusedk.lowering.ops.definition import Op, P, R, op, results_in, saved_leaves
 from fusedk.lowering.ops.overlap import expect_apart
-from fusedk.lowering.ops.turns import PAIRINGS_IN_PLACE, Turn
+from fusedk.lowering.ops.rotary_options import PAIRINGS_IN_PLACE, RotaryOptions
 
 HEADS = ("x", "query", "key")  # The arguments that are rotated. They come first.
 
@@ -25,7 +25,7 @@ class _Rotation(Op[P, R]):
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         given = self.bind(*inputs)
-        ctx.transposes = not any(x.requires_grad for x in Turn.of(given).tables.values())
+        ctx.transposes = not any(x.requires_grad for x in RotaryOptions.of(given).tables.values())
         if ctx.transposes:
             if "dtype" in given:
                 given["dtype"] = given["x"].dtype
@@ -41,10 +41,10 @@ class _Rotation(Op[P, R]):
 
 
 def _checked_heads(arguments: dict[str, Any]) -> list[Tensor]:
-    turn = Turn.of(arguments)
+    rope = RotaryOptions.of(arguments)
     heads = {name: x for name in HEADS if (x := arguments.get(name)) is not None}
     for name, x in heads.items():
-        turn.check(name, x)
+        rope.check(name, x)
     return list(heads.values())
 
 
@@ -73,7 +73,7 @@ def rotary(
     backward: bool = False,
 ) -> Tensor:
     """Turn each pair `(a, b)` of `width` channels to `(a·cos - b·sin, b·cos + a·sin)`."""
-    return Turn.of(locals()).apply(x, dtype)
+    return RotaryOptions.of(locals()).apply(x, dtype)
 
 
 @_Rotation
@@ -95,8 +95,8 @@ def rotary_pair(
     backward: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`rotary` of two tensors, which may have different numbers of heads."""
-    turn = Turn.of(locals())
-    return turn.apply(query), turn.apply(key)
+    rope = RotaryOptions.of(locals())
+    return rope.apply(query), rope.apply(key)
 
 
 def _check_in_place(**arguments: Any) -> None:
@@ -124,6 +124,6 @@ def rotary_in_place(
     backward: bool = False,
 ) -> None:
     """`rotary` of one tensor or two, stored where they are."""
-    turn = Turn.of(locals())
+    rope = RotaryOptions.of(locals())
     for x in (query,) if key is None else (query, key):
-        x.copy_(turn.apply(x))
+        x.copy_(rope.apply(x))

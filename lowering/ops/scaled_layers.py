@@ -20,7 +20,7 @@ from fusedk.lowering.ops.ragged import ragged_product
 
 
 def as_scaled(name: str, data: Tensor, scales: Tensor) -> Scaled:
-    """Its blocks follow from the number of scales."""
+    """The data with its scales, in blocks whose size follows from the number of scales."""
     rows, depth = (block_of(name, data.shape[axis], scales.shape[axis]) for axis in (-2, -1))
     return Scaled(data, scales, block=(rows, depth))
 
@@ -69,9 +69,9 @@ def _linear_layout(x: Tensor, x_scales: Tensor | None, weight: Tensor, **given: 
     return x.new_empty(shape, dtype=dtype)
 
 
-def _decoded(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def _dequantised(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype == FP4:
-        return mxfp4.decode(weight, scales, dtype)
+        return mxfp4.dequantise(weight, scales, dtype)
     return as_scaled("scales", weight, scales).values().to(dtype)
 
 
@@ -100,7 +100,7 @@ def scaled_linear(
 
     def layer(weight: Tensor, scales: Tensor, bias: Tensor | None, activation: Any) -> Tensor:
         bias = None if bias is None else bias.to(rows.dtype)
-        return linear.reference(rows, _decoded(weight, scales, rows.dtype), bias, activation)
+        return linear.reference(rows, _dequantised(weight, scales, rows.dtype), bias, activation)
 
     if gate_weight is None or gate_scales is None:
         y = layer(weight, scales, bias, activation)

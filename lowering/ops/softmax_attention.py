@@ -47,7 +47,7 @@ def attention_layout(
 
 
 def empty_heads(like: Tensor, width: Any) -> Tensor:
-    """With heads inside tokens, as the projections want them."""
+    """An empty result with heads inside tokens, as the projections want them."""
     batch, heads, tokens, _ = like.shape
     return like.new_empty(batch, tokens, heads, width).transpose(1, 2)
 
@@ -89,7 +89,7 @@ def scores_of(
     """What the softmax is taken of, in float32."""
     batch, heads, queries, width = query.shape
     groups, keys = key.shape[1:3]
-    # A group's heads become rows of one product, so keys and values are not repeated.
+    # Grouped-query heads become rows of one GEMM, so keys and values are not repeated.
     rows = (batch, groups, heads // groups * queries)
     dtype = query.dtype if round_scores else torch.float32
     scores = query.reshape(*rows, width).to(dtype) @ key.to(dtype).mT
@@ -146,18 +146,18 @@ def attention(
     return weighted_values(scores, value, nan_if_empty)
 
 
-def _formula_layout(operands: list[Tensor], bias_dtype: torch.dtype, **others: Any) -> Tensor:
+def _expression_layout(operands: list[Tensor], bias_dtype: torch.dtype, **others: Any) -> Tensor:
     bias = others["query"].new_empty((), dtype=bias_dtype).expand(common_shape(operands))
     return attention_layout(bias=bias, **others)
 
 
-def _bias_of(formula: str, operands: list[Tensor], bias_dtype: torch.dtype) -> Tensor:
-    return evaluate(Expression.parse(formula), operands).to(bias_dtype)
+def _bias_of(expression: str, operands: list[Tensor], bias_dtype: torch.dtype) -> Tensor:
+    return evaluate(Expression.parse(expression), operands).to(bias_dtype)
 
 
-@op(_formula_layout)
-def attention_with_formula(
-    formula: str,
+@op(_expression_layout)
+def attention_with_expression(
+    expression: str,
     operands: list[Tensor],
     bias_dtype: torch.dtype,
     query: Tensor,
@@ -173,19 +173,19 @@ def attention_with_formula(
     round_scores: bool = False,
     wide_softmax: bool = False,
 ) -> Tensor:
-    """`attention` whose bias is a formula of operands that broadcast. The compiler makes these.
+    """`attention` whose bias is an expression of operands that broadcast. The compiler makes these.
 
-    The formula is an `Expression`, serialised, whose values `bias_dtype` holds exactly.
+    `expression` is an `Expression`, serialised, whose values `bias_dtype` holds exactly.
     """
-    bias = _bias_of(formula, operands, bias_dtype)
+    bias = _bias_of(expression, operands, bias_dtype)
     scores = scores_of(
         query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
     )
     return weighted_values(scores, value, nan_if_empty)
 
 
-@attention_with_formula.vendor_spelling
+@attention_with_expression.vendor_spelling
 def _with_stored_bias(
-    formula: str, operands: list[Tensor], bias_dtype: torch.dtype, **others: Any
+    expression: str, operands: list[Tensor], bias_dtype: torch.dtype, **others: Any
 ) -> Any:
-    return attention.vendor(bias=_bias_of(formula, operands, bias_dtype), **others)
+    return attention.vendor(bias=_bias_of(expression, operands, bias_dtype), **others)

@@ -127,7 +127,7 @@ def _compute(op: Op[..., Any], arguments: Arguments, results: Sequence[Tensor]) 
 
 
 def _has_bias(arguments: Arguments) -> bool:
-    return "formula" in arguments or arguments["bias"] is not None
+    return "expression" in arguments or arguments["bias"] is not None
 
 
 def _tolerance(step: Step) -> float:
@@ -142,7 +142,7 @@ def _tolerance(step: Step) -> float:
 
 
 def _magnitude(step: Step, real: Callable[[Tensor], Tensor]) -> float:
-    """That of the operand which cancels, or 0 if there is none."""
+    """The mean magnitude of the operand which cancels, or 0 if there is none."""
     name = _CANCELLING.get(step.op)
     if name is None or not step[name].numel():
         return 0.0

@@ -64,7 +64,7 @@ def _by_rows(names: Sequence[str], given: Arguments, results: Results) -> Slices
 
 
 def _by_tiles(given: Arguments, results: Results) -> Slices:
-    """For a linear layer. A weight's rows are cut only between its blocks of scales."""
+    """Slice a linear layer by tiles. A weight's rows are cut only between its blocks of scales."""
     weights = [name for name in given if name.endswith("weight")]
     outputs, depth = len(given[weights[0]]), given["x"].shape[-1]
     blocks = {
@@ -158,7 +158,7 @@ SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
     ops.accumulate_linear: _by_tiles,
     ops.attention: _attention,
     ops.attention_for_backward: _attention,
-    ops.attention_with_formula: _attention,
+    ops.attention_with_expression: _attention,
     ops.gated_linear: _by_tiles,
     ops.gated_linear_for_backward: _by_tiles,
     ops.linear: _by_tiles,

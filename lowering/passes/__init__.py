@@ -8,11 +8,11 @@ from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.biases import compute_biases
-from fusedk.lowering.passes.bridges import bridge_regions
 from fusedk.lowering.passes.casts import claim_weight_casts, share_casts
 from fusedk.lowering.passes.concatenations import claim_cats, simplify_cats
 from fusedk.lowering.passes.epilogues import Epilogues
-from fusedk.lowering.passes.formulas import POINTWISE
+from fusedk.lowering.passes.expression_calls import POINTWISE
+from fusedk.lowering.passes.glue import glue_regions
 from fusedk.lowering.passes.join import join
 from fusedk.lowering.passes.lookups import share_lookups
 from fusedk.lowering.passes.regions import find_regions
@@ -54,8 +54,8 @@ def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[
     claim_cats(graph, policy)
     claim_weight_casts(graph, policy)
     regions = find_regions(graph)
-    if bridged := bridge_regions(graph, regions, policy):
+    if glued := glue_regions(graph, regions, policy):
         regions = find_regions(graph)
-    sites += [*biases, *bridged, *epilogues.refused()]
+    sites += [*biases, *glued, *epilogues.refused()]
     join(graph, regions, policy)
     return sites

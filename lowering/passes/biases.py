@@ -1,4 +1,4 @@
-"""Giving attention the formula of its bias, as of ALiBi, so that the bias is never stored."""
+"""Giving attention the expression of its bias, as of ALiBi, so that the bias is never stored."""
 
 import math
 from collections.abc import Sequence
@@ -31,9 +31,9 @@ from fusedk.lowering.kernels.epilogue_params import MOST_INPUTS
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.formulas import (
+from fusedk.lowering.passes.expression_calls import (
     POINTWISE,
-    Formula,
+    ExpressionCall,
     expression_of,
     is_expressible,
     is_reduction,
@@ -50,7 +50,7 @@ _MOST_NODES = 96
 
 
 def compute_biases(graph: fx.Graph, policy: Policy) -> list[Site]:
-    """Returns a site for each attention that now computes its bias."""
+    """Let attention compute its bias where it can, and return a site for each that now does."""
     nodes = [node for node in graph.nodes if _may_compute_its_bias(node)]
     if not nodes:
         return []
@@ -60,7 +60,7 @@ def compute_biases(graph: fx.Graph, policy: Policy) -> list[Site]:
         for takes_shared_work in (True, False):
             growth = _Growth(node, producers, takes_shared_work)
             with suppress(Unsupported):
-                sites.append(_take(node, growth.formula(), policy))
+                sites.append(_take(node, growth.expression_call(), policy))
             erase_unused(growth.made)
             if OPS.get(node.target) is not ops.attention:
                 break
@@ -73,13 +73,13 @@ def _may_compute_its_bias(node: fx.Node) -> bool:
     return named_arguments(node)["bias"] is not None and device_of(node).architecture.is_gpu
 
 
-def _take(node: fx.Node, formula: Formula, policy: Policy) -> Site:
+def _take(node: fx.Node, call: ExpressionCall, policy: Policy) -> Site:
     given = named_arguments(node)
     bias = given.pop("bias")
-    site = replace(site_at(base_of(bias), POINTWISE), expression=formula.text)
+    site = replace(site_at(base_of(bias), POINTWISE), expression=call.text)
     set_fused_sites(node, (*fused_sites(node), site))
-    arguments = formula.op.bind(*formula.arguments, value_of(bias).dtype, **given)
-    node.target, node.args, node.kwargs = formula.op.opaque, tuple(arguments.values()), {}
+    arguments = call.op.bind(*call.arguments, value_of(bias).dtype, **given)
+    node.target, node.args, node.kwargs = call.op.opaque, tuple(arguments.values()), {}
     select_like(node, node, policy)
     erase_unused([bias])
     return site
@@ -112,7 +112,7 @@ class _Producers:
 
 @dataclass(frozen=True)
 class _Broadcast:
-    """To the shape of a node's result."""
+    """A broadcast to the shape of a node's result."""
 
     reader: fx.Node
 
@@ -131,7 +131,7 @@ class _Tree:
 
 
 class _Growth:
-    """One attempt at a formula, from the bias back through its producers and their views."""
+    """One attempt at an expression, from the bias back through its producers and their views."""
 
     def __init__(self, attention: fx.Node, producers: _Producers, takes_shared_work: bool) -> None:
         self._attention, self._producers = attention, producers
@@ -140,7 +140,7 @@ class _Growth:
         self._grown = cache(self._grown_anew)
         self.made: list[fx.Node] = []
 
-    def formula(self) -> Formula:
+    def expression_call(self) -> ExpressionCall:
         supported(self._is_dense(self._bias), "the bias has no element for each score")
         # One that the heads share is small, and is mostly a mask, whose plain tiles cost nothing.
         *_, heads, _, _ = 1, 1, *_extents(self._bias)
@@ -160,7 +160,7 @@ class _Growth:
 
         expression = Expression.of(term_of(tree), len(leaves))
         supported(instructions(expression) <= _MOST_INSTRUCTIONS, "it would compute too much")
-        return Formula(ops.attention_with_formula, (expression.serialised(), leaves))
+        return ExpressionCall(ops.attention_with_expression, (expression.serialised(), leaves))
 
     def _grown_anew(self, node: fx.Node, views: _Views) -> _Tree | fx.Node:
         self._visits += 1
@@ -185,7 +185,7 @@ class _Growth:
         return self._grown(x, views if is_whole else (_Broadcast(reader), *views))
 
     def _as_float(self, node: fx.Node) -> fx.Node:
-        """Inductor converts the integers that it computes for nothing, and a kernel slowly."""
+        """Convert computed integers in Inductor, which does so for free, where a kernel is slow."""
         is_integer = value_of(node).dtype in INDICES and not is_stored(node)
         supported(is_integer and self._producers.stay_as_at(node, [node]), "it is read as it is")
         floats = self._producers.floats

@@ -15,13 +15,13 @@ from fusedk.lowering.graph.nodes import aten, is_stored, readers_of, storages, v
 from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.formulas import become, formula_of, is_expressible
+from fusedk.lowering.passes.expression_calls import become, expression_call, is_expressible
 from fusedk.lowering.passes.select import accept_like, device_of, needs_gradient
 from fusedk.lowering.runtime.platform import Unsupported
 
 
 def _narrowing_casts(graph: fx.Graph) -> list[fx.Node]:
-    """Those that only fusedk's GPU kernels read, of tensors that nothing writes."""
+    """The narrowing casts that only fusedk's GPU kernels read, of tensors that nothing writes."""
     casts = graph.find_nodes(op="call_function", target=aten.to.dtype)
     written = all_writes(graph.nodes) if casts else set()
 
@@ -39,7 +39,7 @@ def _narrowing_casts(graph: fx.Graph) -> list[fx.Node]:
 
 
 def share_casts(graph: fx.Graph) -> None:
-    """Autocast casts an activation again for each layer that reads it."""
+    """Merge the casts that autocast repeats for each layer that reads an activation."""
     firsts: dict[Any, fx.Node] = {}
     casts = _narrowing_casts(graph)
     scopes = scopes_of(graph) if casts else {}
@@ -53,5 +53,5 @@ def claim_weight_casts(graph: fx.Graph, policy: Policy) -> None:
     for node in _narrowing_casts(graph):
         if is_stored(node.all_input_nodes[0]) and (readers := readers_of(node)):
             with suppress(Unsupported):
-                become(node, formula_of([node]))
+                become(node, expression_call([node]))
                 accept_like(node, readers[0], policy)

@@ -22,7 +22,7 @@ from fusedk.lowering.graph.sites import fused_sites, set_fused_sites
 from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.ops.turns import Turn
+from fusedk.lowering.ops.rotary_options import RotaryOptions
 from fusedk.lowering.passes.select import accept_like, device_of, select_like
 from fusedk.lowering.shapes import example_size, same, same_layout
 
@@ -30,7 +30,7 @@ _MOST_PIECES = 8
 
 
 def _cats(graph: fx.Graph) -> list[fx.Node]:
-    """The contiguous ones of floats that need no gradient, and whose tensors nothing writes."""
+    """The contiguous `cat`s of floats that need no gradient, and whose tensors nothing writes."""
     cats = graph.find_nodes(op="call_function", target=aten.cat.default)
     written = all_writes(graph.nodes) if cats else set()
 
@@ -65,7 +65,7 @@ def simplify_cats(graph: fx.Graph, policy: Policy) -> None:
 
 
 def _has_one_scope(cat: fx.Node, scopes: dict[fx.Node, int]) -> bool:
-    """Across a barrier, a hook or a mode switch could tell two tensors apart."""
+    """Whether no barrier parts it from its users: a hook there could tell two tensors apart."""
     return all(scopes.get(user, scopes[cat]) == scopes[cat] for user in cat.users)
 
 
@@ -93,12 +93,12 @@ def _parent(view: fx.Node) -> fx.Node | None:
 
 
 def _rotate_pieces(cat: fx.Node, rotary: fx.Node, policy: Policy) -> None:
-    """A rotation of joined tokens as one of each piece, which can then join the piece's kernel."""
+    """Move RoPE on joined tokens to each piece, where it can join the piece's kernel."""
     if OPS.get(rotary.target) is not ops.rotary or not device_of(rotary).architecture.is_gpu:
         return
     given, y, axis = named_arguments(rotary), value_of(rotary), _axis(cat)
     lengths = [x.shape[axis] for x in value_of(_pieces(cat))]
-    plain = Turn.of(value_of(given)).is_plain and given["x"] is cat and not y.requires_grad
+    plain = RotaryOptions.of(value_of(given)).is_plain and given["x"] is cat and not y.requires_grad
     fixed = all(isinstance(n, int) for n in lengths) and axis < y.ndim - 1
     if not (
         plain and fixed and y.is_contiguous() and all(_is_storable(x, cat) for x in _pieces(cat))
@@ -133,9 +133,10 @@ def _is_storable(piece: fx.Node, cat: fx.Node) -> bool:
 
 
 def claim_cats(graph: fx.Graph, policy: Policy) -> None:
-    """Inductor would compute the other pieces in the pass that copies them, so they must be few.
+    """Make an op of each `cat` that is mostly pieces which our kernels can store in place.
 
-    It also does the whole for nothing within the pass of its own readers.
+    Inductor would compute the other pieces in the pass that copies them, so they must be few. It
+    also does the whole for nothing within the pass of its own readers.
     """
     for cat in _cats(graph):
         if not any(reader.target in OPS or reader.op == "output" for reader in readers_of(cat)):

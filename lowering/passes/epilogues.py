@@ -30,11 +30,11 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.computed_operands import absorbed_operands, release_operands
-from fusedk.lowering.passes.formulas import (
+from fusedk.lowering.passes.expression_calls import (
     POINTWISE,
     become,
+    expression_call,
     expression_of,
-    formula_of,
     is_expressible,
     is_reduction,
     new_site,
@@ -61,7 +61,7 @@ class Epilogues:
         self._leads_to = cache(self._leads_to_anew)
 
     def grow(self) -> list[Site]:
-        """Returns a site for each new op, but for the plain residual adds beside norms."""
+        """Grow the epilogues. Return a site for each new op, but for residual adds beside norms."""
         nodes = [x for x in self._graph.nodes if x.target in OPS and not needs_gradient(x)]
         cores = [node for node in nodes if table.takes_epilogue(OPS[node.target])]
         has_lists = any(table.is_anchor(OPS[node.target]) for node in nodes)
@@ -79,13 +79,13 @@ class Epilogues:
         return self._build(growths)
 
     def refused(self) -> list[Site]:
-        """A site with the reason, for each stretch of work that is still left to Inductor."""
+        """A site with the reason, for each group of pointwise work that is left to Inductor."""
         left = (x for x in self._refusals if not is_erased(x) and x.target not in OPS)
         sites = [site_at(node, POINTWISE, self._refusals[node]) for node in left]
         return [replace(site, op=ops.map_expression.name) for site in sites]
 
     def _is_pointwise_anew(self, node: fx.Node) -> bool:
-        """Its reads move to the end of its group, and what is within that is never stored."""
+        """Whether the node is pointwise and touches nothing written, so that its reads may move."""
         if not is_expressible(node) or is_reduction(node):
             return False
         return self._written.isdisjoint(storages([node, *node.all_input_nodes]))
@@ -148,7 +148,7 @@ class Epilogues:
                 yield needed
 
     def _pays(self, group: list[fx.Node], source: fx.Node) -> bool:
-        """Where Inductor has the readers, it does this work for nothing in their own pass."""
+        """Whether an epilogue pays. Where Inductor has the readers, they do this for free."""
         ends, result, given = self._leads_to(group[-1]), value_of(group[-1]), value_of(source)
         is_shared = bool(set(readers_of(source)) - set(group))
         if (is_shared or result.itemsize > given.itemsize) and self._taken >= {
@@ -188,7 +188,7 @@ class Epilogues:
         return growth
 
     def _follows_an_op(self, node: fx.Node) -> bool:
-        """Such a node cannot be computed ahead of the launch list, and so would cut it."""
+        """Whether the node depends on an op, so that it cannot run before the launch list."""
         pending, seen = list(node.all_input_nodes), set[fx.Node]()
         while pending and len(seen) < _MOST_NODES:
             x = base_of(pending.pop())
@@ -244,16 +244,16 @@ class Epilogues:
 
     def _build(self, growths: list[Growth]) -> list[Site]:
         groups = [
-            (group, formula_of(group), growth) for growth in growths for group in growth.groups
+            (group, expression_call(group), growth) for growth in growths for group in growth.groups
         ]
         groups.sort(key=lambda item: item[0][-1])
         sites = [
-            new_site(group, formula)
-            for group, formula, growth in groups
+            new_site(group, call)
+            for group, call, growth in groups
             if not (_is_residual_add(group) and OPS[growth.core.target] in NORMS)
         ]
-        for group, formula, growth in groups:
-            become(group[-1], formula)
+        for group, call, growth in groups:
+            become(group[-1], call)
             accept_like(group[-1], growth.core, self._policy)
         for growth in growths:
             self._bring_together(growth)
@@ -292,7 +292,7 @@ def _is_residual_add(group: list[fx.Node]) -> bool:
 
 
 def _ancestors(node: fx.Node, among: list[fx.Node]) -> list[fx.Node]:
-    """In order, and with the node itself."""
+    """The node and its ancestors `among` these, in order."""
     needed = {node}
     for x in reversed(among):
         if x in needed:

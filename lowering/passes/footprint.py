@@ -19,7 +19,7 @@ _NEGLIGIBLE_BYTES = 2**19
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of a list's ops so far."""
+    """The memory that a launch list's ops hold so far."""
 
     held: dict[fx.Node, tuple[int, fx.Node]] = field(default_factory=dict)  # Bytes and last reader.
     inner: frozenset[fx.Node] = frozenset()  # The results that only ops read.

@@ -14,7 +14,7 @@ from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.training import FORMULAS, PAYING
-from fusedk.lowering.training.formula import Call
+from fusedk.lowering.training.formula import FormulaCall
 
 
 def plan_training(
@@ -36,7 +36,7 @@ def plan_training(
         launches.extend(plan([part], part.results, device, policy))
         return part.result
 
-    call = Call(step.op, run, step.arguments, wanted)
+    call = FormulaCall(step.op, run, step.arguments, wanted)
     result, *kept = formula.forward(call)
     forward = launches.copy()
     formula.backward(call, torch.empty_like(result), *kept)

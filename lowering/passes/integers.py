@@ -41,7 +41,7 @@ class _Bounds(NamedTuple):
 
 
 class Integers:
-    """`is_intact` tells whether a node's tensor keeps the values that the node gave it."""
+    """Bounds on integer nodes. `is_intact` tells whether nothing overwrites a node's tensor."""
 
     def __init__(self, is_intact: Callable[[fx.Node], bool]) -> None:
         self._is_intact = is_intact
@@ -82,7 +82,7 @@ class Integers:
 
 
 def integer_term(node: fx.Node, terms: Mapping[fx.Node, Term]) -> Term:
-    """For an expressible node, from the terms of its inputs."""
+    """The term of an expressible integer node, from the terms of its inputs."""
     given = {name: terms.get(x, x) for name, x in (_operands(node) or {}).items()}
     if node.target in _COPIES:
         return given["self"]

@@ -1,6 +1,6 @@
-"""Looking a rotary table's rows up beforehand, where the kernel that turns the heads cannot.
+"""Looking a RoPE table's rows up beforehand, where the kernel that rotates the heads cannot.
 
-Those are the CPU's kernel and the epilogues of products. Each lookup then serves all layers.
+Those are the CPU's kernel and the epilogues of GEMMs. Each lookup then serves all layers.
 """
 
 from typing import Any
@@ -54,7 +54,7 @@ def _follows_a_layer(rotary: fx.Node) -> bool:
 
 
 def _elements(node: fx.Node) -> Any:
-    """The same for two views of the same elements."""
+    """A key that is equal for two views of the same elements."""
     x = value_of(node)
     return storage_of(x), repr((x.dtype, x.shape, x.stride(), x.storage_offset()))
 

@@ -1,4 +1,4 @@
-"""A float32 product with nothing to sum, as a rotary table's angles are, becomes a multiplication.
+"""A float32 GEMM with a K of 1, as for a RoPE table's angles, becomes a multiplication.
 
 On a GPU Inductor would call the vendor's library for it, between kernels that it could have fused.
 """

@@ -13,7 +13,7 @@ from fusedk.lowering.kernels.norm.forward import plan_norm
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.definition import OPS, Op
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.formulas import formula_of
+from fusedk.lowering.passes.expression_calls import expression_call
 from fusedk.lowering.passes.select import device_of, example_key, in_example
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import with_epilogue
@@ -41,7 +41,7 @@ class Judge:
         """Why the core's kernel cannot also do this work, at the example's sizes."""
         try:
             calls = [(OPS[growth.core.target], [*named_arguments(growth.core).values()])]
-            calls += [formula_of(group) for group in growth.groups]  # type: ignore[misc]
+            calls += [expression_call(group) for group in growth.groups]  # type: ignore[misc]
             results = [growth.core, *(group[-1] for group in growth.groups)]
             followers = [*growth.groups, []]
             stored = [
@@ -72,7 +72,7 @@ class Judge:
 
 
 def _steps_of(calls: Sequence[tuple[Op[..., Any], Any]], results: Sequence[Tensor]) -> list[Step]:
-    """With planning tensors that share memory as the traced ones do."""
+    """The calls as steps, whose planning tensors share memory as the traced ones do."""
     memory: dict[int, Tensor] = {}
 
     def planning(x: Any) -> Any:

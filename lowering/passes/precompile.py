@@ -15,12 +15,12 @@ _LAUNCHES, _BACKWARD = "fusedk_launches", "fusedk_backward_launches"
 def note_launches(
     node: fx.Node, launches: Sequence[Launch], backward: Sequence[Launch] = ()
 ) -> None:
-    """The node is going to make these launches, if its tensors are like the example's."""
+    """Note the launches that the node will make, if its tensors are like the example's."""
     node.meta[_LAUNCHES], node.meta[_BACKWARD] = launches, backward
 
 
 def noted_launches(node: fx.Node) -> list[Launch]:
-    """Those of the forward pass. `precompile` takes them off the node."""
+    """The launches of the node's forward pass. `precompile` takes them off the node."""
     return list(node.meta.get(_LAUNCHES, ()))
 
 

@@ -81,19 +81,19 @@ def find_regions(graph: fx.Graph) -> list[Region]:
 
 
 def _is_epilogue(node: fx.Node, region: Region) -> bool:
-    """Apart from its core it would be a pass of its own, and the core's result would be stored."""
+    """Whether the node is an epilogue of the region's last op, and so must stay with it."""
     sources = map(base_of, node.all_input_nodes)
     return OPS[node.target] is ops.map_expression and region.ops[-1] in sources
 
 
 def _attends_any_length(node: fx.Node) -> bool:
     """A list ends here, so that a model's layers have equal lists and a new prompt plans one."""
-    attends = OPS[node.target] in (ops.attention, ops.attention_with_formula)
+    attends = OPS[node.target] in (ops.attention, ops.attention_with_expression)
     return attends and bool(free_symbols(value_of(node).size(2)))
 
 
 def pays(region: Region, policy: Policy) -> bool:
-    """On HIP and Metal, where nothing has been measured, fusedk's kernels are the default."""
+    """Whether the region is worth a launch list. On HIP and Metal, which are untimed, all are."""
     architecture, used = device_of(region.ops[0]).architecture, {OPS[n.target] for n in region.ops}
     caches_rotation = architecture.is_gpu and used >= {ops.rotary, ops.cache_write}
     always = policy != "auto" or not architecture.timed
@@ -101,7 +101,7 @@ def pays(region: Region, policy: Policy) -> bool:
 
 
 def tokens_vary(region: Region) -> bool:
-    """Of its products or attention. A cache that grows does not count."""
+    """Whether the tokens of the region's GEMMs or attention vary. A growing cache is not that."""
     return any(free_symbols(value_of(n)) for n in region.ops if is_anchor(OPS[n.target]))
 
 

@@ -1,4 +1,4 @@
-"""For each op: fusedk's kernel, or stock ops that the vendor's libraries and Inductor then run."""
+"""Selecting for each op fusedk's kernel, or stock ops for the vendor's libraries and Inductor."""
 
 import operator
 from typing import Any
@@ -26,7 +26,7 @@ from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
 from fusedk.lowering.passes.precompile import note_launches
-from fusedk.lowering.passes.stored_weights import decode_weights, reads_stored_weights
+from fusedk.lowering.passes.stored_weights import dequantise_weights, reads_stored_weights
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
@@ -58,7 +58,7 @@ def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None
 
 
 def _hand_out_a_copy(node: fx.Node) -> None:
-    """Torch's attention keeps its result for the gradient, and the model's spelling may not."""
+    """Copy the result, which torch's attention keeps for the gradient and the model may write."""
     with node.graph.inserting_after(node):
         copy = node.graph.call_function(torch.clone, (node,))
     copy.meta = origin_of(node)
@@ -66,13 +66,13 @@ def _hand_out_a_copy(node: fx.Node) -> None:
 
 
 def select_like(node: fx.Node, neighbour: fx.Node, policy: Policy) -> None:
-    """For an op that is made after its graph's selection."""
+    """Select a kernel for an op that is made after its graph's selection."""
     node.meta[_PLATFORM] = neighbour.meta[_PLATFORM]
     _select(node, policy)
 
 
 def accept_like(node: fx.Node, core: fx.Node, policy: Policy) -> None:
-    """For an op that is made after its graph's selection, and that this core's kernel will do."""
+    """Accept an op, made after its graph's selection, that this core's kernel will do."""
     node.meta[_PLATFORM] = core.meta[_PLATFORM]
     node.target = OPS[node.target].with_policy[policy]
 
@@ -125,7 +125,7 @@ def _has_size_from_data(node: fx.Node) -> bool:
 
 
 def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
-    """Never dissolved: Inductor cannot compile attention's products for sizes that may be 1."""
+    """Let each call pick a kernel: Inductor cannot compile attention for sizes that may be 1."""
     op = OPS[node.target]
     for site in fused_sites(node):
         site.op, site.reason = op.name, "a size depends on the data, so each call picks a kernel"
@@ -133,7 +133,7 @@ def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
 
 
 def _select_chunks(node: fx.Node, policy: Policy) -> None:
-    """Never dissolved: on any device, only its own loop keeps the logits small."""
+    """Select the chunked loss. It is never dissolved: only its own loop keeps the logits small."""
     try:
         step, rows = step_of(node), ops.cross_entropy_in_place
         chunk = rows.bind(step["x"].new_empty(1, len(step["weight"])), step["labels"].new_empty(1))
@@ -151,13 +151,13 @@ def _select_chunks(node: fx.Node, policy: Policy) -> None:
 
 
 def _select_plain_layer(node: fx.Node, policy: Policy, reason: str) -> None:
-    """Only the decoding falls back: the layer itself may still have a kernel."""
+    """Let only the dequantisation fall back: the layer itself may still have a kernel."""
     sites = fused_sites(node)
     for site in sites:
         if site.pattern == "dequantise":
             site.reason = reason
     set_fused_sites(node, tuple(site for site in sites if site.pattern != "dequantise"))
-    decode_weights(node)
+    dequantise_weights(node)
     _select(node, policy)
 
 
@@ -204,7 +204,7 @@ def in_example(value: Any) -> Any:
 
 
 def step_of(node: fx.Node) -> Step:
-    """Symbolic sizes are judged by the example's. Each new size is judged again when it is run."""
+    """The node as a step, at the example's sizes. Each new size is judged again when it is run."""
     op = OPS[node.target]
     arguments = tree_map_only((Tensor, *SYMBOLIC), in_example, value_of(named_arguments(node)))
     return Step(op, arguments, op.layout(arguments))
@@ -222,7 +222,7 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
         kernels[key] = main_kernel(launches)
     is_einsum = OPS[node.target] is ops.einsum
     if policy == "auto" and is_einsum and kernels[key] == "portable/map_expression":
-        # Such as the angles of a rotary table, whose readers would then cut the list.
+        # Such as the angles of a RoPE table, whose readers would then cut the list.
         follows = any(base_of(x).target in OPS for x in node.all_input_nodes)
         supported(follows, "it has no sum, so Inductor fuses it with its neighbours")
     return kernels[key]

@@ -1,4 +1,4 @@
-"""Where no kernel of ours reads a quantised weight, it is decoded for a plain layer."""
+"""Where no kernel of ours reads a quantised weight, it is dequantised for a plain layer."""
 
 import torch
 from torch import Tensor, fx
@@ -13,12 +13,12 @@ from fusedk.lowering.ops.scaled_layers import as_scaled
 from fusedk.lowering.shapes import same
 
 
-def _decode(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """As cheap as a model's own spelling: no wider than need be, and with no scale repeated."""
+def _dequantise(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Dequantise as cheaply as a model would: no wider than need be, with no scale repeated."""
     if weight.dtype == FP4:
-        return mxfp4.decode(weight, scales, dtype)
+        return mxfp4.dequantise(weight, scales, dtype)
     if weight.stride(0) == 1 != weight.stride(1):
-        return _decode(weight.t(), scales.t(), dtype).t()
+        return _dequantise(weight.t(), scales.t(), dtype).t()
     scaled = as_scaled("scales", weight, scales)
     (rows, depth), (down, across) = weight.shape, scales.shape
     if not all(
@@ -30,32 +30,32 @@ def _decode(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return blocks.to(dtype).reshape(rows, depth)
 
 
-LIBRARY.define("decode_weight(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor")
-LIBRARY.impl("decode_weight", _decode, "CompositeImplicitAutograd")
-_DECODE = torch.ops.fusedk.decode_weight.default
+LIBRARY.define("dequantise_weight(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor")
+LIBRARY.impl("dequantise_weight", _dequantise, "CompositeImplicitAutograd")
+_DEQUANTISE = torch.ops.fusedk.dequantise_weight.default
 
 
 def reads_stored_weights(node: fx.Node) -> bool:
     return OPS[node.target] is ops.scaled_linear and named_arguments(node)["x_scales"] is None
 
 
-def decode_weights(node: fx.Node) -> None:
-    """Turn such a `scaled_linear` into a `linear` or a `gated_linear`."""
+def dequantise_weights(node: fx.Node) -> None:
+    """Turn a `scaled_linear` on stored weights into a `linear` or a `gated_linear`."""
     given, dtype = named_arguments(node), value_of(node).dtype
 
-    def decoded(prefix: str) -> fx.Node:
+    def dequantised(prefix: str) -> fx.Node:
         arguments = (given[f"{prefix}weight"], given[f"{prefix}scales"], dtype)
         with node.graph.inserting_before(node):
-            weight = node.graph.call_function(_DECODE, arguments)
+            weight = node.graph.call_function(_DEQUANTISE, arguments)
         with value_of(node).fake_mode, torch.no_grad():
-            weight.meta = origin_of(node) | {VALUE: _decode(*value_of(arguments))}
+            weight.meta = origin_of(node) | {VALUE: _dequantise(*value_of(arguments))}
         return weight
 
     x, bias, activation = given["x"], given["bias"], given["activation"]
     if given["gate_weight"] is None:
         node.target = ops.linear.opaque
-        node.args = (x, decoded(""), bias, activation, given["residual"])
+        node.args = (x, dequantised(""), bias, activation, given["residual"])
     else:
         node.target = ops.gated_linear.opaque
-        node.args = (x, decoded("gate_"), decoded(""), given["gate_bias"], bias, activation)
+        node.args = (x, dequantised("gate_"), dequantised(""), given["gate_bias"], bias, activation)
     node.kwargs = {}

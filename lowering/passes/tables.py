@@ -1,4 +1,4 @@
-"""Making a strided rotary table dense, once, so that heads can be turned a vector at a time."""
+"""Making a strided RoPE table dense, once, so that heads can be rotated a vector at a time."""
 
 import torch
 from torch import fx

@@ -56,7 +56,7 @@ class Dataflow:
         return uses is not None and all(reader is step for reader, _ in uses)
 
     def with_merged(self, merged: Sequence[Step]) -> "Dataflow":
-        """With each of these steps in place of those that it has `merged`, which are gathered."""
+        """The dataflow with each of these steps in place of those that it has `merged`."""
         places = {part: step for step in merged for part in step.merged}
         steps = dict.fromkeys(places.get(step, step) for step in self.steps)
         return Dataflow(list(steps), self.outputs) if merged else self

@@ -12,7 +12,7 @@ from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.definition import LIBRARY, OPS, Arguments, Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.oracle.reference import STATE
-from fusedk.lowering.regions.program import Instruction, Program, Value, survey
+from fusedk.lowering.regions.program import Instruction, Program, Value, layout_key
 from fusedk.lowering.runtime.platform import RUNTIMES
 
 LIBRARY.define(
@@ -43,7 +43,7 @@ def _single_call(
 
 
 def _numbered(items: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
-    """Not a closure: one that calls itself is a cycle, and would keep the tensors alive."""
+    """Replace tensors by `Value`s. A recursive closure is a cycle, and would keep them alive."""
     numbered = []
     for item in items:
         if isinstance(item, Tensor):
@@ -66,7 +66,7 @@ def _execute(op: Op[..., Any], arguments: Arguments, policy: Policy) -> Any:
         if Step(op, arguments, result).reads_what_it_writes():
             return op.fallback(arguments)
     else:
-        result = _empty_result(op, arguments, (op, args, survey(tensors)[0]), device)
+        result = _empty_result(op, arguments, (op, args, layout_key(tensors)[0]), device)
     outputs = results_in(result)
     program = _single_call(op, args, len(tensors), len(outputs), policy)
     return result if program.launch(tensors, (), outputs) else op.fallback(arguments)

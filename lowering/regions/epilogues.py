@@ -62,9 +62,9 @@ def _chains(core: Step, flow: Dataflow, taken: set[Step], device: Device) -> lis
 def _suits_a_norm_better(
     core: Step, last: Step, reader: Step, flow: Dataflow, device: Device
 ) -> bool:
-    """A norm does the work before it in its own pass, which then moves fewer bytes.
+    """Whether a later norm should do this work in its own pass, which then moves fewer bytes.
 
-    With few rows only launches count, and a norm without such work joins the next GEMV.
+    At a GEMV's sizes only launches count, and a norm without such work joins the next GEMV.
     """
     costs_bytes = not flow.is_read_only_by(last.result, reader) or (
         reader.result.itemsize > last.result.itemsize
@@ -81,7 +81,7 @@ def _suits_a_norm_better(
 def with_epilogue(
     core: Step, chain: Sequence[Step], flow: Dataflow, device: Device, policy: Policy
 ) -> Step:
-    """One step for them all. Raises `Unsupported` if no kernel can hold it."""
+    """Merge the core and the chain into one step. Raises `Unsupported` if no kernel holds it."""
     merged = [core, *chain]
     if len(_views_of(core.result, expression_of(chain[0])[1])) > 1:
         supported(flow.is_read_only_by(core.result, chain[0]), "its halves are also used elsewhere")
@@ -106,7 +106,7 @@ def with_epilogue(
 
 
 def _views_of(result: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
-    """The distinct ones among the operands."""
+    """The distinct views of `result` among the operands."""
     views: list[Tensor] = []
     for x in operands:
         if storage_of(x) == storage_of(result) and not any(is_same_view(x, y) for y in views):
@@ -117,7 +117,7 @@ def _views_of(result: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
 def _of_sources(
     expression: Expression, operands: Sequence[Tensor], sources: Sequence[Tensor]
 ) -> tuple[Expression, list[Tensor]]:
-    """The same expression of the `sources` first, and the other operands."""
+    """Reorder the expression's inputs to the `sources` first, and return the other operands."""
     places = [
         next((i for i, y in enumerate(sources) if is_same_view(x, y)), None) for x in operands
     ]
@@ -151,7 +151,7 @@ def _is_bare_linear(step: Step) -> bool:
 def _gated(
     first: Step, second: Step, whole: Expression, others: Sequence[Tensor], y: Tensor
 ) -> Step:
-    """`whole` is an expression of two layers' results and of other tensors."""
+    """Make a gated pair of two layers. `whole` is an expression of their results and others."""
     dtype = first["x"].dtype
     a, b, *rest = inputs(whole.arity)
     results = (
@@ -192,7 +192,7 @@ def _layer_of_slice(core: Step, view: Tensor) -> Step:
 
 
 def _merge_pairs(flow: Dataflow, device: Device, policy: Policy) -> Dataflow:
-    """Two layers with one input, of which one only feeds the other's epilogue, are a gated pair."""
+    """Merge two layers with one input into a gated pair, if one only feeds the other's epilogue."""
     merged: list[Step] = []
     taken: set[Step] = set()
     for second in flow.steps:
@@ -208,7 +208,7 @@ def _merge_pairs(flow: Dataflow, device: Device, policy: Policy) -> Dataflow:
 
 
 def _pair(first: Step, second: Step, place: int, flow: Dataflow) -> Step:
-    """`first` gives the input at this place of the epilogue of `second`."""
+    """Merge `second` with `first`, which gives the input at this place of its epilogue."""
     x, others = second.epilogue.inputs[place], list(second.epilogue.inputs)
     alike = (
         _is_bare_linear(first)

@@ -16,7 +16,7 @@ from fusedk.lowering.ops.definition import results_in
 from fusedk.lowering.oracle.reference import Places, byte_offset, live_view
 from fusedk.lowering.regions.first_use import FirstUse
 from fusedk.lowering.runtime.driven import DrivenRuntime
-from fusedk.lowering.runtime.platform import Call, Run, Runtime
+from fusedk.lowering.runtime.platform import KernelCall, Run, Runtime
 from fusedk.lowering.torch_internals import storage_of, tree_map_only
 
 _WORKSPACE_ALIGNMENT = 256
@@ -30,7 +30,7 @@ class Executable:
         runtime: Runtime,
         trusted: bool = False,
     ) -> None:
-        """`buffers` are the planning tensors for those that each run is given."""
+        """Bind the launches to `buffers`, the planning tensors for those that each run is given."""
         self.launches = [launch for launch in launches if not isinstance(launch, StockCall)]
         places = {storage_of(x): (index, -byte_offset(x)) for index, x in enumerate(buffers)}
         offsets, self._workspace_bytes = _workspace(launches, places.keys())
@@ -73,7 +73,7 @@ def _run_on_stock_ops(
 
 
 def start_loading(launches: Iterable[Launch], runtime: Runtime) -> None:
-    """Begin on the launches' kernels, where a runtime can do so in the background."""
+    """Start compiling the launches' kernels, where a runtime can do so in the background."""
     if isinstance(runtime, DrivenRuntime):
         distinct = {launch.source: launch for launch in launches}.values()
         nowhere: Places = defaultdict(lambda: (0, 0))
@@ -106,7 +106,7 @@ def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict
     return offsets, end
 
 
-def _call(launch: Launch, places: Places) -> Call:
+def _call(launch: Launch, places: Places) -> KernelCall:
     words: list[int] = []
     kinds: dict[str, Kind] = {}
     storages: dict[int, int] = {}
@@ -134,11 +134,11 @@ def _call(launch: Launch, places: Places) -> Call:
     words += [0] * (-len(words) % 8)  # Tensor maps align `Params`, and so pad it, to 64 bytes.
     code = (launch.kernel, launch.source, kinds)
     grid = (launch.blocks, launch.block_groups, launch.threads, launch.cluster, launch.shared_bytes)
-    return Call(*code, *grid, launch.chained, words, pointers, tensor_maps)
+    return KernelCall(*code, *grid, launch.dependent, words, pointers, tensor_maps)
 
 
 def _description(tensor_map: TensorMap) -> list[int]:
-    """What follows the address in the words that the launcher encodes."""
+    """The words that describe a TMA tensor map to the launcher, after its address."""
     x = tensor_map.tensor
     sizes = [*reversed(x.shape), *[1] * (5 - x.ndim)]
     strides = [2 * x.stride(-1 - i) if sizes[i] > 1 else VECTOR_BYTES for i in range(1, 5)]

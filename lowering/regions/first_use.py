@@ -58,7 +58,7 @@ class FirstUse:
         return self._verdicts.get(source, source in self._unchecked)
 
     def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
-        """Leave the right results, or return False and do nothing."""
+        """Run and check the launches, leaving the right results; or return False and do nothing."""
         failed = not all(self._verdicts.get(source, True) for source in self._sources)
         # Comparing waits for the GPU, which the capture of a CUDA graph forbids.
         if failed or is_capturing(buffers[0].device):
@@ -131,7 +131,7 @@ class FirstUse:
 
 
 def _fresh_outputs(steps: Sequence[Step], given: set[int]) -> list[Tensor]:
-    """Only among the `given` storages: the workspace may hold an operand until a later launch."""
+    """The fresh float results in `given` storages. The workspace may still hold an operand."""
     updating = (step for step in steps if step.op.writes or step.reads & step.writes)
     fresh = given - {storage for step in updating for storage in step.reads}
     results = (x for step in steps for x in step.results)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.cache import writes
-from fusedk.lowering.kernels.cpu.products import plan_products
+from fusedk.lowering.kernels.cpu.gemv import plan_gemvs
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
 from fusedk.lowering.kernels.layouts import is_same_view
 from fusedk.lowering.kernels.norm import forward
@@ -18,7 +18,7 @@ from fusedk.lowering.kernels.pointwise.expressions import is_pointwise
 from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary import plans
-from fusedk.lowering.kernels.rotary.plans import Rotation
+from fusedk.lowering.kernels.rotary.plans import RopeSteps
 from fusedk.lowering.regions import heads
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import NORMS
@@ -66,7 +66,7 @@ def _claims(step: Step, flow: Dataflow, device: Device) -> Attempts:
 
 
 def _casts(step: Step, flow: Dataflow, device: Device) -> Attempts:
-    """Of the list's own inputs, as many as L2 can hold until their GEMMs read them."""
+    """Fuse casts of the list's own inputs, as many as L2 can hold until their GEMMs read them."""
 
     def is_ready(other: Step) -> bool:
         return casts.is_narrowing(other) and flow.is_constant(other["operands"][0])
@@ -83,7 +83,7 @@ def _after_pointwise(step: Step, flow: Dataflow, device: Device) -> Attempts:
     yield from _casts(step, flow, device)
 
 
-def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
+def _gemms(step: Step, flow: Dataflow, device: Device) -> Attempts:
     siblings = _siblings(step, flow)
     for linears, by_head in ((siblings, True), (siblings, False), ([step], False)):
         for before in dict.fromkeys((_sole_norm(linears, flow), None)):
@@ -91,20 +91,20 @@ def _products(step: Step, flow: Dataflow, device: Device) -> Attempts:
     parts = siblings[: tiled.MOST_PARTS]
     if _is_plain(step):
         for stages in ([heads.NORM_STAGE, heads.ROTARY_STAGE], [heads.ROTARY_STAGE]):
-            yield partial(_rotated_products, parts, stages, flow, device)
+            yield partial(_rotated_gemms, parts, stages, flow, device)
     if len(parts) > 1:
         yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
     for quantiser in _quantisers(step, flow):
         if flow.sole_reader(step.result) is quantiser:
-            yield partial(_quantising_product, step, quantiser, device)
+            yield partial(_quantising_gemm, step, quantiser, device)
 
 
-def _quantising_product(step: Step, quantiser: Step, device: Device) -> Fusion:
+def _quantising_gemm(step: Step, quantiser: Step, device: Device) -> Fusion:
     launches = linear.plan_quantising(step, Quantising.of(quantiser), device)
     return _fused([step, quantiser], [step["x"]], launches)
 
 
-def _rotated_products(
+def _rotated_gemms(
     linears: list[Step], stages: heads.Stages, flow: Dataflow, device: Device
 ) -> Fusion:
     segments = [segment for step in linears for segment in heads.segments_of(step, flow, stages)]
@@ -124,16 +124,16 @@ def _few_rows(
     if segments or len(linears) > 1:
         launches = [gemv_heads.plan_heads(linears, segments, before, device)]
     else:
-        launches = gemv_layer.plan_product(linears[0], device, before)
+        launches = gemv_layer.plan_layer(linears[0], device, before)
     after = [stage for segment in segments for stage in segment.stages.values()]
     steps = [*filter(None, [before]), *linears, *after]
     return _fused(steps, [steps[0]["x"]], launches)
 
 
-def _cpu_products(step: Step, flow: Dataflow, device: Device) -> Attempts:
+def _cpu_gemvs(step: Step, flow: Dataflow, device: Device) -> Attempts:
     def fuse(linears: list[Step], before: Step | None) -> Fusion:
         steps = [*filter(None, [before]), *linears]
-        return _fused(steps, [steps[0]["x"]], [plan_products(linears, before)])
+        return _fused(steps, [steps[0]["x"]], [plan_gemvs(linears, before)])
 
     for linears in (_siblings(step, flow), [step]):
         for before in dict.fromkeys((_sole_norm(linears, flow), None)):
@@ -226,31 +226,31 @@ def _after_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
         yield partial(fuse, quantiser)
 
 
-def _rotation_from(step: Step, flow: Dataflow) -> Rotation | None:
+def _rotation_from(step: Step, flow: Dataflow) -> RopeSteps | None:
     """The rotation that starts with this step."""
     before = step if step.op is ops.rms_norm else None
-    turn = flow.sole_reader(step.result) if before else step
-    if turn is None or turn.op is not ops.rotary or not turn.result.numel():
+    rope = flow.sole_reader(step.result) if before else step
+    if rope is None or rope.op is not ops.rotary or not rope.result.numel():
         return None
-    if before and (flow.maker(turn["x"]) is not before or before.merged):
+    if before and (flow.maker(rope["x"]) is not before or before.merged):
         return None
-    write = flow.sole_reader(turn.result)
-    writes = write and write.op is ops.cache_write and flow.maker(write["values"]) is turn
-    return Rotation(turn, before, write if writes else None)
+    write = flow.sole_reader(rope.result)
+    writes = write and write.op is ops.cache_write and flow.maker(write["values"]) is rope
+    return RopeSteps(rope, before, write if writes else None)
 
 
 def _rotations(step: Step, flow: Dataflow, device: Device) -> Attempts:
-    def fuse(*rotations: Rotation) -> Fusion:
+    def fuse(*rotations: RopeSteps) -> Fusion:
         steps = [step for rotation in rotations for step in rotation.steps]
         inputs = [rotation.source for rotation in rotations]
         return _fused(steps, inputs, [plans.plan_rotations(rotations, device)])
 
-    def with_values(*rotations: Rotation) -> Attempts:
+    def with_values(*rotations: RopeSteps) -> Attempts:
         for keys in (rotation.write for rotation in rotations if rotation.write):
             at = flow.index[keys]
             for other in flow.steps[max(at - _NEARBY, 0) : at + _NEARBY]:
                 if other.op is ops.cache_write and all(other is not r.write for r in rotations):
-                    yield partial(fuse, *rotations, Rotation(None, write=other))
+                    yield partial(fuse, *rotations, RopeSteps(None, write=other))
         yield partial(fuse, *rotations)
 
     if first := _rotation_from(step, flow):
@@ -269,12 +269,12 @@ _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
     ops.add: _before_norm,
     ops.map_expression: _after_pointwise,
     ops.claim_slots: _claims,
-    ops.gated_linear: _products,
+    ops.gated_linear: _gemms,
     ops.layer_norm: _after_norm,
-    ops.linear: _products,
+    ops.linear: _gemms,
     ops.rms_norm: _after_rms_norm,
     ops.rotary: _rotations,
-    ops.scaled_linear: _products,
+    ops.scaled_linear: _gemms,
 }
-# A launch costs a CPU next to nothing, so only products gain from sharing one.
-_CPU_FINDERS = dict.fromkeys((ops.gated_linear, ops.linear), _cpu_products)
+# A launch costs a CPU next to nothing, so only GEMVs gain from sharing one.
+_CPU_FINDERS = dict.fromkeys((ops.gated_linear, ops.linear), _cpu_gemvs)

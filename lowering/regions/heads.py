@@ -9,10 +9,10 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.copies import slot_targets
 from fusedk.lowering.kernels.gemm.gemv import token_count
-from fusedk.lowering.kernels.gemm.gemv_heads import Segment
+from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.rotary.plans import broadcast_tables
-from fusedk.lowering.ops.turns import Turn
+from fusedk.lowering.ops.rotary_options import RotaryOptions
 from fusedk.lowering.regions.dataflow import Dataflow
 
 # What a head may go through, in this order, and the argument by which it enters.
@@ -44,9 +44,9 @@ def _roles(view: Tensor, heads: Tensor) -> Roles | None:
     return outer, inner, head
 
 
-def _as_heads(view: Tensor, product: Tensor) -> Tensor | None:
-    """A view of a product as [outer token, inner token, head, channel], if it has every token."""
-    columns = product.shape[-1]
+def _as_heads(view: Tensor, gemm: Tensor) -> Tensor | None:
+    """A GEMM's view as [outer token, inner token, head, channel], if it has all tokens."""
+    columns = gemm.shape[-1]
     axes = sorted((a for a in range(view.ndim - 1) if view.shape[a] > 1), key=view.stride)[::-1]
     tokens = [axis for axis in axes if view.stride(axis) >= columns]
     heads = axes[len(tokens) :]
@@ -59,18 +59,18 @@ def _as_heads(view: Tensor, product: Tensor) -> Tensor | None:
     )
     last_column = x.storage_offset() + (x.shape[2] - 1) * x.stride(2) + x.shape[3] - 1
     apart = x.shape[2] == 1 or x.stride(2) >= x.shape[3]
-    whole = x.shape[0] * x.shape[1] == token_count(product)
+    whole = x.shape[0] * x.shape[1] == token_count(gemm)
     return x if in_order and apart and whole and last_column < columns else None
 
 
 def _suits_an_epilogue(step: Step, dtype: torch.dtype) -> bool:
     stored = step["cache"] if step.op is ops.cache_write else step.result
-    plain = step.op is not ops.rotary or Turn.of(step.arguments).is_plain
+    plain = step.op is not ops.rotary or RotaryOptions.of(step.arguments).is_plain
     return plain and not step.merged and stored.dtype == dtype
 
 
 def _follow(
-    segment: Segment, reader: Step | None, view: Tensor, flow: Dataflow, stages: Stages
+    segment: HeadSegment, reader: Step | None, view: Tensor, flow: Dataflow, stages: Stages
 ) -> None:
     """Take in `reader`, and the steps after it, for as long as they work head by head."""
     for op, argument in stages:
@@ -91,14 +91,14 @@ def _follow(
         reader, view = uses[0] if uses is not None and len(uses) == 1 else (None, view)
 
 
-def segments_of(linear: Step, flow: Dataflow, stages: Stages = _STAGES) -> list[Segment]:
+def segments_of(linear: Step, flow: Dataflow, stages: Stages = _STAGES) -> list[HeadSegment]:
     """A segment for each part of the layer's result that is read, if it has such parts."""
     segments = []
     uses = flow.uses(linear.result) or []
     for reader, view in uses:
         if (heads := _as_heads(view, linear.result)) is None:
             return []
-        segments.append(Segment(linear, heads, heads))
+        segments.append(HeadSegment(linear, heads, heads))
         _follow(segments[-1], reader, view, flow, stages)
     read_once = sum(view.numel() for _, view in uses) <= linear.result.numel()
     return segments if read_once and any(segment.stages for segment in segments) else []

@@ -19,7 +19,7 @@ from fusedk.lowering.runtime.platform import Device, Unsupported
 def placed(
     steps: Sequence[Step], outputs: Collection[Tensor], device: Device, policy: Policy
 ) -> list[Step]:
-    """The same steps in the same order, some with other tensors."""
+    """Redirect the steps that give a concatenation's pieces, so that they store in place."""
     joins = [step for step in steps if step.op is ops.concatenate]
     if not joins:
         return list(steps)

@@ -56,7 +56,7 @@ def plan(
             launches += [replace(launch, steps=originals) for launch in fusion.launches]
         reusable = {key: work for key, work in reusable.items() if key.isdisjoint(step.writes)}
     if device.architecture.dependent_launch:
-        _chain(launches)
+        _mark_dependent(launches)
     return launches
 
 
@@ -94,14 +94,14 @@ def _fit(launches: Sequence[Launch], device: Device) -> bool:
     )
 
 
-def _chain(launches: list[Launch]) -> None:
+def _mark_dependent(launches: list[Launch]) -> None:
     """Let each launch start early (PDL), unless it would then read what is still being written."""
     in_flight: set[int] = set()
     for index, launch in enumerate(launches):
         early = (storage_of(x) for x in launch.early if x is not None)
         follows_a_kernel = index > 0 and not isinstance(launches[index - 1], StockCall)
-        launch.chained = follows_a_kernel and in_flight.isdisjoint(early)
-        if launch.waits_first or not launch.chained:
+        launch.dependent = follows_a_kernel and in_flight.isdisjoint(early)
+        if launch.waits_first or not launch.dependent:
             in_flight.clear()
         operands = {storage for step in launch.steps for storage in step.reads}
         in_flight.update(set(map(storage_of, launch.tensors)) - operands)  # Its temporaries.

@@ -1,4 +1,4 @@
-"""Programs: a stretch of ops and views, written as text so that torch's caches can hold it."""
+"""Programs: a region's ops and views, written as text so that torch's caches can hold it."""
 
 import json
 import logging
@@ -39,7 +39,7 @@ log = logging.getLogger("fusedk")
 _MOST_PLANS, _FEWEST_PLANS, _CALLS_KEPT = 256, 32, 1024
 
 # From a list of tensors to a key for their devices and signatures, and their addresses.
-survey = _C.Survey(Tensor, VECTOR_BYTES)
+layout_key = _C.LayoutKey(Tensor, VECTOR_BYTES)
 
 # A tensor's shape, strides, dtype, and its address modulo the widest vector.
 Signature = tuple[Sequence[int], Sequence[int], torch.dtype, int]
@@ -47,7 +47,7 @@ Signature = tuple[Sequence[int], Sequence[int], torch.dtype, int]
 
 @dataclass(frozen=True)
 class Value:
-    """Values are numbered: the program's tensors, its sizes, then one for each call."""
+    """A value by its number: the program's tensors, its sizes, then one for each call."""
 
     index: int
 
@@ -165,7 +165,7 @@ class Program:
         buffers = [*tensors, *outputs]
         if SESSIONS and (session := current_session()):
             self._tune(buffers, sizes, session)
-        layouts, addresses = survey(buffers)
+        layouts, addresses = layout_key(buffers)
         planning = CONTROLS.planning
         key = (layouts, *sizes, planning)
         if (executable := self._plans.get(key)) is None and key not in self._plans:

@@ -83,7 +83,7 @@ def get_tc_util() -> int:
 
 
 def set_compiled_dims(dims: str) -> None:
-    """From the next call on, a tiled product is compiled for each value of these of its sizes."""
+    """From the next call on, a tiled GEMM is compiled for each value of these of its sizes."""
     letters = isinstance(dims, str) and set(dims) <= set("mnk")
     expect(letters, f"compiled_dims is {dims!r}, expected some of the letters 'mnk'")
     ordered = "".join(letter for letter in "mnk" if letter in dims)

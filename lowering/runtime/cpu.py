@@ -8,7 +8,7 @@ import torch
 
 from fusedk import _C
 from fusedk.lowering.architectures.cpu import CPU, CPU_WITH_AMX
-from fusedk.lowering.runtime.platform import RUNTIMES, Call, Device, Run
+from fusedk.lowering.runtime.platform import RUNTIMES, Device, KernelCall, Run
 from fusedk.lowering.torch_internals import EXTENSION_PATH
 
 
@@ -30,7 +30,7 @@ class CpuRuntime:
         # Plans do not depend on the number of threads, so neither do results.
         self.device = Device(CPU_WITH_AMX if torch.cpu._is_amx_tile_supported() else CPU, 1)
 
-    def prepare(self, calls: Sequence[Call]) -> Run:
+    def prepare(self, calls: Sequence[KernelCall]) -> Run:
         described = [(c.entry, c.blocks, c.words[: len(c.fields)], c.pointers) for c in calls]
         launches = _C.CpuLaunchList(self.instruction_set, _parallel_entry(), described)
         return lambda _, addresses: launches.run(addresses, torch.get_num_threads())

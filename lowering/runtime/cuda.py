@@ -10,7 +10,7 @@ from fusedk.lowering.architectures.sm80 import SM80, SM100
 from fusedk.lowering.architectures.sm90 import SM90
 from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_digest
 from fusedk.lowering.runtime.driven import DrivenRuntime
-from fusedk.lowering.runtime.platform import Call, Device, Unsupported
+from fusedk.lowering.runtime.platform import Device, KernelCall, Unsupported
 from fusedk.lowering.torch_internals import raw_stream
 
 
@@ -74,7 +74,7 @@ class CudaRuntime(DrivenRuntime):
             proven=capability == (9, 0),
         )
 
-    def load(self, call: Call) -> int:
+    def load(self, call: KernelCall) -> int:
         from cuda.bindings import driver
 
         cubin = compile_kernel(call.source, self._architecture)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fusedk import _C
-from fusedk.lowering.runtime.platform import Call, Device, KernelError, Run
+from fusedk.lowering.runtime.platform import Device, KernelCall, KernelError, Run
 
 
 class DrivenRuntime(ABC):
@@ -14,29 +14,31 @@ class DrivenRuntime(ABC):
         self._loaded: dict[str, Future[int]] = {}  # Failures too, so that none is compiled twice.
 
     @abstractmethod
-    def load(self, call: Call) -> int:
+    def load(self, call: KernelCall) -> int:
         """Compile a kernel, or find it compiled, and return its handle."""
 
     @abstractmethod
     def stream(self) -> int:
         """The handle of torch's current stream."""
 
-    def start_loading(self, calls: Iterable[Call]) -> None:
+    def start_loading(self, calls: Iterable[KernelCall]) -> None:
         """Compile and load the kernels side by side, in the background."""
         if new := {call.source: call for call in calls if call.source not in self._loaded}:
             pool = ThreadPoolExecutor()
             self._loaded |= {source: pool.submit(self.load, call) for source, call in new.items()}
             pool.shutdown(wait=False)
 
-    def prepare(self, calls: Sequence[Call]) -> Run:
+    def prepare(self, calls: Sequence[KernelCall]) -> Run:
         self.start_loading(calls)
         launches = _C.LaunchList(self._driver, list(map(self._launch, calls)))
         return lambda _, addresses: launches.run(addresses, self.stream())
 
-    def _launch(self, call: Call) -> _C.Launch:
+    def _launch(self, call: KernelCall) -> _C.Launch:
         try:
             function = self._loaded[call.source].result()
         except RuntimeError as error:
             raise KernelError(f"{call.kernel} cannot be used: {error}") from error
         grid = (call.blocks, call.block_groups, call.threads, call.cluster, call.shared_bytes)
-        return _C.Launch(function, *grid, call.chained, call.words, call.pointers, call.tensor_maps)
+        return _C.Launch(
+            function, *grid, call.dependent, call.words, call.pointers, call.tensor_maps
+        )

@@ -14,7 +14,7 @@ from fusedk.lowering.architectures.amd import AMD
 from fusedk.lowering.codegen.includes import flattened
 from fusedk.lowering.runtime.disk_cache import cached
 from fusedk.lowering.runtime.driven import DrivenRuntime
-from fusedk.lowering.runtime.platform import Call, Device, Unsupported
+from fusedk.lowering.runtime.platform import Device, KernelCall, Unsupported
 from fusedk.lowering.torch_internals import raw_stream
 
 # CDNA 2 to 4 have waves of 64, and RDNA 2 to 4 of 32, as platform/hip.h assumes.
@@ -93,7 +93,7 @@ class HipRuntime(DrivenRuntime):
     def compile(self, source: str) -> bytes:
         return compile_kernel(source, self._architecture)
 
-    def load(self, call: Call) -> int:
+    def load(self, call: KernelCall) -> int:
         return self._loader.load(self.compile(hip_source(call.source)), call.entry)
 
     def stream(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedk.lowering.architectures.apple import APPLE
 from fusedk.lowering.codegen.metal import ERROR_BUFFER, metal_source
 from fusedk.lowering.codegen.source import InBuffer
-from fusedk.lowering.runtime.platform import Call, Device, KernelError, Run, Unsupported
+from fusedk.lowering.runtime.platform import Device, KernelCall, KernelError, Run, Unsupported
 
 _WARP = 32
 _ASSUMED_CORES = 8  # An M1's.
@@ -26,7 +26,7 @@ class MetalRuntime:
         self._compile_shader = compile_shader
         self._pipelines: dict[str, Any] = {}  # Or why there is none.
 
-    def prepare(self, calls: Sequence[Call]) -> Run:
+    def prepare(self, calls: Sequence[KernelCall]) -> Run:
         launches = [(self._pipeline(c), c.words, _buffers(c), _options(c)) for c in calls]
 
         def run(buffers: Sequence[Tensor], _: Sequence[int]) -> None:
@@ -36,7 +36,7 @@ class MetalRuntime:
 
         return run
 
-    def _pipeline(self, call: Call) -> Any:
+    def _pipeline(self, call: KernelCall) -> Any:
         source = metal_source(call.source, tuple(call.fields.items()), call.threads)
         if source not in self._pipelines:
             try:
@@ -47,7 +47,7 @@ class MetalRuntime:
             raise KernelError(self._pipelines[source])
         return self._pipelines[source]
 
-    def _build(self, source: str, call: Call) -> Any:
+    def _build(self, source: str, call: KernelCall) -> Any:
         pipeline = getattr(self._compile_shader(source), call.entry)
         if pipeline.thread_execution_width != _WARP:
             raise KernelError(f"its SIMD-groups are {pipeline.thread_execution_width} wide")
@@ -56,7 +56,7 @@ class MetalRuntime:
         return pipeline
 
 
-def _buffers(call: Call) -> list[int]:
+def _buffers(call: KernelCall) -> list[int]:
     """Which of a run's buffers each of the kernel's is."""
     kinds = (kind for kind in call.fields.values() if isinstance(kind, InBuffer))
     return [
@@ -64,7 +64,7 @@ def _buffers(call: Call) -> list[int]:
     ]
 
 
-def _options(call: Call) -> dict[str, Any]:
+def _options(call: KernelCall) -> dict[str, Any]:
     threads = (call.blocks * call.threads, call.block_groups)
     return {"threads": threads, "group_size": (call.threads, 1), "error_buf_idx": ERROR_BUFFER}
 

@@ -22,7 +22,7 @@ class Device:
 
     architecture: Architecture
     multiprocessors: int
-    compiled_dims: str = ""  # Those of a product's m, n and k that its kernel has as constants.
+    compiled_dims: str = ""  # Which of a GEMM's M, N and K its kernel has as constants.
     tokens_vary: bool = False  # From call to call, so a kernel should serve many lengths.
     name: str = ""  # Under which its tuning results are kept. An absent device has none.
     forced: Forced = ()
@@ -37,7 +37,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """A launch as a runtime sees it, with its parameters as 64-bit words."""
 
     kernel: str
@@ -48,7 +48,7 @@ class Call:
     threads: int
     cluster: int
     shared_bytes: int
-    chained: bool
+    dependent: bool  # A programmatic dependent launch.
     words: Sequence[int]  # A pointer's word is an offset in bytes from its buffer's address.
     pointers: Sequence[tuple[int, int]]  # (word, buffer)
     tensor_maps: Sequence[int]  # The words at which they start.
@@ -67,7 +67,7 @@ class Runtime(Protocol):
     # Whether fusedk is tested on such hardware. If not, each kernel's first use is checked.
     proven: bool
 
-    def prepare(self, calls: Sequence[Call]) -> Run:
+    def prepare(self, calls: Sequence[KernelCall]) -> Run:
         """Compile the kernels, or find them compiled. Raises KernelError if one is refused."""
 
 

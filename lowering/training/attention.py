@@ -3,16 +3,16 @@
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.training.formula import Call
+from fusedk.lowering.training.formula import FormulaCall
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
+def forward(call: FormulaCall) -> tuple[Tensor, ...]:
     result, log_sum_exp, wide = call.run(ops.attention_for_backward, **call.arguments)
     return result, wide if call["wide_softmax"] else result, log_sum_exp
 
 
 def backward(
-    call: Call, incoming: Tensor, result: Tensor, log_sum_exp: Tensor
+    call: FormulaCall, incoming: Tensor, result: Tensor, log_sum_exp: Tensor
 ) -> dict[str, Tensor]:
     given = {name: x for name, x in call.arguments.items() if name not in ("sinks", "wide_softmax")}
     of_bias = "bias" in call.wanted

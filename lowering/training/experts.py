@@ -1,4 +1,4 @@
-"""The experts' gradients, on grouped products.
+"""The experts' gradients, on grouped GEMMs.
 
 A weight's gradient sums over its expert's rows, which the kernel takes in whole tiles. So in
 training each expert's rows are padded with zeros.
@@ -16,7 +16,7 @@ from fusedk.lowering.ops.definition import Arguments
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.ops.ragged import ends_reached
 from fusedk.lowering.ops.routing import in_range, sort_by_expert, weighted_sum
-from fusedk.lowering.training.formula import Call
+from fusedk.lowering.training.formula import FormulaCall
 
 _GATE = ("activation", "gate", "limit", "up_offset")
 
@@ -43,7 +43,7 @@ def check(arguments: Arguments) -> None:
     supported(arguments["ids"].numel() > 0, "its tensors are empty")
 
 
-def _padding(call: Call) -> Padding:
+def _padding(call: FormulaCall) -> Padding:
     count = call["up_weight"].shape[0]
     ids = in_range(call["ids"], count, call["out_of_range"])
     starts, order, sorted_rows = sort_by_expert(ids, count)
@@ -59,7 +59,7 @@ def _padding(call: Call) -> Padding:
     return Padding(offsets, rows, assignments)
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
+def forward(call: FormulaCall) -> tuple[Tensor, ...]:
     padding = _padding(call)
 
     def layer(name: str, rows: Tensor) -> Any:
@@ -76,7 +76,7 @@ def forward(call: Call) -> tuple[Tensor, ...]:
 
 
 def backward(
-    call: Call, incoming: Tensor, x: Tensor, hidden: Tensor, z: Tensor, *kept: Tensor
+    call: FormulaCall, incoming: Tensor, x: Tensor, hidden: Tensor, z: Tensor, *kept: Tensor
 ) -> dict[str, Tensor]:
     padding, products = Padding(*kept[:3]), kept[3:]
     lengths, weights, found = padding.offsets.diff(), call["weights"], {"residual": incoming}
@@ -88,7 +88,7 @@ def backward(
             product = call.run(ops.group_products, *pair, lengths)
             found[f"{name}_weight"] = product.mT if transposed else product
         if f"{name}_bias" in call.wanted:
-            ones = rows.new_ones(rows.shape[0], 8)  # The narrowest that the copy engine reads.
+            ones = rows.new_ones(rows.shape[0], 8)  # The narrowest that TMA reads.
             found[f"{name}_bias"] = call.run(ops.group_products, of_result, ones, lengths)[..., 0]
 
     def through(name: str, of_result: Tensor) -> Any:

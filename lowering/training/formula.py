@@ -18,7 +18,7 @@ Run = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class FormulaCall:
     """One call of the op. `wanted` names the arguments that need a gradient."""
 
     op: Op[..., Any]
@@ -32,11 +32,11 @@ class Call:
 
 # From a call to its result and the tensors to keep; and from those, after the result's gradient, to
 # the arguments' gradients by name.
-Forward = Callable[[Call], Sequence[Tensor]]
+Forward = Callable[[FormulaCall], Sequence[Tensor]]
 Backward = Callable[..., dict[str, Tensor]]
 
 
-def keep_nothing(call: Call) -> tuple[Tensor, ...]:
+def keep_nothing(call: FormulaCall) -> tuple[Tensor, ...]:
     """The forward pass of an op whose gradient needs only its arguments."""
     return (call.run(call.op, **call.arguments),)
 
@@ -72,7 +72,7 @@ class Formula:
             not torch.is_grad_enabled()
         ):  # A Function would still be told which arguments are learned.
             with without_autocast():
-                return self.forward(Call(self.op, partial(_run, policy), arguments, ()))[0]
+                return self.forward(FormulaCall(self.op, partial(_run, policy), arguments, ()))[0]
         return _Differentiated.apply(self, policy, *arguments.values())  # type: ignore[no-untyped-call]
 
     def _call_directly(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +95,12 @@ def _run(policy: Policy, op: Op[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return op.with_policy[policy](*args, **kwargs)
 
 
-def _call(formula: Formula, policy: Policy, args: Sequence[Any], needed: Sequence[bool]) -> Call:
+def _call(
+    formula: Formula, policy: Policy, args: Sequence[Any], needed: Sequence[bool]
+) -> FormulaCall:
     arguments = formula.op.bind(*args)
     wanted = [name for name, needs in zip(arguments, needed, strict=True) if needs]
-    return Call(formula.op, partial(_run, policy), arguments, wanted)
+    return FormulaCall(formula.op, partial(_run, policy), arguments, wanted)
 
 
 class _Differentiated(torch.autograd.Function):
@@ -124,8 +126,10 @@ class _Differentiated(torch.autograd.Function):
         return None, None, *(found[n] if n in call.wanted else None for n in call.arguments)
 
 
-def _differentiable_gradients(op: Op[..., Any], call: Call, incoming: Tensor) -> dict[str, Tensor]:
-    """For a second derivative. What the forward pass kept would count as constant."""
+def _differentiable_gradients(
+    op: Op[..., Any], call: FormulaCall, incoming: Tensor
+) -> dict[str, Tensor]:
+    """Gradients that can be differentiated again. What the forward pass kept would be constant."""
     leaves = {name: call[name].view_as(call[name]) for name in call.wanted}  # One may be two.
     result = op.fallback(call.arguments | leaves, op.reference)
     found = torch.autograd.grad(result, list(leaves.values()), incoming, create_graph=True)

@@ -4,28 +4,28 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.ops.losses import gain_for, logit_gradients
-from fusedk.lowering.training.formula import Call
+from fusedk.lowering.training.formula import FormulaCall
 
 _LEARNED = ("x", "weight", "bias")
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
+def forward(call: FormulaCall) -> tuple[Tensor, ...]:
     return tuple(call.run(ops.cross_entropy_for_backward, **call.arguments))
 
 
-def backward(call: Call, incoming: Tensor, log_sum_exp: Tensor) -> dict[str, Tensor]:
+def backward(call: FormulaCall, incoming: Tensor, log_sum_exp: Tensor) -> dict[str, Tensor]:
     """In stock ops, which Inductor joins with the logits' other gradients."""
     found = logit_gradients(**call.arguments, log_sum_exp=log_sum_exp, incoming=incoming[..., None])
     return {"logits": found}
 
 
-def forward_in_chunks(call: Call) -> tuple[Tensor, ...]:
+def forward_in_chunks(call: FormulaCall) -> tuple[Tensor, ...]:
     """The result is one number, so the gradients are known now but for a factor."""
     wanted = [name in call.wanted for name in _LEARNED]
     return tuple(call.run(ops.cross_entropy_in_chunks, **call.arguments, wanted=wanted))
 
 
-def backward_in_chunks(call: Call, incoming: Tensor, *unscaled: Tensor) -> dict[str, Tensor]:
+def backward_in_chunks(call: FormulaCall, incoming: Tensor, *unscaled: Tensor) -> dict[str, Tensor]:
     # A mean over no tokens sends back an infinite gradient, which must reach nothing.
     any_counts = (call["labels"] != call["ignore_index"]).any()
     factor = incoming.where(any_counts, 0) / gain_for(call["x"].dtype)

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.training.formula import Call
+from fusedk.lowering.training.formula import FormulaCall
 
 
-def backward(call: Call, incoming: Tensor) -> dict[str, Tensor]:
+def backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
     given: dict[str, Any] = {name: call[name] for name in ("x", "weight", "eps", "weight_offset")}
     results = call.run(ops.norm_gradients, incoming, **given, centred=call.op is ops.layer_norm)
     found = dict(zip(("x", "weight", "bias"), results, strict=True))

@@ -1,11 +1,11 @@
-"""Linear layers keep their products, from before the activation or the gate."""
+"""Linear layers keep their GEMMs' results, from before the activation or the gate."""
 
 from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
-from fusedk.lowering.training.formula import Call
+from fusedk.lowering.training.formula import FormulaCall
 
 
 def check(arguments: Arguments) -> None:
@@ -17,7 +17,9 @@ def _as_matrix(x: Tensor) -> Tensor:
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
-def _learn(call: Call, prefix: str, x: Tensor, incoming: Tensor, found: dict[str, Tensor]) -> None:
+def _learn(
+    call: FormulaCall, prefix: str, x: Tensor, incoming: Tensor, found: dict[str, Tensor]
+) -> None:
     """Add to `found` the gradients of the layer that has this input."""
     if prefix + "weight" in call.wanted:
         found[prefix + "weight"] = call.run(ops.linear, _as_matrix(incoming).T, _as_matrix(x).T)
@@ -25,8 +27,8 @@ def _learn(call: Call, prefix: str, x: Tensor, incoming: Tensor, found: dict[str
         found[prefix + "bias"] = _as_matrix(incoming).sum(0)
 
 
-def _of_first_layers(call: Call, incoming: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The gradients of the layers that read `x`, from those of their products by prefix."""
+def _of_first_layers(call: FormulaCall, incoming: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The gradients of the layers that read `x`, from those of their results by prefix."""
     found: dict[str, Tensor] = {}
     for prefix, gradient in incoming.items():
         _learn(call, prefix, call["x"], gradient, found)
@@ -36,7 +38,7 @@ def _of_first_layers(call: Call, incoming: dict[str, Tensor]) -> dict[str, Tenso
     return found
 
 
-def forward(call: Call) -> tuple[Tensor, ...]:
+def forward(call: FormulaCall) -> tuple[Tensor, ...]:
     if call["activation"] is None:
         return (call.run(ops.linear, **call.arguments),)
     h = call.run(ops.linear, call["x"], call["weight"], call["bias"])
@@ -44,31 +46,35 @@ def forward(call: Call) -> tuple[Tensor, ...]:
     return y if call["residual"] is None else y + call["residual"], h
 
 
-def backward(call: Call, incoming: Tensor, h: Tensor | None = None) -> dict[str, Tensor]:
+def backward(call: FormulaCall, incoming: Tensor, h: Tensor | None = None) -> dict[str, Tensor]:
     of_h = incoming
     if h is not None:
         of_h, _ = call.run(ops.gate_gradients, incoming, h, None, call["activation"])
     return {"residual": incoming, **_of_first_layers(call, {"": of_h})}
 
 
-def gated_forward(call: Call) -> tuple[Tensor, ...]:
+def gated_forward(call: FormulaCall) -> tuple[Tensor, ...]:
     given = (call[name] for name in ops.gated_linear.__signature__.parameters)
     return tuple(call.run(ops.gated_linear_for_backward, *given))
 
 
-def gated_backward(call: Call, incoming: Tensor, up: Tensor, gate: Tensor) -> dict[str, Tensor]:
+def gated_backward(
+    call: FormulaCall, incoming: Tensor, up: Tensor, gate: Tensor
+) -> dict[str, Tensor]:
     of_up, of_gate = call.run(ops.gate_gradients, incoming, up, gate, call["activation"])
     return _of_first_layers(call, {"up_": of_up, "gate_": of_gate})
 
 
-def mlp_forward(call: Call) -> tuple[Tensor, ...]:
+def mlp_forward(call: FormulaCall) -> tuple[Tensor, ...]:
     """The gate's result is not kept: the backward pass gets it again for nothing."""
     hidden, *products = gated_forward(call)
     down = (call["down_weight"], call["down_bias"], None, call["residual"])
     return call.run(ops.linear, hidden, *down), *products
 
 
-def mlp_backward(call: Call, incoming: Tensor, up: Tensor, gate: Tensor) -> dict[str, Tensor]:
+def mlp_backward(
+    call: FormulaCall, incoming: Tensor, up: Tensor, gate: Tensor
+) -> dict[str, Tensor]:
     of_up, of_gate, hidden = call.run(
         ops.gradients_through_gate, incoming, call["down_weight"], up, gate, call["activation"]
     )

@@ -27,7 +27,7 @@ def refit(tuned: Iterable[Choice[Any]], only_if_outgrown: bool) -> None:
     A fit takes seconds, so a quick search leaves trees alone until they are `outgrown`.
     """
     measured = (x for x in tuned if x.key in x.results.of_kind(x.key.kind))
-    for choice in {(x.family, x.kindred): x for x in measured}.values():
+    for choice in {(x.family, x.related_kinds): x for x in measured}.values():
         results = lessons(choice, choice.results)
         if len(results) < predictor.FEWEST_PROBLEMS or not importlib.util.find_spec("sklearn"):
             continue
@@ -44,10 +44,10 @@ def refit(tuned: Iterable[Choice[Any]], only_if_outgrown: bool) -> None:
 
 
 def lessons(choice: Choice[Any], results: Results) -> list[Result]:
-    """Those of its kindred kinds. Another version may have had other sizes or parameters."""
+    """The results of related problems. Another version may have had other sizes or parameters."""
     return [
         result
-        for kind in choice.kindred
+        for kind in choice.related_kinds
         for result in results.of_kind(kind).values()
         if dict(result.key.sizes).keys() == choice.sizes.keys()
         and all(size for _, size in result.key.sizes)

@@ -63,7 +63,7 @@ class Scratch:
         self.reset()
 
     def _room_for(self, span: Tensor) -> Tensor:
-        """With the same alignment."""
+        """Scratch memory of the span's size and alignment."""
         start = byte_offset(span)
         return torch.empty(start + len(span), dtype=torch.uint8, device=self.device)[start:]
 

@@ -44,7 +44,7 @@ def _steps_of(launches: Sequence[Launch]) -> list[Step]:
 
 
 class Trials:
-    """For the problem of one launch. Its fusion is what runs alone."""
+    """Times configurations for the problem of one launch. Its fusion is what runs alone."""
 
     def __init__(self, job: Job, launch: Launch, choice: Choice[Any]) -> None:
         self._job, self.choice, self._steps = job, choice, launch.steps
@@ -78,7 +78,7 @@ class Trials:
         return self._times(configs, runs)
 
     def times_in_call(self, configs: Sequence[Any]) -> list[float]:
-        """Of the whole call, where kernels overlap and share the cache and the power."""
+        """Time the whole call, where kernels overlap and share the cache and the power."""
         job = self._job
         scratch = Scratch(job.steps, job.memory, (), job.runtime)
         plans = self._plans(configs, job.steps, job.outputs)
@@ -106,7 +106,7 @@ class Trials:
 
     @cached_property
     def _scratch(self) -> Scratch:
-        """With the true operands, since masks, positions and routing decide the work."""
+        """Copy the true operands, since masks, positions and routing decide the work."""
         job, memory = self._job, self._job.memory
         if self._before:
             operands = [x for step in self._steps for x in step.operands.values()]

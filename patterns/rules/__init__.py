@@ -30,9 +30,9 @@ PHASES = (
     (*activation.RECOGNISE, *einsum.RECOGNISE, *norm.RECOGNISE, *rotary.RECOGNISE),
     (*router.RECOGNISE, *chosen_linear.RECOGNISE, *experts.RECOGNISE),
     experts.ABSORB,
-    # Before linear layers, as which its products could also be read.
+    # Before linear layers, as which its GEMMs could also be read.
     indexer.RULES,
-    # Before linear layers, since attention on matrices is also two products.
+    # Before linear layers, since attention on matrices is also two GEMMs.
     attention.RECOGNISE,
     (*linear.RECOGNISE, *patches.RECOGNISE, *einsum.AS_LINEAR, *scaled_mm.RECOGNISE),
     # Before quantising, which would take a launch of its own.

@@ -1,4 +1,4 @@
-"""Linear layers whose weight is picked by an index for each row: `weight[ids]`, then a product."""
+"""Linear layers whose weight is picked by an index for each row: `weight[ids]`, then a GEMV."""
 
 from typing import Any
 

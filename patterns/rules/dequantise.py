@@ -60,7 +60,7 @@ def spread_from(scales: Pattern) -> Pattern:
 
 
 def _turned(matrix: Pattern) -> Pattern:
-    """Several layers may decode one weight, so all that leads to it may have other users."""
+    """Several layers may dequantise one weight, so all that leads to it may have other users."""
     turn = cast(PREVIOUS) | transposed(PREVIOUS).meaning("flips", True)
     return chain("turning", matrix, turn).all_shared()
 
@@ -69,9 +69,9 @@ def is_flipped(turning: Steps) -> bool:
     return sum("flips" in step for step in turning) % 2 == 1
 
 
-def layer_of(decoded: Pattern) -> Pattern:
-    """A linear layer whose weight is `decoded`, cast, reshaped and perhaps transposed."""
-    matrix = chain("shaping", decoded, SAME_NUMBERS).named("matrix")
+def layer_of(dequantised: Pattern) -> Pattern:
+    """A linear layer whose weight is `dequantised`, cast, reshaped and perhaps transposed."""
+    matrix = chain("shaping", dequantised, SAME_NUMBERS).named("matrix")
     return call(ops.linear, weight=_turned(matrix), keep="layer")
 
 
@@ -81,7 +81,7 @@ def reading(layer: Call, weight: Tensor, scales: Tensor) -> Tensor:
 
 
 def require_no_coarser(layer: Call, steps: Steps, *harmless: torch.dtype) -> None:
-    """The op rounds a decoded weight at most once, to the dtype of its rows."""
+    """The op rounds a dequantised weight at most once, to the dtype of its rows."""
     for dtype in (step["result"].dtype for step in steps):
         name = str(dtype).removeprefix("torch.")
         allowed = dtype in (layer["x"].dtype, torch.float32, *harmless)

@@ -35,7 +35,7 @@ def _attend(layer: Call, x: Tensor) -> Tensor:
 def write_out_encoder_layer(layer: Call) -> Tensor:
     x = layer["src"]
     require_floats(x)
-    # On a GPU the fast path takes cuBLAS's GELU, which is the tanh formula.
+    # On a GPU the fast path takes cuBLAS's GELU, which is the tanh approximation.
     gelu = partial(F.gelu, approximate="tanh" if x.is_cuda else "none")
 
     def feed_forward(x: Tensor) -> Tensor:

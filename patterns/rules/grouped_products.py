@@ -1,4 +1,4 @@
-"""A grouped product that no rule took is a miss, however the code around it is spelt."""
+"""A grouped GEMM that no rule took is a miss, however the code around it is spelt."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from fusedk.lowering.graph.sites import missed_sites, site_at
 from fusedk.patterns.language import Match
 from fusedk.patterns.rules import experts, sorted_rows
 
-# Each product's pattern. They go by name, since a call that was not respelt is no op, and since
+# Each GEMM's pattern. They go by name, since a call that was not respelt is no op, and since
 # transformers registers its own only when it is imported.
 _PATTERNS = {
     "_grouped_mm": "moe",

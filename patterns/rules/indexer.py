@@ -66,7 +66,7 @@ def _is_exact(node: fx.Node) -> bool:
 
 
 def _operand(name: str) -> Pattern:
-    """Its narrowest form: before a cast that loses nothing, and the scales applied after that."""
+    """Match an operand's narrowest form: before an exact cast, and any scales after that."""
     widened = call(aten.to.dtype, tensor(name), ANYTHING).where(_is_exact)
     dequantised = (widened * tensor(f"{name}_scales")).named(f"{name}_scaled").shared()
     narrow = chain(f"{name}_views", dequantised | widened, _VIEW)

@@ -1,4 +1,4 @@
-"""A linear layer whose weight is decoded from MXFP4: a table lookup, times powers of two."""
+"""A linear layer whose weight is dequantised from MXFP4: a table lookup, times powers of two."""
 
 import torch
 from torch import Tensor, fx

@@ -13,7 +13,7 @@ from fusedk.lowering.shapes import example_size
 from fusedk.patterns.language import Call, call
 from fusedk.patterns.matcher import require, rule
 
-# In a smaller product, quantising costs more than the narrower numbers save.
+# In a smaller GEMM, quantising costs more than the narrower numbers save.
 LEAST_SIZE = 1024
 
 
@@ -37,7 +37,7 @@ def _in_fp8(layer: Call, weight: Tensor, gate_weight: Tensor | None = None, **re
 
 
 def _has_large_sibling(layer: fx.Node) -> bool:
-    """Narrow keys and values then stay in one product with their queries."""
+    """Whether a sibling is large. Narrow keys and values stay in one GEMM with their queries."""
     readers = list(layer.all_input_nodes[0].users)
     for quantiser in [node for node in readers if node.target is ops.quantise.opaque]:
         readers += [user for result in quantiser.users for user in result.users]

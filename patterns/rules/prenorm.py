@@ -1,4 +1,4 @@
-"""A narrow float32 product of bfloat16 rows, and the squares of the same rows."""
+"""A narrow float32 GEMM of bfloat16 rows, and the squares of the same rows."""
 
 from collections.abc import Iterator
 
@@ -35,7 +35,7 @@ _SQUARES = one_of(
     site="prenorm",
 )
 def recognise_normed_product(a: Tensor, b: Tensor, norm: Call, result: Tensor) -> Tensor:
-    """A norm with no weight only scales each row, which can as well come after the product."""
+    """A norm with no weight only scales each row, which can as well come after the GEMM."""
     require(not result.requires_grad and norm.result.dtype == torch.float32)
     require(norm["rounding"] in (None, torch.float32) and not norm["weight_offset"])
     product, squares = prenorm_product(a, b)

@@ -47,14 +47,14 @@ _LEAST_SCALE = torch.finfo(torch.float32).tiny
 
 
 @dataclass(frozen=True)
-class _Formula:
+class _Scaling:
     """`factor * max(x, least) ** power`."""
 
     factor: float = 1.0
     power: int = 1
     least: float = 0.0
 
-    def then(self, steps: Steps) -> "_Formula":
+    def then(self, steps: Steps) -> "_Scaling":
         result = self
         for step in steps:
             name = next((name for name in ("times", "over", "least") if name in step), None)
@@ -88,7 +88,7 @@ def _in_fp8(x: Pattern) -> Pattern:
 
 
 _sizes = maybe_upcast(call(aten.abs.default, _rows("measured")))
-_peaks = call(aten.amax.default, _sizes, argument("axes"), ANYTHING) | item(
+_amaxes = call(aten.amax.default, _sizes, argument("axes"), ANYTHING) | item(
     call(aten.max.dim, _sizes, argument("axes"), ANYTHING), 0
 )
 _arithmetic = one_of(
@@ -103,7 +103,7 @@ _bounding = one_of(
     call(aten.clamp_min.default, PREVIOUS, number("least")),
 )
 # The scales that the model keeps branch off at `SECOND`, or later.
-_kept = chain("finding", _peaks, _bounding | _arithmetic).named(SECOND).named("branch")
+_kept = chain("finding", _amaxes, _bounding | _arithmetic).named(SECOND).named("branch")
 _factor = chain("using", _kept, _arithmetic.all_shared()).named("factor")
 _scaled = (_rows("rows") / _factor).meaning("power", 1) | (_rows("rows") * _factor).meaning(
     "power", -1
@@ -111,7 +111,7 @@ _scaled = (_rows("rows") / _factor).meaning("power", 1) | (_rows("rows") * _fact
 
 
 @rule(_in_fp8(_saturated(_scaled) | _scaled), site="quantise")
-def recognise_by_peaks(
+def recognise_by_amax(
     x: Tensor,
     rows: Tensor,
     measured: Tensor,
@@ -126,7 +126,7 @@ def recognise_by_peaks(
     require(rows.ndim > 1 and same_shape(rows.shape, measured.shape) and is_last(axes, rows))
     require(same_shape(factor.shape, [*rows.shape[:-1], 1]))
     require_floats(x)
-    kept = _Formula().then(finding)
+    kept = _Scaling().then(finding)
     require(kept.then(using).is_times(_LARGEST**-power, power), "a peak does not become 448")
     computed = [step["result"] for step in finding if step.keys() & {"times", "over", "inverts"}]
     wide = all(y.dtype == torch.float32 for y in (branch, *computed))
@@ -168,8 +168,8 @@ _detour = replace(chain("steps", _scales, _arithmetic.all_shared()), roots=_last
 
 @rule(_detour.where(_may_be_a_view))
 def drop_detour(scales: Tensor, steps: Steps, result: Tensor) -> Tensor:
-    """What leads from the op's scales to the model's peaks, and from those back to scales."""
-    require(_Formula().then(steps).is_times(1, 1))
+    """Drop the steps from the op's scales to the model's amax, and from that back to scales."""
+    require(_Scaling().then(steps).is_times(1, 1))
     return scales.reshape(result.shape)
 
 
@@ -206,5 +206,5 @@ def absorb_gate(quantiser: Call, gate: Tensor, up: Tensor, activation: str) -> A
     return ops.quantise_rows(gate, width, up=up, activation=activation)
 
 
-RECOGNISE = (recognise_by_peaks, recognise_by_one_scale, drop_detour)
+RECOGNISE = (recognise_by_amax, recognise_by_one_scale, drop_detour)
 ABSORB = (absorb_gate,)

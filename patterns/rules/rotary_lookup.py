@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.checks import INDICES
 from fusedk.lowering.graph.nodes import aten, is_stored, is_tensor, is_view
-from fusedk.lowering.ops.turns import Turn
+from fusedk.lowering.ops.rotary_options import RotaryOptions
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import Call, Match, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
@@ -69,7 +69,7 @@ def absorb_lookup(
     sin_table: Tensor,
     sin_rows: Tensor,
 ) -> Any:
-    require(Turn.of(rotary.arguments).is_plain and positions.dtype in INDICES)
+    require(RotaryOptions.of(rotary.arguments).is_plain and positions.dtype in INDICES)
     cos = _columns(rotary["cos"], cos_rows, cos_table)
     sin = _columns(rotary["sin"], sin_rows, sin_table)
     sizes = _leading_sizes(rotary["cos"], rotary["x"])

@@ -1,4 +1,4 @@
-"""Torch's own products of fp8 matrices: `_scaled_mm`, `F.scaled_mm` and `_scaled_grouped_mm`."""
+"""Torch's own fp8 GEMMs: `_scaled_mm`, `F.scaled_mm` and `_scaled_grouped_mm`."""
 
 from typing import Any
 

@@ -27,7 +27,7 @@ def test_every_op_has_a_portable_kernel(target):
     launches = launches_for(target)
     assert {step.op for launch in launches for step in launch.steps} == ALL_OPS
     assert {launch.kernel for launch in launches} == kernel_files("portable")
-    assert not any(launch.chained or launch.cluster > 1 for launch in launches)
+    assert not any(launch.dependent or launch.cluster > 1 for launch in launches)
 
 
 def test_every_kernel_is_reached_on_hopper():

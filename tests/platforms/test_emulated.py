@@ -66,7 +66,11 @@ def test_kernels_for_another_wave_width_are_caught(outcome_on):
     ("pattern", "replacement", "message"),
     [
         (r"GLOBAL const Element\* corner", "const Element* corner", "cannot initialize"),
-        (r"Sums sums = ", "double unused; Sums sums = ", "does not support 'double'"),
+        (
+            r"Accumulators accumulators = ",
+            "double unused; Accumulators accumulators = ",
+            "does not support 'double'",
+        ),
         (r"StagedRow a\[", "StagedRow spare[400], a[", "Threadgroup memory"),
         (r"buffer\(1\)", "buffer(31)", "out of bounds"),
     ],

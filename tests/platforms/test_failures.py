@@ -107,7 +107,10 @@ def test_an_unknown_gpu(pretend, monkeypatch, platform, message):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (("Sums sums = ", "Sums sums = absent + "), "portable/gemm cannot be used"),
+        (
+            ("Accumulators accumulators = ", "Accumulators accumulators = absent + "),
+            "portable/gemm cannot be used",
+        ),
         (("= settled", "= -settled"), "portable/gemm gives a wrong result"),
         (
             (r"barrier\(\);(?=\s+if \(step)", "if (warp) barrier();"),

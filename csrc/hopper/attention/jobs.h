@@ -1,7 +1,7 @@
 // What the persistent kernels of attention share: dealing out tiles, loading and multiplying them.
 #pragma once
-#include "hopper/copy_engine.h"
 #include "hopper/ring.h"
+#include "hopper/tma.h"
 #include "hopper/wgmma.h"
 #include "portable/attention/summary.h"
 
@@ -45,34 +45,34 @@ template <int OWN, int OTHERS, int WIDTH>
 FK_FUNCTION void start_scores(float (&scores)[OTHERS / 2], const Tile<OWN, WIDTH>& own, int group,
                               const Tile<OTHERS, WIDTH>& others) {
   const SharedMatrix<false> left(own.boxes[0] + group * 64 * 64), right(others.boxes);
-  begin_products();
+  wgmma_begin();
   FK_UNROLL
   for (int channel = 0; channel < WIDTH; channel += 16) {
     const int box = channel / 64, bytes = channel % 64 * 2;
     multiply(scores, left + (box * own.BOX_BYTES + bytes), right + (box * others.BOX_BYTES + bytes),
              channel > 0);
   }
-  commit_products();
+  wgmma_commit();
 }
 
-// Two fragments of scores are one left operand of the next product.
+// Two fragments of scores are one left operand of the next wgmma.
 template <int N>
 FK_FUNCTION void round_weights(u32 (&weights)[N], const float (&scores)[2 * N]) {
   FK_UNROLL
   for (int i = 0; i < N; ++i) weights[i] = round_pair<T>(scores[2 * i], scores[2 * i + 1]);
 }
 
-// sums += weights others
+// accumulators += weights others
 template <int N, int OTHERS, int WIDTH>
-FK_FUNCTION void start_weighing(float (&sums)[N], u32 (&weights)[OTHERS / 4],
+FK_FUNCTION void start_weighing(float (&accumulators)[N], u32 (&weights)[OTHERS / 4],
                                 const Tile<OTHERS, WIDTH>& others) {
   const SharedMatrix<true> right(others.boxes, others.BOX_BYTES);
-  pin(weights), pin(sums);
-  begin_products();
+  pin(weights), pin(accumulators);
+  wgmma_begin();
   FK_UNROLL
   for (int token = 0; token < OTHERS; token += 16)
-    multiply(sums, weights + token / 4, right + token * 128, true);
-  commit_products();
+    multiply(accumulators, weights + token / 4, right + token * 128, true);
+  wgmma_commit();
 }
 
 // Only the lane that releases a stage reads what travels with it.

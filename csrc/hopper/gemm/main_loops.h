@@ -1,4 +1,4 @@
-// How a warpgroup gets the sums of one tile. Each loop also loads the biases and the inputs, where
+// A warpgroup's main loops over K. Each loop also loads the biases and the inputs, where
 // that costs it least.
 #pragma once
 
@@ -14,7 +14,7 @@ struct Consumer {
       : shared(shared),
         group(warp / 4),
         lane(lane),
-        first_row(ALTERNATING ? 0 : group * GROUP_ROWS),
+        first_row(PING_PONG ? 0 : group * GROUP_ROWS),
         output(shared.output[warp], lane) {}
 
   FK_FUNCTION void skip(const Tile& tile) {
@@ -24,10 +24,10 @@ struct Consumer {
     }
   }
 
-  FK_FUNCTION Biases sum(Sums (&sums)[STRIPS], const Problem& p, const Tile& tile, int row,
-                         bool passes_turn) {
+  FK_FUNCTION Biases sum(Accumulators (&accumulators)[STRIPS], const Problem& p, const Tile& tile,
+                         int row, bool passes_turn) {
     shared.ring.await_full(cursor);
-    multiply_stage(sums, false);
+    multiply_stage(accumulators, false);
     const Biases biases(p, tile, lane);
     if constexpr (STAGED_OUTPUT) {
       output.inputs.load_early(p, tile, row);
@@ -40,31 +40,32 @@ struct Consumer {
     FK_NO_UNROLL
     for (int step = 1; step < tile.steps; ++step, previous = cursor, cursor.advance()) {
       shared.ring.await_full(cursor);
-      multiply_stage(sums, true);
-      await_products<1>();
+      multiply_stage(accumulators, true);
+      wgmma_await<1>();
       shared.ring.release<CLUSTER>(previous, lane);
     }
-    if (ALTERNATING && passes_turn) pass_turn(1 - group);
-    await_products<0>();
+    if (PING_PONG && passes_turn) pass_turn(1 - group);
+    wgmma_await<0>();
     shared.ring.release<CLUSTER>(previous, lane);
     return biases;
   }
 
   // A run's products need registers of their own, so the tile is multiplied a PIECE at a time.
   // While one warpgroup scales a piece, the other has the tensor cores. That scaling must be short,
-  // so all else is done while the warpgroup's own products run.
-  FK_FUNCTION Biases sum_scaled(Sums (&sums)[STRIPS], const Problem& p, const Tile& tile, int row) {
-    constexpr int PIECE = TILE_COLUMNS > 192 ? TILE_COLUMNS / 2 : TILE_COLUMNS;
-    constexpr int PIECES = TILE_COLUMNS / PIECE, TURNS = RUNS * STRIPS * PIECES;
+  // so all else is done while the warpgroup's own wgmmas run.
+  FK_FUNCTION Biases sum_scaled(Accumulators (&accumulators)[STRIPS], const Problem& p,
+                                const Tile& tile, int row) {
+    constexpr int PIECE = TILE_N > 192 ? TILE_N / 2 : TILE_N;
+    constexpr int PIECES = TILE_N / PIECE, ROUNDS = RUNS * STRIPS * PIECES;
     const int own_row = row - tile.row;
     if constexpr (STAGED_OUTPUT) output.inputs.prefetch<-1>(p, tile, row);
     FK_UNROLL
-    for (int n = 0; n < STRIPS * TILE_COLUMNS / 2; ++n) sums[n % STRIPS][n / STRIPS] = 0.0f;
+    for (int n = 0; n < STRIPS * TILE_N / 2; ++n) accumulators[n % STRIPS][n / STRIPS] = 0.0f;
 
     SharedMatrix<false> a(nullptr), b(nullptr);
     const auto await_stage = [&] {
       const Stage& stage = shared.stages[cursor.stage];
-      a = stage.a + first_row * TILE_DEPTH, b = stage.b;
+      a = stage.a + first_row * TILE_K, b = stage.b;
       shared.ring.await_full(cursor);
     };
     Cursor<STAGES> previous = cursor;
@@ -73,37 +74,37 @@ struct Consumer {
     for (int left = tile.steps; left > 0; --left) {
       const RunScales* runs = shared.scales[cursor.stage];
       FK_UNROLL
-      for (int i = 0; i < TURNS; ++i) {
+      for (int i = 0; i < ROUNDS; ++i) {
         const int run = i / (STRIPS * PIECES), strip = i / PIECES % STRIPS,
                   column = i % PIECES * PIECE;
         float products[PIECE / 2];
-        begin_products();
+        wgmma_begin();
         FK_UNROLL
         for (int k = 0; k < RUN_NUMBERS; k += 32) {
           const int byte = run * RUN_NUMBERS + k;
           multiply_fp8(products, a + (strip * BOX_BYTES + byte), b + (column * STEP_NUMBERS + byte),
                        k > 0);
         }
-        commit_products();
+        wgmma_commit();
         if (i == 0 && left < tile.steps) {
           warp_barrier();
           shared.ring.release<CLUSTER>(previous, lane);
         }
         const Factors<false, PIECE> factors(runs[run], own_row + 64 * strip, column, lane);
-        if (i + 1 == TURNS && left > 1) previous = cursor, cursor.advance(), await_stage();
-        await_products<0>();
+        if (i + 1 == ROUNDS && left > 1) previous = cursor, cursor.advance(), await_stage();
+        wgmma_await<0>();
         pin(products);
-        factors.apply(sums[strip], products);
-        pin(sums[strip]);
+        factors.apply(accumulators[strip], products);
+        pin(accumulators[strip]);
       }
     }
     const Biases biases(p, tile, lane);
     if constexpr (STAGED_OUTPUT) output.inputs.load_early(p, tile, row);
     FK_UNROLL
     for (int strip = 0; strip < STRIPS; ++strip) {
-      Factors<true, TILE_COLUMNS>(shared.scales[cursor.stage][0], own_row + 64 * strip, 0, lane)
-          .apply(sums[strip], sums[strip]);
-      pin(sums[strip]);
+      Factors<true, TILE_N>(shared.scales[cursor.stage][0], own_row + 64 * strip, 0, lane)
+          .apply(accumulators[strip], accumulators[strip]);
+      pin(accumulators[strip]);
     }
     warp_barrier();
     shared.ring.release<CLUSTER>(cursor, lane);
@@ -112,19 +113,19 @@ struct Consumer {
   }
 
  private:
-  FK_FUNCTION void multiply_stage(Sums (&sums)[STRIPS], bool adds) const {
+  FK_FUNCTION void multiply_stage(Accumulators (&accumulators)[STRIPS], bool adds) const {
     const Stage& stage = shared.stages[cursor.stage];
-    const SharedMatrix<A_TRANSPOSED> a(stage.a + first_row * TILE_DEPTH, BOX_BYTES);
+    const SharedMatrix<A_TRANSPOSED> a(stage.a + first_row * TILE_K, BOX_BYTES);
     const SharedMatrix<B_TRANSPOSED> b(stage.b, BOX_BYTES);
-    begin_products();
+    wgmma_begin();
     FK_UNROLL
-    for (int k = 0; k < TILE_DEPTH; k += 16) {
+    for (int k = 0; k < TILE_K; k += 16) {
       FK_UNROLL
       for (int strip = 0; strip < STRIPS; ++strip) {
-        multiply(sums[strip], a + (strip * BOX_BYTES + k * (A_TRANSPOSED ? 128 : 2)),
+        multiply(accumulators[strip], a + (strip * BOX_BYTES + k * (A_TRANSPOSED ? 128 : 2)),
                  b + k * (B_TRANSPOSED ? 128 : 2), adds || k > 0);
       }
     }
-    commit_products();
+    wgmma_commit();
   }
 };

@@ -3,9 +3,9 @@
 // channels of its pairs, so one entry of a table serves every head.
 // Constants: ADJACENT, HEAD_WIDTH, HEAD_NORM, HeadAffine, Table, FULL_TABLES, TABLE_VECTOR.
 #pragma once
-#include "portable/product/epilogue.h"
+#include "portable/gemm/epilogue.h"
 
-struct Rotation {
+struct RopeEpilogue {
   static constexpr int RUN = TABLE_VECTOR / 2;  // The fragments that one load of a table serves.
 
   struct {
@@ -20,18 +20,19 @@ struct Rotation {
   Index inner_tokens;
 
   // In place, on a warp's 16 rows. The bias is added first.
-  FK_FUNCTION void apply(const Problem& p, const Tile& tile, int first_row, int lane, Sums& sums,
-                         const Biases& biases) const {
+  FK_FUNCTION void apply(const Problem& p, const Tile& tile, int first_row, int lane,
+                         Accumulators& accumulators, const Biases& biases) const {
     FK_UNROLL
-    for (int n = 0; BIASED && n < TILE_COLUMNS / 2; ++n)
-      sums[n] += biases.of(n / 4, lane).at[n % 2];
-    if (HEAD_NORM && parts[tile.part].normalised) normalise(parts[tile.part].affine, lane, sums);
+    for (int n = 0; BIASED && n < TILE_N / 2; ++n)
+      accumulators[n] += biases.of(n / 4, lane).at[n % 2];
+    if (HEAD_NORM && parts[tile.part].normalised)
+      normalise(parts[tile.part].affine, lane, accumulators);
     if (!parts[tile.part].rotated) return;
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32 token = smaller<int>(first_row + lane / 4 + 8 * half, p.rows - 1);
-      ADJACENT ? turn_neighbours(token, lane, sums + 2 * half)
-               : turn_halves(token, lane, sums + 2 * half);
+      ADJACENT ? turn_neighbours(token, lane, accumulators + 2 * half)
+               : turn_halves(token, lane, accumulators + 2 * half);
     }
   }
 
@@ -40,11 +41,13 @@ struct Rotation {
   using Entries = Pack<Table, TABLE_VECTOR>;
 
   // Four lanes share a row of a head.
-  static FK_FUNCTION void normalise(const HeadAffine& affine, int lane, Sums& sums) {
-    constexpr int HELD = HEAD_WIDTH ? HEAD_WIDTH / 2 : 1, HEADS = TILE_COLUMNS / 2 / HELD;
+  static FK_FUNCTION void normalise(const HeadAffine& affine, int lane,
+                                    Accumulators& accumulators) {
+    constexpr int HELD = HEAD_WIDTH ? HEAD_WIDTH / 2 : 1, HEADS = TILE_N / 2 / HELD;
     float scales[HEADS][2] = {};
     FK_UNROLL
-    for (int n = 0; n < HEADS * HELD; ++n) scales[n / HELD][n / 2 % 2] += sums[n] * sums[n];
+    for (int n = 0; n < HEADS * HELD; ++n)
+      scales[n / HELD][n / 2 % 2] += accumulators[n] * accumulators[n];
     FK_UNROLL
     for (int i = 0; i < 2 * HEADS; ++i) {
       float& scale = scales[i / 2][i % 2];
@@ -55,7 +58,7 @@ struct Rotation {
       const auto weights = affine.load<2>(2 * first + lane % 4 * 2);
       FK_UNROLL
       for (int i = 0; i < 4 * HEADS; ++i) {
-        float& x = sums[i / 4 * HELD + first + i % 4];
+        float& x = accumulators[i / 4 * HELD + first + i % 4];
         x = affine.weigh(x * scales[i / 4][i / 2 % 2], weights, i % 2);
       }
     }
@@ -84,7 +87,7 @@ struct Rotation {
         }
       }
       FK_UNROLL
-      for (int column = channel; column < TILE_COLUMNS; column += HEAD_WIDTH) {
+      for (int column = channel; column < TILE_N; column += HEAD_WIDTH) {
         FK_UNROLL
         for (int i = 0; i < TABLE_VECTOR; i += 2) {
           float &a = row[column / 2 + 2 * i], &b = row[column / 2 + 2 * i + 1];
@@ -105,7 +108,7 @@ struct Rotation {
         (i % 2 ? sin : cos)[i / 2] = load_run(entries + channel + i / 2 * HEAD_WIDTH / 2, lane);
       }
       FK_UNROLL
-      for (int column = channel; column < TILE_COLUMNS; column += HEAD_WIDTH) {
+      for (int column = channel; column < TILE_N; column += HEAD_WIDTH) {
         FK_UNROLL
         for (int i = 0; i < TABLE_VECTOR; ++i) {
           float& a = row[column / 2 + i / 2 * 4 + i % 2];

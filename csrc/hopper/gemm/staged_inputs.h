@@ -17,7 +17,7 @@ FK_FUNCTION int row_in_box(int lane, int i) { return (32 * i + lane) / ROW_VECTO
 // Past the edges it reads the last row or vector again; those results are not stored.
 struct StagedInputs {
   // Where registers allow, all of the held input is loaded while the main loop runs.
-  static constexpr bool HOLDS = HELD_INPUT >= 0, EARLY = HOLDS && STRIPS * TILE_COLUMNS <= 256;
+  static constexpr bool HOLDS = HELD_INPUT >= 0, EARLY = HOLDS && STRIPS * TILE_N <= 256;
   static constexpr int HELD = HOLDS ? HELD_INPUT : 0;
   static_assert(!(HOLDS && LONG_EPILOGUE));
 

@@ -1,20 +1,21 @@
-// A warp's way out for 16-bit results: boxes of 16 rows go through shared memory to the copy
-// engine, which writes whole lines while the warp goes on.
+// A warp's way out for 16-bit results: boxes of 16 rows go through shared memory to TMA,
+// which writes whole lines while the warp goes on.
 // Constants: OUTPUT_BOX (columns), OUTPUT_BUFFERS, QUANTISES, GATE_PASS with its functions
 // gradient_of_first() and gradient_of_second(), and those of the headers.
 #pragma once
 #include "hopper/gemm/staged_inputs.h"
 #include "portable/quantised.h"
 
-// If the product QUANTISES its results, each row of a tile is one block of e4m3 numbers.
+// If the GEMM QUANTISES its results, each row of a tile is one block of e4m3 numbers.
 struct Quantiser {
   BlockScales<float> scales;
   Scaling scaling;
 };
 
-// In training a gate's forward pass keeps its two products. In its backward pass the sums are the
-// gradient of its result: they give those of the products, and y is that result once more.
-struct GateProducts {
+// In training a gate's forward pass keeps its two GEMMs' results. In its backward pass the
+// accumulators are the gradient of its result: they give the gradients of those two, and y is that
+// result once more.
+struct GatePair {
   Matrices<T> kept[2], gradients[2];  // The gate's, then the up projection's.
 };
 
@@ -58,7 +59,7 @@ struct StagedOutput {
         });
       }
       revise(column);
-      publish_to_copy_engine();
+      publish_to_tma();
       warp_barrier();
       if (ROW_GROUPS && row + 64 * strip + 16 > tile.end_row) {
         store_own_rows(p, tile, row + 64 * strip, column);
@@ -70,9 +71,9 @@ struct StagedOutput {
   }
 
   // The backward pass of a gate, on the staged box that starts at this row and column.
-  FK_FUNCTION void differentiate(const Problem& p, const GateProducts& products, const Tile& tile,
+  FK_FUNCTION void differentiate(const Problem& p, const GatePair& products, const Tile& tile,
                                  int row, int column) const {
-    constexpr int AT_ONCE = 2;  // Vectors. The sums leave no registers for more.
+    constexpr int AT_ONCE = 2;  // Vectors. The accumulators leave no registers for more.
     // Past the edges this gives the last row or vector again; those results are not stored.
     const auto kept = [&](int which, int own_row, int own_column) {
       return products.kept[which].at(tile, 0, smaller<int>(row + own_row, p.rows - 1)).data +
@@ -114,23 +115,23 @@ struct StagedOutput {
   }
 
   FK_FUNCTION void store_quantised(const Problem& p, const Quantiser& to, const TensorMap& y,
-                                   const Tile& tile, int row, const Sums& sums,
+                                   const Tile& tile, int row, const Accumulators& accumulators,
                                    const Biases& biases) {
     constexpr int FRAGMENTS = OUTPUT_COLUMNS / 8;
     Pack<T, 2> pairs[2][FRAGMENTS];  // Rounded, as they would have been stored.
     FK_UNROLL
     for (int i = 0; i < FRAGMENTS; ++i) {
-      const Fragment values = activated(sums, biases, i, lane);
+      const Fragment values = activated(accumulators, biases, i, lane);
       pairs[0][i] = Pack<T, 2>::of(values.at), pairs[1][i] = Pack<T, 2>::of(values.at + 2);
     }
     if (is_leader()) await_stores<OUTPUT_BUFFERS - 1>();
     warp_barrier();
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float peak = 0.0f;
+      float amax = 0.0f;
       FK_UNROLL
-      for (int i = 0; i < FRAGMENTS; ++i) peak = peak_of(peak, pairs[half][i]);
-      const float scale = to.scaling.scale(team_peak<4>(peak, nullptr)), inverse = 1.0f / scale;
+      for (int i = 0; i < FRAGMENTS; ++i) amax = amax_of(amax, pairs[half][i]);
+      const float scale = to.scaling.scale(team_amax<4>(amax, nullptr)), inverse = 1.0f / scale;
       const int own = lane / 4 + 8 * half;
       if (lane % 4 == 0 && row + own < p.rows)
         *to.scales.at(0, row + own, tile.column / OUTPUT_COLUMNS) = scale;
@@ -140,7 +141,7 @@ struct StagedOutput {
         *bytes = round_to_e4m3_pair(pairs[half][i][0] * inverse, pairs[half][i][1] * inverse);
       }
     }
-    publish_to_copy_engine();
+    publish_to_tma();
     warp_barrier();
     if (is_leader()) store_box(shared.boxes[buffer], y, {tile.column / 2, row, 0, 0, 0});
     buffer = (buffer + 1) % OUTPUT_BUFFERS;
@@ -153,7 +154,7 @@ struct StagedOutput {
 
   FK_FUNCTION int row_of(int i) const { return row_in_box(lane, i); }
 
-  // The copy engine would write the next group's rows as well.
+  // TMA would write the next group's rows as well.
   FK_FUNCTION void store_own_rows(const Problem& p, const Tile& tile, int row, int column) const {
     column += lane % ROW_VECTORS * 8;
     FK_UNROLL

@@ -32,7 +32,7 @@ struct BiasInput {
 };
 
 // The bias of one query. It holds the inputs of two neighbouring keys.
-struct RowFormula {
+struct RowExpression {
   const BiasInput* tensors;
   Index batch, head, query;
   float inputs[2][BiasInputs::SLOTS];
@@ -68,7 +68,7 @@ struct RowFormula {
   }
 
   // Takes the inputs that vary by key alone from another query of the head.
-  FK_FUNCTION void share_keys(const RowFormula& other) {
+  FK_FUNCTION void share_keys(const RowExpression& other) {
     FK_UNROLL
     for (int i = 0; i < BiasInputs::COUNT; ++i) {
       if (INPUTS_BY_KEY >> i & 1)
@@ -78,7 +78,7 @@ struct RowFormula {
 
   // Whether the inputs that vary by score are the very same for these two keys.
   FK_FUNCTION bool agree(int key, int other_key) const {
-    RowFormula a = *this, b = *this;
+    RowExpression a = *this, b = *this;
     a.load_inputs<BY_SCORE>(key), b.load_inputs<BY_SCORE>(other_key);
     bool same = true;
     FK_UNROLL
@@ -88,24 +88,24 @@ struct RowFormula {
   }
 };
 
-struct BiasFormula {
+struct BiasExpression {
   BiasInput tensors[BiasInputs::SLOTS];
 
-  FK_FUNCTION RowFormula at(Index batch, Index head, Index query) const {
-    RowFormula row = {tensors, batch, head, query, {}};
+  FK_FUNCTION RowExpression at(Index batch, Index head, Index query) const {
+    RowExpression row = {tensors, batch, head, query, {}};
     row.load_inputs<BY_ROW>(0);
     return row;
   }
 };
 
-using BiasSource = Choose<COMPUTED, BiasFormula, Heads<const Bias>>::Type;
-using RowBias = Choose<COMPUTED, RowFormula, Row<const Bias>>::Type;
+using BiasSource = Choose<COMPUTED, BiasExpression, Heads<const Bias>>::Type;
+using RowBias = Choose<COMPUTED, RowExpression, Row<const Bias>>::Type;
 // A stored one is converted only when it is used, so that nothing waits for its load before then.
 using BiasValue = Choose<COMPUTED, float, Bias>::Type;
 
 FK_FUNCTION Bias bias_at(const Row<const Bias>& row, int key) { return row.data[key * row.step]; }
 
-FK_FUNCTION float bias_at(RowFormula row, int key) {
+FK_FUNCTION float bias_at(RowExpression row, int key) {
   row.load_inputs<BY_KEY | BY_SCORE>(key);
   return bias_of(row.inputs[0]);
 }

@@ -1,4 +1,4 @@
-// Two ways for a warp to do attention's products on a tile of 16 keys.
+// Two ways for a warp to do attention's two GEMMs on a tile of 16 keys.
 //
 // In both, lane l works for query row l / 4. With t = l % 4, it gets that row's scores for keys
 // 2t, 2t + 1, 2t + 8 and 2t + 9, and sums channels 16t to 16t + 15 of each 64 of the result.
@@ -8,7 +8,7 @@
 constexpr int VALUE_CHUNKS = (VALUE_WIDTH + 63) / 64;
 
 using Vector = Pack<T, VECTOR>;
-using Sums = float[VALUE_CHUNKS][16];
+using Accumulators = float[VALUE_CHUNKS][16];
 
 FK_FUNCTION int key_in_tile(int t, int i) { return i / 2 * 8 + 2 * t + i % 2; }
 
@@ -31,7 +31,8 @@ struct ScalarCore {
     }
   }
 
-  FK_FUNCTION void accumulate(Sums& sums, const float (&weights)[4], const ValueTile& values) {
+  FK_FUNCTION void accumulate(Accumulators& accumulators, const float (&weights)[4],
+                              const ValueTile& values) {
     FK_NO_UNROLL
     for (int t = 0; t < 4; ++t) {
       FK_UNROLL
@@ -41,7 +42,7 @@ struct ScalarCore {
         for (int n = 0; n < 16 * VALUE_CHUNKS; n += VECTOR) {
           const Vector v = values.load(key_in_tile(t, i), n / 16 * 64 + lane % 4 * 16 + n % 16);
           FK_UNROLL
-          for (int j = 0; j < VECTOR; ++j) sums[n / 16][n % 16 + j] += weight * v[j];
+          for (int j = 0; j < VECTOR; ++j) accumulators[n / 16][n % 16 + j] += weight * v[j];
         }
       }
     }
@@ -87,18 +88,19 @@ struct TensorCore {
     for (int i = 0; i < 4; ++i) scores[i] = products[i / 2][i % 2];
   }
 
-  FK_FUNCTION void accumulate(Sums& sums, const float (&weights)[4], const ValueTile&) {
+  FK_FUNCTION void accumulate(Accumulators& accumulators, const float (&weights)[4],
+                              const ValueTile&) {
     const u32 a[4] = {round_pair<Element>(weights[0], weights[1]), 0u,
                       round_pair<Element>(weights[2], weights[3]), 0u};
     FK_UNROLL
     for (int n = 0; n < 8 * VALUE_CHUNKS; ++n) {
-      // Column g of this product is channel 8g + j of the chunk.
+      // Column g of this mma is channel 8g + j of the chunk.
       const int c = n / 8, j = n % 8;
-      float product[4] = {sums[c][j], sums[c][8 + j], 0.0f, 0.0f};
+      float product[4] = {accumulators[c][j], accumulators[c][8 + j], 0.0f, 0.0f};
       mma<Element>(product, a,
                    {zip_halves(v[c][0].words[j / 2], v[c][1].words[j / 2], j % 2),
                     zip_halves(v[c][2].words[j / 2], v[c][3].words[j / 2], j % 2)});
-      sums[c][j] = product[0], sums[c][8 + j] = product[1];
+      accumulators[c][j] = product[0], accumulators[c][8 + j] = product[1];
     }
   }
 };

@@ -11,10 +11,10 @@ FK_FUNCTION int column(int i) { return i / 2 * 8 + i % 2; }
 
 // The whole warp calls this. Only lanes for which it `stores` write anything.
 template <int WIDTH>
-FK_FUNCTION void store_row(GLOBAL T* y, const float* sums, int row, float factor, bool stores,
-                           int t) {
+FK_FUNCTION void store_row(GLOBAL T* y, const float* accumulators, int row, float factor,
+                           bool stores, int t) {
   constexpr int COLUMNS = padded_width(WIDTH);
-  const auto value = [&](int i) { return sums[place(row, i)] * factor; };
+  const auto value = [&](int i) { return accumulators[place(row, i)] * factor; };
   if constexpr (RESULT_VECTOR == 4) {
     // Neighbours swap a pair, so that four lanes fill a whole sector of memory.
     FK_UNROLL

@@ -122,9 +122,9 @@ struct Softmax {
   // whole, and one element of each row stands for an input that varies by score.
   template <bool MIXED, class Source>
   FK_FUNCTION void add_computed_bias(Scores& scores, const Source& source, int first_key) const {
-    if constexpr (is_same<Source, BiasFormula>) {
-      RowFormula rows[2] = {source.at(job.batch, job.head, query(0)),
-                            source.at(job.batch, job.head, query(1))};
+    if constexpr (is_same<Source, BiasExpression>) {
+      RowExpression rows[2] = {source.at(job.batch, job.head, query(0)),
+                               source.at(job.batch, job.head, query(1))};
       FK_UNROLL
       for (int row = 0; row < 2; ++row) rows[row].load_inputs<MIXED ? 0u : BY_SCORE>(first_key);
       FK_UNROLL
@@ -149,7 +149,7 @@ struct Softmax {
 
   template <class Source>
   FK_FUNCTION void add_stored_bias(Scores& scores, const Source& source, int row, int key) const {
-    if constexpr (BIASED && !is_same<Source, BiasFormula>) {
+    if constexpr (BIASED && !is_same<Source, BiasExpression>) {
       constexpr int N = smaller(BIAS_VECTOR, 2);
       const int keys = p.keys;
       const Row<const Bias> bias = source.at(job.batch, job.head, query(row));

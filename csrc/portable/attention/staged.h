@@ -1,5 +1,5 @@
-// Attention's two kinds of product, for any dtype and any strides. A block has a tile of its own
-// tokens, 16 for each warp, and meets 32 others at a time. Both products go through shared memory
+// Attention's two kinds of GEMM, for any dtype and any strides. A block has a tile of its own
+// tokens, 16 for each warp, and meets 32 others at a time. Both GEMMs go through shared memory
 // 32 channels at a time, so any width fits.
 // Constants: VECTOR, and those of the headers.
 #pragma once
@@ -7,7 +7,7 @@
 #include "portable/attention/heads.h"
 #include "portable/tiles.h"
 
-constexpr int OWN_TOKENS = THREADS / 2, OTHER_TOKENS = STAGED_DEPTH;
+constexpr int OWN_TOKENS = THREADS / 2, OTHER_TOKENS = STAGED_K;
 
 // What is left of one head from some token on.
 struct Tokens {
@@ -28,7 +28,7 @@ struct Shared {
 template <int WIDTH>
 FK_FUNCTION void add_scores(float* scores, const Tokens& own, const Tokens& others,
                             SHARED Shared& shared) {
-  for (int channel = 0; channel < WIDTH; channel += STAGED_DEPTH) {
+  for (int channel = 0; channel < WIDTH; channel += STAGED_K) {
     const auto from_channel = [&](const Tokens& x) {
       return Remainder<T>{x.data + channel * x.step, x.token_stride, x.step, x.count,
                           WIDTH - channel};
@@ -44,9 +44,9 @@ FK_FUNCTION void add_scores(float* scores, const Tokens& own, const Tokens& othe
   }
 }
 
-// sums += weights others
+// accumulators += weights others
 template <int WIDTH>
-FK_FUNCTION void add_weighted(float* sums, const float* weights, const Tokens& others,
+FK_FUNCTION void add_weighted(float* accumulators, const float* weights, const Tokens& others,
                               SHARED Shared& shared) {
   const int lane = thread_index() % 32;
   SHARED StagedRow* own_rows = shared.left + thread_index() / 32 * 16;
@@ -64,6 +64,6 @@ FK_FUNCTION void add_weighted(float* sums, const float* weights, const Tokens& o
     barrier();
     right.put(shared.right);
     barrier();
-    multiply_staged<32>(sums + channel / 2, own_rows, shared.right, lane);
+    multiply_staged<32>(accumulators + channel / 2, own_rows, shared.right, lane);
   }
 }

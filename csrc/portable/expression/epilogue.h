@@ -1,4 +1,4 @@
-// The tensors of a matrix product's epilogue, y = epilogue_of(activation_of(accumulators), inputs).
+// The tensors of a GEMM's epilogue, y = epilogue_of(activation_of(accumulators), inputs).
 // If it KEEPS a value on the way, kept_of() of the same is stored too.
 // Constants: Inputs, KEEPS, Kept, and those three functions.
 #pragma once

@@ -2,7 +2,7 @@
 #pragma once
 
 // An epilogue competes with its GEMM's main loop for issue slots, so a value that is rounded to 16
-// bits takes a ROUGH formula. Its error is still far below that rounding.
+// bits takes a ROUGH approximation. Its error is still far below that rounding.
 template <bool ROUGH>
 FK_FUNCTION float exponential(float x) {
   return ROUGH ? fast_exp(x) : expf(x);

@@ -1,9 +1,9 @@
 // Sixteen weights of a row that are a byte each. It offers what plain_weights.h offers.
-// Constants: Format, SCALE_DEPTH (the weights of a row that share a scale).
+// Constants: Format, SCALE_K (the weights of a row that share a scale).
 #pragma once
 #include "portable/narrow.h"
 
-static_assert(VECTOR == 16 && (!TENSOR_CORES || SCALE_DEPTH % 64 == 0));
+static_assert(VECTOR == 16 && (!TENSOR_CORES || SCALE_K % 64 == 0));
 
 struct Weights {
   static constexpr bool HAS_FACTOR = true;
@@ -18,14 +18,13 @@ struct Weights {
   Scale scale;
 
   static FK_FUNCTION Source source(WeightRow row, int k) {
-    return {{row.weights + k / 4, row.scales}, k, SCALE_DEPTH == WHOLE ? *row.scales : Scale{}};
+    return {{row.weights + k / 4, row.scales}, k, SCALE_K == WHOLE ? *row.scales : Scale{}};
   }
 
   static FK_FUNCTION Weights at(const Source& from, int further) {
     Weights vector;
     load_streaming(vector.words, from.row.weights + u32(further) / 4);
-    vector.scale =
-        SCALE_DEPTH == WHOLE ? from.only : from.row.scales[u32(from.k + further) / SCALE_DEPTH];
+    vector.scale = SCALE_K == WHOLE ? from.only : from.row.scales[u32(from.k + further) / SCALE_K];
     return vector;
   }
 

@@ -2,7 +2,7 @@
 // each tile, and part l % 4 of each stage.
 #pragma once
 
-struct WarpSums {
+struct WarpAccumulators {
   float products[2][TOKENS][PAIRS];
   float squares[TOKENS];
 };
@@ -20,12 +20,12 @@ struct ScalarCore {
   FK_FUNCTION void multiply(const Prologue& prologue, const Weights (&weights)[TILES][2], int,
                             int k) {
     const auto norm = prologue.load_weights(k);
-    float decoded[2 * TILES][VECTOR];
+    float dequantised[2 * TILES][VECTOR];
     FK_UNROLL
     for (int row = 0; row < 2 * TILES; ++row) {
       FK_UNROLL
       for (int i = 0; i < VECTOR; ++i)
-        decoded[row][i] = computed_here(weights[row / 2][row % 2][i]);
+        dequantised[row][i] = computed_here(weights[row / 2][row % 2][i]);
     }
     FK_UNROLL
     for (int token = 0; token < TOKENS; ++token) {
@@ -35,23 +35,23 @@ struct ScalarCore {
       for (int row = 0; row < 2 * TILES; ++row) {
         float sum = products[row / 2][row % 2][token];
         FK_UNROLL
-        for (int i = 0; i < VECTOR; ++i) sum += decoded[row][i] * x[i];
+        for (int i = 0; i < VECTOR; ++i) sum += dequantised[row][i] * x[i];
         products[row / 2][row % 2][token] = computed_here(sum);
       }
     }
   }
 
-  FK_FUNCTION void publish(SHARED WarpSums& sums) const {
+  FK_FUNCTION void publish(SHARED WarpAccumulators& accumulators) const {
     FK_UNROLL
     for (int token = 0; token < TOKENS; ++token) {
       FK_UNROLL
       for (int row = 0; row < 2 * TILES; ++row) {
         const float sum = lane_sum<4>(products[row / 2][row % 2][token]);
-        if (lane % 4 == 0) sums.products[row % 2][token][row / 2 * 8 + lane / 4] = sum;
+        if (lane % 4 == 0) accumulators.products[row % 2][token][row / 2 * 8 + lane / 4] = sum;
       }
       if constexpr (SCALES_LAST) {
         const float sum = lane_sum<4>(squares[token]);
-        if (lane == 0) sums.squares[token] = sum;
+        if (lane == 0) accumulators.squares[token] = sum;
       }
     }
   }
@@ -68,7 +68,7 @@ struct TensorCore {
   static_assert(TOKENS * SPAN == 8 * COLUMN_TILES && STAGES % FOLD == 0 &&
                 sizeof(Pack<Element, VECTOR>) % 16 == 0);
 
-  // Whether a stage's products are made apart from the running sums.
+  // Whether a stage's products are made apart from the accumulators.
   static constexpr bool APART = FOLD > 1 || Weights::HAS_FACTOR;
 
   const int column, part;
@@ -81,7 +81,7 @@ struct TensorCore {
   FK_FUNCTION void begin_batch(const Prologue& prologue, int first_k) {
     FK_UNROLL
     for (int group = 0; group < STAGES / FOLD; ++group) {
-      const int k = first_k + (group * FOLD + column % FOLD) * STAGE_DEPTH;
+      const int k = first_k + (group * FOLD + column % FOLD) * STAGE_K;
       const auto norm = prologue.load_weights(k);
       FK_UNROLL
       for (int c = 0; c < COLUMN_TILES; ++c) {
@@ -141,7 +141,7 @@ struct TensorCore {
     }
   }
 
-  FK_FUNCTION void publish(SHARED WarpSums& sums) const {
+  FK_FUNCTION void publish(SHARED WarpAccumulators& accumulators) const {
     FK_UNROLL
     for (int c = 0; c < COLUMN_TILES; ++c) {
       FK_UNROLL
@@ -150,16 +150,16 @@ struct TensorCore {
         const float* mine = products[row / 2][c] + row % 2 * 2;
         const int pair = row / 2 * 8 + column, token = (8 * c + 2 * part) / SPAN;
         if constexpr (SPAN == 1) {
-          sums.products[row % 2][token][pair] = mine[0];
-          sums.products[row % 2][token + 1][pair] = mine[1];
+          accumulators.products[row % 2][token][pair] = mine[0];
+          accumulators.products[row % 2][token + 1][pair] = mine[1];
         } else {
           const float sum = lane_sum<SPAN / 2>(mine[0] + mine[1]);
-          if (2 * part % SPAN == 0) sums.products[row % 2][token][pair] = sum;
+          if (2 * part % SPAN == 0) accumulators.products[row % 2][token][pair] = sum;
         }
       }
       if constexpr (SCALES_LAST) {
         const float sum = lane_sum<4 * FOLD>(squares[c]);
-        if (part == 0 && column % FOLD == 0) sums.squares[(8 * c + column) / FOLD] = sum;
+        if (part == 0 && column % FOLD == 0) accumulators.squares[(8 * c + column) / FOLD] = sum;
       }
     }
   }

@@ -17,7 +17,7 @@ struct PerHead {
   Index outer_stride, inner_stride, head_stride, step;
 };
 
-struct Segment {
+struct HeadSegment {
   Layer layer;
   Index first_block, heads, rows_per_head;
   Index normalised, rotated, cached;
@@ -32,7 +32,7 @@ struct Segment {
 struct Epilogue {
   struct Params {
     Index inner_tokens;
-    Segment segments[SEGMENTS];
+    HeadSegment segments[SEGMENTS];
   };
 
   struct Shared {
@@ -40,7 +40,7 @@ struct Epilogue {
     Mailbox mailbox;
   };
 
-  Picked<Segment> segment;
+  Picked<HeadSegment> segment;
   const int first_pair, pair, token, outer, inner;
   const bool stores;
   Bias bias[2] = {};

@@ -47,11 +47,11 @@ struct Epilogue {
   }
 
   FK_FUNCTION void finish(float first, float second, SHARED Shared&) const {
-    const float sums[2] = {first + to_float(bias[0]), second + to_float(bias[1])};
+    const float accumulators[2] = {first + to_float(bias[0]), second + to_float(bias[1])};
     FK_UNROLL
     for (int member = 0; member < (GATED ? 1 : 2); ++member) {
       if (!stores(member)) continue;
-      const float x = activation_of(sums[member], sums[1]);
+      const float x = activation_of(accumulators[member], accumulators[1]);
       const Index column = output(pair, member);
       if constexpr (KEEPS) {
         p.tensors.kept[token * p.tensors.kept_stride + column] =

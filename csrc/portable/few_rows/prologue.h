@@ -1,7 +1,7 @@
-// The input of the few-row product, and the norm in front of it.
+// The input of the GEMV, and the norm in front of it.
 #pragma once
 
-// An RMS norm's scale can be applied to the finished products, which saves a pass over x. Not in
+// An RMS norm's scale can be applied to the accumulators, which saves a pass over x. Not in
 // float16, where an unscaled x times its weight could overflow.
 constexpr bool SCALES_LAST = NORM == Norm::rms && !is_same<T, f16>;
 constexpr bool MEASURES_FIRST = NORM != Norm::none && !SCALES_LAST;

@@ -43,7 +43,7 @@ struct Pairs {
   }
 };
 
-// A thread has REPEATS rows of a tensor, such as heads of one token, that turn by the same angles.
+// A thread has REPEATS rows of a tensor, such as heads of one token, with the same angles.
 template <class T>
 struct RepeatedRows {
   Rows<T> first;

@@ -11,16 +11,16 @@
 
 using Entries = Pairs<ADJACENT_TABLES && FULL_TABLES>;
 
-struct Turn {
+struct CosSin {
   Entries cos, sin;
 
-  // Unless it `turns`, the vectors stay as they are.
+  // Unless it `rotates`, the vectors stay as they are.
   template <bool ADJACENT, class From>
-  FK_FUNCTION Pairs<ADJACENT> apply(From& x, bool turns) {
+  FK_FUNCTION Pairs<ADJACENT> apply(From& x, bool rotates) {
     Pairs<ADJACENT> y;
     FK_UNROLL
     for (int i = 0; i < 2 * VECTOR; ++i) y.values[i] = x.values[i];
-    if (!turns) return y;
+    if (!rotates) return y;
     FK_UNROLL
     for (int i = 0; i < VECTOR; ++i) {
       const float a = x.member(i, 0), b = x.member(i, 1);
@@ -115,19 +115,19 @@ struct Tables {
     return all;
   }
 
-  FK_FUNCTION Turn turn(const Place& place, const Lookup& lookup, int part, int pair) const {
-    Turn turn;
-    turn.cos = entries(part ? column_cos.at(place) : cos.at(place), cos_stride, lookup, pair);
+  FK_FUNCTION CosSin cos_sin(const Place& place, const Lookup& lookup, int part, int pair) const {
+    CosSin cos_sin;
+    cos_sin.cos = entries(part ? column_cos.at(place) : cos.at(place), cos_stride, lookup, pair);
     if constexpr (ANGLES) {
-      cosines_and_sines<(FULL_TABLES ? 2 : 1) * VECTOR>(turn.cos.values, turn.sin.values);
+      cosines_and_sines<(FULL_TABLES ? 2 : 1) * VECTOR>(cos_sin.cos.values, cos_sin.sin.values);
       FK_UNROLL
       for (int i = 0; !FULL_TABLES && i < VECTOR; ++i) {
-        turn.cos.member(i, 1) = turn.cos.member(i, 0);
-        turn.sin.member(i, 1) = turn.sin.member(i, 0);
+        cos_sin.cos.member(i, 1) = cos_sin.cos.member(i, 0);
+        cos_sin.sin.member(i, 1) = cos_sin.sin.member(i, 0);
       }
     } else {
-      turn.sin = entries(part ? column_sin.at(place) : sin.at(place), sin_stride, lookup, pair);
+      cos_sin.sin = entries(part ? column_sin.at(place) : sin.at(place), sin_stride, lookup, pair);
     }
-    return turn;
+    return cos_sin;
   }
 };

@@ -108,7 +108,7 @@ struct Operands {
     }
   }
 
-  // Stores the expression of one vector of a matrix product.
+  // Stores the expression of one vector of a GEMM's result.
   FK_FUNCTION void finish(const float* products, u32 x, u32 y, u32 piece = 0) const {
     Values values;
     read(values, x, y);

@@ -63,7 +63,7 @@ def _fits(warps: int, rows: int, value_width: int, device: Device) -> bool:
 
 
 def choose_split(units: int, keys: int, rows: int, value_width: int, device: Device) -> Split:
-    """`units` is the number of blocks there would be with the keys undivided."""
+    """Choose how to split the keys. `units` is the number of blocks without a split."""
     tiles, warps = ceil_div(keys, _TILE), 8
     while warps > 1 and (warps >= 2 * tiles or not _fits(warps, rows, value_width, device)):
         warps //= 2

@@ -11,7 +11,7 @@ from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
 _FEW_QUERIES = 16
-_INFERENCE = (ops.attention, ops.attention_with_formula)
+_INFERENCE = (ops.attention, ops.attention_with_expression)
 
 
 def _plan_decode(step: Step, device: Device) -> list[Launch]:
@@ -40,7 +40,7 @@ def _portable_cost(step: Step, device: Device) -> float:
 
 
 def _stock_cost(step: Step, device: Device) -> float:
-    """What the vendor's kernels lack takes stock ops that write the scores out."""
+    """The cost of stock ops, which write the scores out for what the vendor's kernels lack."""
     # Without tensor cores the portable kernel is slower even than those.
     lacking = step.op is ops.attention_gradients or needs_scores(step.arguments)
     costs = device.architecture.costs
@@ -48,7 +48,7 @@ def _stock_cost(step: Step, device: Device) -> float:
 
 
 def _cost_if_unaligned(step: Step, device: Device) -> float:
-    """The vendor pads such heads, where fusedk's kernels would load single elements."""
+    """The vendor's cost for unaligned heads: it pads them, where ours load single elements."""
     supported(not scores.has_aligned_heads(step), "the heads are aligned")
     return device.architecture.costs.best
 

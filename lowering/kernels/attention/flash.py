@@ -30,7 +30,7 @@ _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 class Tiling:
     queries: int
     keys: int
-    turns: bool = True
+    turns: bool = True  # Ping-pong between the warpgroups.
 
 
 def choose_tiling(key_width: int, value_width: int, queries: int, capped: bool) -> Tiling:
@@ -44,7 +44,7 @@ def choose_tiling(key_width: int, value_width: int, queries: int, capped: bool) 
 
 
 def _with_room_for_inputs(tiling: Tiling, inputs_by_key: int, value_width: int) -> Tiling:
-    """A formula's inputs need registers, which a third warpgroup or a long tile would take."""
+    """Shrink the tile, since a computed bias's inputs need registers too."""
     is_crowded = inputs_by_key > (2 if value_width <= 64 else 1)
     return replace(tiling, queries=128, keys=64 if is_crowded else tiling.keys)
 
@@ -68,7 +68,7 @@ def _choice(step: Step, device: Device) -> Choice[Tiling]:
 
 
 def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int]:
-    """Of queries, and of keys with their values, which need two."""
+    """How many stages of queries, and of keys with their values, fit. The keys need two."""
     key_row, value_row = (row_bytes(step[name]) for name in ("key", "value"))
     query_stage, stage = tiling.queries * key_row, tiling.keys * (key_row + value_row)
     room = device.architecture.most_shared_bytes - 512  # Less the barriers.
@@ -88,7 +88,7 @@ def row_bytes(x: Tensor) -> int:
 def jobs_of(
     own: Tensor, tile: int, shared_bytes: int, sharers: int, device: Device
 ) -> dict[str, int]:
-    """The `Jobs` there, for tiles of `own`. So many `sharers` of its heads meet the same bytes."""
+    """The `Jobs` of hopper/attention/jobs.h for tiles of `own`; `sharers` heads read alike."""
     all_heads, tiles = math.prod(own.shape[:2]), ceil_div(own.shape[2], tile)
     heads_in_l2 = max(device.architecture.shared_l2_bytes // shared_bytes, 1) * sharers
     # A section's longest job must not outlast the rest of it.
@@ -166,7 +166,7 @@ def _plan_hopper(
     }
     return Launch(
         "hopper/flash_attention",
-        constants | {"QUERY_STAGES": query_stages, "STAGES": stages, "TURNS": tiling.turns},
+        constants | {"QUERY_STAGES": query_stages, "STAGES": stages, "PING_PONG": tiling.turns},
         params,
         blocks=min(jobs, device.multiprocessors),
         threads=2 * tiling.queries + 128,
@@ -189,7 +189,7 @@ def _plan_portable(
 
 
 def staging_constants(operands: Sequence[Tensor], tile: int, device: Device) -> dict[str, Constant]:
-    """Those of portable/attention/staged.h."""
+    """The constants of portable/attention/staged.h."""
     size = operands[0].element_size()
     aligned = all(is_vectorised(x, VECTOR_BYTES // size) for x in operands)
     return {

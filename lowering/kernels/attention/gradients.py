@@ -63,7 +63,7 @@ def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
 
 
 def _stages(tiling: Tiling, row: int, of_keys: bool, device: Device) -> int:
-    """Of the other side, whose tokens take `row` bytes each."""
+    """How many stages of the streamed side fit, if its tokens take `row` bytes each."""
     room = (
         device.architecture.most_shared_bytes - 512 - tiling.own_stages * tiling.own * row
     )  # Less the barriers.

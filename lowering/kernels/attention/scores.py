@@ -15,7 +15,7 @@ from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, strided
 from fusedk.lowering.kernels.records import Step, supported
 
 _WIDEST = 256
-_NO_FORMULA = Expression.of(term(0), 0)
+_NO_EXPRESSION = Expression.of(term(0), 0)
 
 
 def heads_of(x: Tensor | None) -> dict[str, Any]:
@@ -32,27 +32,27 @@ def _like_scores(x: Tensor, step: Step) -> Tensor:
 
 
 def mask_and_bias(step: Step) -> tuple[Tensor | None, Tensor | None]:
-    """Each with the shape of the scores. A bias that is computed is None."""
+    """The mask and the bias, each with the shape of the scores. A computed bias is None."""
     given = step["mask"], step.arguments.get("bias")
     mask, bias = (None if x is None else _like_scores(x, step) for x in given)
     return mask, bias
 
 
 def computes_bias(step: Step) -> bool:
-    return step.op is ops.attention_with_formula
+    return step.op is ops.attention_with_expression
 
 
 def is_biased(step: Step) -> bool:
     return computes_bias(step) or step["bias"] is not None
 
 
-def _formula_inputs(step: Step) -> list[Tensor]:
+def _expression_inputs(step: Step) -> list[Tensor]:
     return [_like_scores(x, step) for x in step["operands"]] if computes_bias(step) else []
 
 
 def score_tensors(step: Step) -> list[Tensor]:
-    """All that is read for the mask and the bias, with the shape of the scores."""
-    return [x for x in (*mask_and_bias(step), *_formula_inputs(step)) if x is not None]
+    """All tensors that are read for the mask and the bias, with the shape of the scores."""
+    return [x for x in (*mask_and_bias(step), *_expression_inputs(step)) if x is not None]
 
 
 def _varies(x: Tensor, axis: int) -> bool:
@@ -60,8 +60,8 @@ def _varies(x: Tensor, axis: int) -> bool:
 
 
 def inputs_by_key(step: Step) -> int:
-    """How many inputs of the formula vary along the keys."""
-    return sum(_varies(x, 3) for x in _formula_inputs(step))
+    """How many inputs of a computed bias vary along the keys."""
+    return sum(_varies(x, 3) for x in _expression_inputs(step))
 
 
 def _input_kind(x: Tensor) -> Template:
@@ -70,20 +70,23 @@ def _input_kind(x: Tensor) -> Template:
 
 
 def _bias_constants(step: Step) -> dict[str, Constant]:
-    """Those of portable/attention/bias.h."""
+    """The constants of portable/attention/bias.h."""
     if computes_bias(step):
-        dtype, formula = step["bias_dtype"], Expression.parse(step["formula"])
+        dtype, expression = step["bias_dtype"], Expression.parse(step["expression"])
     else:
-        dtype, formula = torch.float32 if step["bias"] is None else step["bias"].dtype, _NO_FORMULA
-    supported(formula.arity <= MOST_INPUTS, f"the bias comes from over {MOST_INPUTS} tensors")
-    inputs = _formula_inputs(step)
-    names = tuple(f"inputs[{index}]" for index in range(formula.arity))
+        dtype, expression = (
+            torch.float32 if step["bias"] is None else step["bias"].dtype,
+            _NO_EXPRESSION,
+        )
+    supported(expression.arity <= MOST_INPUTS, f"the bias comes from over {MOST_INPUTS} tensors")
+    inputs = _expression_inputs(step)
+    names = tuple(f"inputs[{index}]" for index in range(expression.arity))
     return {
         "Bias": dtype,
         "COMPUTED": computes_bias(step),
         "BiasInputs": Template("InputList", tuple(map(_input_kind, inputs))),
         "UNIT_STEPS": all(x.stride(3) == 1 for x in inputs if _varies(x, 3)),
-        "bias_of": as_cpp(formula, "const float* inputs", names),
+        "bias_of": as_cpp(expression, "const float* inputs", names),
     }
 
 
@@ -121,7 +124,7 @@ def sizes_of(step: Step) -> dict[str, int]:
 
 def score_params(step: Step) -> dict[str, Any]:
     mask, bias = mask_and_bias(step)
-    inputs = list(map(heads_of, _formula_inputs(step)))
+    inputs = list(map(heads_of, _expression_inputs(step)))
     scale, fill = step["scale"], step["masked_score"]
     return {
         "mask": heads_of(mask),

@@ -24,7 +24,7 @@ def tile_constants(step: Step, query_tile: int, key_tile: int) -> dict[str, Cons
 
 
 def _distinct(step: Step) -> list[int]:
-    """Batches and heads that share a mask share its summary."""
+    """How many batches and heads have distinct masks. Those that share one share its summary."""
     given = scores.score_tensors(step)
     sizes = enumerate(step["query"].shape[:2])
     return [size if any(x.stride(axis) for x in given) else 1 for axis, size in sizes]
@@ -82,7 +82,7 @@ def summary_of(
 
 
 def transposed(step: Step, summary: dict[str, Any], launches: list[Launch]) -> dict[str, Any]:
-    """The same summary with a list for each tile of keys."""
+    """Add a launch that transposes the mask's summary, to a list for each tile of keys."""
     lists, distinct = summary["lists"]["data"], _distinct(step)
     query_tiles, key_tiles = lists.shape[2], lists.shape[3] - 1
     by_keys = heads_of(_words(step, key_tiles, 1 + query_tiles))

@@ -7,7 +7,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.copies import plan_copy, slot_targets
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary.plans import Rotation, plan_rotations
+from fusedk.lowering.kernels.rotary.plans import RopeSteps, plan_rotations
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.pages import CACHE_FP8
 from fusedk.lowering.runtime.platform import Device
@@ -20,7 +20,7 @@ def plan_write(step: Step, device: Device) -> list[Launch]:
     if not step["values"].numel():
         return []
     if step["cache"].dtype in CACHE_FP8:
-        return [plan_rotations([Rotation(None, write=step)], device)]
+        return [plan_rotations([RopeSteps(None, write=step)], device)]
     return [plan_copy(step["values"], *slot_targets(step), step)]
 
 

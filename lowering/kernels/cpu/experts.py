@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.cpu.operands import launch, launch_over_rows, row_of, rows_of
-from fusedk.lowering.kernels.cpu.products import (
+from fusedk.lowering.kernels.cpu.gemv import (
     FEW_TOKENS,
     activation_code,
     output_blocking,
     staged_tokens,
     weight_params,
 )
+from fusedk.lowering.kernels.cpu.operands import launch, launch_over_rows, row_of, rows_of
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
@@ -58,7 +58,7 @@ def _plan_layer(
     parts: list[_Weights],
     options: dict[str, Any],
 ) -> Launch:
-    """`parts` are the weights, or those of the gate and of the up projection."""
+    """Plan an expert layer. `parts` are its weights, or a gate's and an up projection's."""
     weights = [part.weight for part in parts if part.weight is not None]
     experts, depth, outputs = len(weights[0]), x.shape[-1], y.shape[-1]
     supported(depth and y.numel(), "its tensors are empty")

@@ -22,7 +22,7 @@ _UNIT_ELEMENTS = 8192  # A few microseconds of work. Less is not worth another t
 
 
 def launch(kernel: str, params: dict[str, Any], units: int) -> Launch:
-    """Its blocks are units of work, which the threads share out as they go."""
+    """A CPU launch. Its blocks are units of work, which the threads share out as they go."""
     return Launch(f"cpu/{kernel}", {}, params, units, threads=1)
 
 

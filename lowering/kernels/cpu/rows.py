@@ -12,7 +12,7 @@ from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import broadcast_tables, rotated_width
 from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
-from fusedk.lowering.ops.turns import PAIRINGS, Turn
+from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions
 from fusedk.lowering.runtime.platform import Device
 
 
@@ -32,13 +32,13 @@ def plan_norm(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_add(step: Step, device: Device) -> list[Launch]:
-    """The only pointwise work that the CPU's kernels do."""
+    """Plan an add, which is the only pointwise work that the CPU's kernels do."""
     x, *others = step.operands.values()
     y = step.result
     alike = all(z.dtype == y.dtype and z.shape == y.shape for z in (x, *others))
     is_sum = (
         step.op is ops.add
-        or Expression.parse(step["formula"]) == Epilogue.adding(y, y.dtype).expression
+        or Expression.parse(step["expression"]) == Epilogue.adding(y, y.dtype).expression
     )
     supported(alike and is_sum, "the CPU's kernels only add tensors of one kind")
     return _plan_rows(x, others[0], None, y)
@@ -51,7 +51,9 @@ def _plan_rows(x: Tensor, addend: Tensor | None, norm: Step | None, y: Tensor) -
 
 
 def plan_rotary(step: Step, device: Device) -> list[Launch]:
-    supported(Turn.of(step.arguments).is_plain, "the CPU's kernel does only plain rotations")
+    supported(
+        RotaryOptions.of(step.arguments).is_plain, "the CPU's kernel does only plain rotations"
+    )
     cos, sin = broadcast_tables(step)
     width, rotated = step.result.shape[-1], rotated_width(step)
     params = {

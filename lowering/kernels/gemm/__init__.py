@@ -1,1 +1,1 @@
-"""Matrix products: GEMV for up to 16 rows, and tiled GEMMs for more."""
+"""GEMMs: the GEMV kernel for an M of up to 16, and tiled kernels for more."""

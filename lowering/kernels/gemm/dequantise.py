@@ -25,7 +25,7 @@ def _batched(x: Tensor) -> Tensor:
 
 
 def scale_params(scales: Tensor | None) -> dict[str, Any]:
-    """The `BlockScales` of portable/product/block_scales.h."""
+    """The `BlockScales` of portable/gemm/block_scales.h."""
     names = ("outer_stride", "row_stride", "depth_stride")
     return strided(None if scales is None else _batched(scales), names)
 
@@ -35,7 +35,7 @@ def _lengths_params(lengths: Tensor | None, depth: int) -> dict[str, Any]:
     return strided(lengths, ["step"]) | {"groups": groups, "depth": depth}
 
 
-def _decode(
+def _dequantise(
     x: Scaled, y: Tensor, scaled: bool, launches: list[Launch], lengths: Tensor | None = None
 ) -> None:
     batches, rows, _ = _batched(y).shape
@@ -57,7 +57,7 @@ def _decode(
         "SCALED": scaled,
         "Scale": x.scales.dtype if scaled else torch.float32,
         "SCALE_ROWS": scale_rows,
-        "SCALE_DEPTH": scale_depth,
+        "SCALE_K": scale_depth,
         "Out": y.dtype,
         "VECTOR": vector,
         "THREADS": _THREADS,
@@ -80,17 +80,17 @@ def _decode(
 
 
 def as_floats(x: Scaled, dtype: torch.dtype, launches: list[Launch]) -> Tensor:
-    """Its values, scales included."""
+    """Add a launch that dequantises `x` to `dtype`, scales included, and return its result."""
     *leading, depth = x.shape
     y = x.data.new_empty(*leading, depth + -depth % 8, dtype=dtype)
-    _decode(x, y, True, launches)
+    _dequantise(x, y, True, launches)
     return y[..., :depth]
 
 
 def as_pairs(
     x: Scaled, dtype: torch.dtype, launches: list[Launch], lengths: Tensor | None = None
 ) -> Tensor:
-    """Its numbers in e4m3, two in each 16-bit element, in aligned rows.
+    """The numbers of `x` in e4m3, two in each 16-bit element, in aligned rows.
 
     With `lengths`, the memory of `x` holds one matrix for each group.
     """
@@ -98,12 +98,12 @@ def as_pairs(
     if lengths is None and depth and x.data.dtype == FP8 and is_vectorised(x.data, VECTOR_BYTES):
         return reinterpreted(x.data, dtype)
     y = x.data.new_empty(*leading, 8 * ceil_div(depth, 16), dtype=dtype)
-    _decode(x, y, False, launches, lengths)
+    _dequantise(x, y, False, launches, lengths)
     return y
 
 
 def float_scales(x: Scaled, launches: list[Launch], lengths: Tensor | None = None) -> Tensor:
-    """With `lengths`, each group's packed scales start a new word."""
+    """The scales of `x`, unpacked if need be. With `lengths`, each group starts a new word."""
     if x.scales.dtype != EXPONENTS:
         return x.scales
     batches, rows, word_count = _batched(x.scales).shape

@@ -1,4 +1,4 @@
-"""Plans for einsums: each pair of operands is one strided, batched product, or one template."""
+"""Plans for einsums: each pair of operands is one strided, batched GEMM, or one template."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from fusedk.lowering.kernels.layouts import shaped_like
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus, with_wgmma
 from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
-from fusedk.lowering.kernels.templates.operands import Problem, template_function
+from fusedk.lowering.kernels.templates.operands import TemplateProblem, template_function
 from fusedk.lowering.kernels.templates.reduction import reduction_template
 from fusedk.lowering.kernels.templates.template import Template
 from fusedk.lowering.ops.einsum_order import contraction_order, labels_of
@@ -56,7 +56,7 @@ class Operand:
 
 
 class Contraction:
-    """The products of one einsum, and the copies between them where strides call for one."""
+    """The GEMMs of one einsum, and the copies between them where strides call for one."""
 
     def __init__(self, step: Step) -> None:
         self.parts: list[Gemm | Template[Any] | Launch] = []
@@ -74,7 +74,7 @@ class Contraction:
         for first, second in order[:-1]:
             b, a = operands.pop(second), operands.pop(first)
             kept = {label for x in (*operands, y) for label in x.strides}
-            # What a later product has as a batch axis belongs outermost.
+            # What a later GEMM has as a batch axis belongs outermost.
             batched = y.strides.keys() & {label for x in operands for label in x.strides}
             a, b = (b, a) if batched & (b.strides.keys() - a.strides.keys()) else (a, b)
             operands.append(self._room_for(a, b, kept, a.tensor))
@@ -97,8 +97,8 @@ class Contraction:
                 runs.append([label])
         return runs
 
-    def _product(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> Gemm | None:
-        """The pair as it lies in memory, if a kernel has axes enough."""
+    def _gemm(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> Gemm | None:
+        """The pair as one GEMM with no copy, or None if that takes more axes than a kernel has."""
         operands = [a, b, y, *(Operand.of(x, self._output) for x in epilogue.tensors)]
         kept = y.outermost_first()
         summed = [
@@ -142,10 +142,10 @@ class Contraction:
         a, b = (
             self._dense(x, order) if shared & set(x.outermost_first()[-1:]) else x for x in (a, b)
         )
-        if not self._add_product(a, b, y, epilogue):
+        if not self._add_gemm(a, b, y, epilogue):
             a, b = self._dense(a, order), self._dense(b, order)
-            if not self._add_product(a, b, y, epilogue):
-                fits = epilogue.is_empty and self._add_product(a, b, room, NO_EPILOGUE)
+            if not self._add_gemm(a, b, y, epilogue):
+                fits = epilogue.is_empty and self._add_gemm(a, b, room, NO_EPILOGUE)
                 supported(fits, "the result has too many separate axes")
                 source, target = (x.view([[n] for n in y.strides], self.sizes) for x in (room, y))
                 self.parts.append(plan_rearrangement(source, target))
@@ -158,7 +158,7 @@ class Contraction:
         inputs = [x.view([[label] for label in kept + summed], self.sizes) for x in (a, b)]
         if not inputs[0].numel() or (summed and (has_matrices or not result.is_contiguous())):
             return False
-        problem = Problem(_TIMES, inputs, (), result)
+        problem = TemplateProblem(_TIMES, inputs, (), result)
         dims = range(len(kept), len(kept + summed)) if kept else None
         self.parts.append(
             reduction_template(problem, "sum", dims)
@@ -167,10 +167,10 @@ class Contraction:
         )
         return True
 
-    def _add_product(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> bool:
-        if product := self._product(a, b, y, epilogue):
-            self.parts.append(product)
-        return product is not None
+    def _add_gemm(self, a: Operand, b: Operand, y: Operand, epilogue: Epilogue) -> bool:
+        if gemm := self._gemm(a, b, y, epilogue):
+            self.parts.append(gemm)
+        return gemm is not None
 
     def _dense(self, x: Operand, order: list[str]) -> Operand:
         labels = [n for n in order if n in x.strides]
@@ -195,17 +195,17 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
 
 
 def _cost(step: Step, device: Device) -> float:
-    """That of its slowest GEMM."""
+    """An einsum costs as much as its slowest GEMM."""
     if not step.epilogue.is_empty:
         last = Contraction(Step(step.op, step.arguments, step.op.layout(step.arguments))).parts[-1]
         supported(isinstance(last, Gemm), "an einsum with a vector or no sum takes no epilogue")
     products = [part for part in Contraction(step).parts if isinstance(part, Gemm)]
-    costs = (table.cost(product, device) for product in products)
+    costs = (table.cost(gemm, device) for gemm in products)
     return max(costs, default=device.architecture.costs.one_pass)
 
 
 def _cost_of_reducing(step: Step, device: Device) -> float:
-    """Inductor's, where it never stores a product that fusedk would read back from memory."""
+    """Inductor's cost, where it never stores a result that fusedk would read back from memory."""
     parts = Contraction(step).parts
     spills = any(isinstance(x, Gemm) and x.ys[0].nbytes > _CACHED_BYTES for x in parts)
     supported(spills and isinstance(parts[-1], Template), "no large product is only reduced")

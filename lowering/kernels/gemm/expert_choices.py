@@ -45,7 +45,7 @@ class Choices:
 
 @dataclass(frozen=True)
 class Chosen:
-    """Each row of a result reads an expert's weights in place: portable/few_rows/expert.h.
+    """Which expert's weights each row of a result reads in place: portable/few_rows/expert.h.
 
     In the form `offsets`, those stand in the place of the ids.
     """

@@ -1,4 +1,4 @@
-"""A layer's weights as they are stored, and what follows their product."""
+"""A layer's weights as they are stored, and what follows their GEMM."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _BLOCK_WORDS = 4
 
 
 def extents_of(x: Scaled) -> tuple[int, int]:
-    """The rows and the depth of its blocks, as kernels take them."""
+    """The rows and the K of a block that shares a scale, as kernels take them."""
     rows, depth = (
         WHOLE if not 0 < n < size else n for n, size in zip(x.block, x.shape[-2:], strict=True)
     )
@@ -34,7 +34,7 @@ def extents_of(x: Scaled) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Weight:
-    """[output, depth], perhaps for each expert. With `scales` it is bytes, or MXFP4 blocks."""
+    """A weight [N, K], perhaps for each expert. With `scales` it is bytes, or MXFP4 blocks."""
 
     data: Tensor
     bias: Tensor | None = None
@@ -57,7 +57,7 @@ class Weight:
 
     @property
     def matrix(self) -> Tensor:
-        """With the depth along one axis. Narrow numbers are in 32-bit words."""
+        """The weight with K along one axis. Narrow numbers are in 32-bit words."""
         if self.scales is None:
             return self.data
         supported(is_vectorised(self.data, VECTOR_BYTES), "the weights are strided or not aligned")
@@ -98,7 +98,7 @@ def mxfp4_params(weights: Sequence[Weight]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Layer:
-    """One weight, or a gate's and an up projection's."""
+    """A linear layer with one weight, or a gated pair with a gate's and an up projection's."""
 
     weights: Sequence[Weight]
     activation: Expression = IDENTITY  # Of the one accumulator, or of the pair.
@@ -115,7 +115,7 @@ class Layer:
 
 
 def layer_of(step: Step) -> Layer:
-    """That of a `linear`, a `gated_linear` or a `scaled_linear`."""
+    """The layer of a `linear`, a `gated_linear` or a `scaled_linear`."""
     given = step.arguments
     prefixes = ("gate_", "up_" if step.op is ops.gated_linear else "")
     weights = [

@@ -1,4 +1,4 @@
-"""Plans for a gate in training: in the epilogue of a product on Hopper, or else after it."""
+"""Plans for a gate in training: in the epilogue of a GEMM on Hopper, or else after it."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import viewed_as_matrix
 from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.gemm import linear
-from fusedk.lowering.kernels.gemm.problem import GateProducts, as_matrices
+from fusedk.lowering.kernels.gemm.problem import GatePair, as_matrices
 from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.pointwise.gate import plan_gate
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -26,15 +26,15 @@ def _step(op: Op[..., Any], result: Any, *args: Any) -> Step:
 def _in_epilogue(
     layer: Step, activation: str, pairs: list[tuple[Tensor, Tensor]], device: Device
 ) -> list[Launch]:
-    """`pairs` are the fields of `GateProducts`."""
-    product, copies = linear.as_product([layer])
+    """Plan the gate's pass in the GEMM's epilogue. `pairs` are the fields of `GatePair`."""
+    gemm, copies = linear.as_gemm([layer])
     matrices = [[as_matrices(viewed_as_matrix(x, "a product")) for x in pair] for pair in pairs]
-    aligned = all(is_vectorised(x, 8) for pair in matrices for x in (*pair, product.ys[0]))
-    paired = all(bias is None or is_vectorised(bias, 2) for bias in product.biases)
+    aligned = all(is_vectorised(x, 8) for pair in matrices for x in (*pair, gemm.ys[0]))
+    paired = all(bias is None or is_vectorised(bias, 2) for bias in gemm.biases)
     supported(aligned and paired, "the products are not aligned")
     gate = activation_of(activation, layer.result.dtype, gated=True)
-    changes: Any = {"activation": gate, "gate_products": GateProducts(*matrices)}
-    return [*copies, *table.plan(replace(product, **changes), device)]
+    changes: Any = {"activation": gate, "gate_pair": GatePair(*matrices)}
+    return [*copies, *table.plan(replace(gemm, **changes), device)]
 
 
 def _forward_in_epilogue(step: Step, device: Device) -> list[Launch]:

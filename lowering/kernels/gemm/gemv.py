@@ -18,7 +18,7 @@ from fusedk.lowering.kernels.gemm.formats import (
     layer_of,
     shared,
 )
-from fusedk.lowering.kernels.gemm.gemv_tiles import Problem, choice_of, folded
+from fusedk.lowering.kernels.gemm.gemv_tiles import GemvProblem, choice_of, folded
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
     ceil_div,
@@ -84,7 +84,7 @@ def _format(weight: Weight) -> dict[str, Constant]:
         "Format": weight.data.dtype,
         "Scale": torch.float32 if weight.scales is None else weight.scales.dtype,
         "SCALE_ROWS": rows,
-        "SCALE_DEPTH": depth,
+        "SCALE_K": depth,
     }
 
 
@@ -122,7 +122,7 @@ def plan_gemv(
     head_pairs: int = 0,
     chosen: Chosen = DENSE,
 ) -> Launch:
-    """`x`, or the `norm` that gives it, times `weights`. The output is told a block's pairs."""
+    """Plan `x`, or the `norm` that gives it, times `weights`. `output` is told a block's pairs."""
     tokens, depth = token_count(x) * chosen.sharers, x.shape[-1]
     supported(0 < depth < 2**30, "the rows are empty or too long")
     x = x if norm is None else norm["x"]
@@ -135,7 +135,7 @@ def plan_gemv(
     groups = ceil_div(tokens, block_tokens)
     pairs = ceil_div(sum(weight.outputs for weight in weights), 2) * groups
     options = (norm is not None, head_pairs, chosen.choices is not None, terms)
-    problem = Problem(block_tokens, depth, pairs, vector, tensor_cores, *options)
+    problem = GemvProblem(block_tokens, depth, pairs, vector, tensor_cores, *options)
     choice = choice_of(problem, {"rows": x.dtype, "weights": len(weights)}, device)
     tiling = choice.config
     reason = choice.reason(tiling)

@@ -23,7 +23,7 @@ _LARGEST_CLUSTER = 8
 
 
 @dataclass
-class Segment:
+class HeadSegment:
     """Some heads of one linear layer. Tensors are [outer token, inner token, head, channel]."""
 
     linear: Step
@@ -34,18 +34,20 @@ class Segment:
     positions: Tensor | None = None
 
 
-def _whole(linear: Step, like: Sequence[int]) -> Segment:
+def _whole(linear: Step, like: Sequence[int]) -> HeadSegment:
     """The layer's result as it is, cut into heads only so that it can share the launch."""
     supported(linear.result.shape[-1] % like[-1] == 0, "the layers' heads differ in width")
     shape = (*like[:2], linear.result.shape[-1] // like[-1], like[-1])
     y = viewed_as_matrix(linear.result, "the result").view(shape)
-    return Segment(linear, y.new_empty(shape), y)  # The source tells only the rows of the weight.
+    return HeadSegment(
+        linear, y.new_empty(shape), y
+    )  # The source tells only the rows of the weight.
 
 
 def plan_heads(
-    linears: Sequence[Step], segments: Sequence[Segment], norm: Step | None, device: Device
+    linears: Sequence[Step], segments: Sequence[HeadSegment], norm: Step | None, device: Device
 ) -> Launch:
-    """`linears` share their input. Those without `segments` are stored as they are."""
+    """Plan one GEMV for `linears` with one input. Those without `segments` are only stored."""
     x = linears[0]["x"]
     like = segments[0].source.shape if segments else (1, token_count(x), 1, 2)
     segments = [
@@ -99,7 +101,7 @@ def plan_heads(
     return plan_gemv(x, norm, weights, epilogue, device, width // 2 if norms else 0)
 
 
-def _segment_params(segment: Segment, first_block: int) -> dict[str, Any]:
+def _segment_params(segment: HeadSegment, first_block: int) -> dict[str, Any]:
     first_row = int(segment.source.storage_offset())
     weight = layer_of(segment.linear).weights[0]
     norm = segment.stages.get(ops.rms_norm)

@@ -1,4 +1,4 @@
-"""Plans for one layer on few rows, with the epilogue of portable/few_rows/pointwise.h."""
+"""Plans for one layer as a GEMV, with the epilogue of portable/few_rows/pointwise.h."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +54,7 @@ def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Ou
     return Output(constants, params, blocks, early=[part.bias for part in parts])
 
 
-def plan_product(step: Step, device: Device, norm: Step | None = None) -> list[Launch]:
+def plan_layer(step: Step, device: Device, norm: Step | None = None) -> list[Launch]:
     layer = layer_of(step)
     output = partial(_output, layer, step.result, epilogue_of(step, step.arguments.get("residual")))
     return [plan_gemv(step["x"], norm, layer.weights, output, device)]
@@ -68,7 +68,7 @@ def plan_chosen(
     device: Device,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Launch:
-    """Each row of `y` with the weights of its own expert."""
+    """Plan a GEMV in which each row of `y` has the weights of its own expert."""
     matrix = layer.weights[0].matrix
     if matrix.stride(-1) != 1 and matrix.shape[-1] > 1:
         return _plan_columns(x, layer, y, chosen, epilogue, device)
@@ -102,7 +102,7 @@ def _strip_choice(x: Tensor, layer: Layer, y: Tensor, vector: int, device: Devic
 def _plan_columns(
     x: Tensor, layer: Layer, y: Tensor, chosen: Chosen, epilogue: Epilogue, device: Device
 ) -> Launch:
-    """For weights that are stored transposed."""
+    """Plan portable/few_columns.cu, the GEMV for experts' weights that are stored transposed."""
     matrices = [weight.matrix for weight in layer.weights]
     depth, vector = x.shape[1], VECTOR_BYTES // matrices[0].element_size()
     choice = _strip_choice(x, layer, y, vector, device)

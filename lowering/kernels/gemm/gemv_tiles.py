@@ -1,4 +1,4 @@
-"""How a product with few rows is cut into blocks: a pure function of its shape and the device."""
+"""How a GEMV is cut into blocks: a pure function of its shape and the device."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _OTHER_REGISTERS = 32  # Besides a batch of weights.
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemvProblem:
     tokens: int
     depth: int
     pairs: int  # Half the number of weight rows that are read.
@@ -42,8 +42,8 @@ class Tiling:
     resident_blocks: int = 1
 
 
-def choose_tiling(problem: Problem, device: Device) -> Tiling:
-    """Fitted to timings of whole chains of layers, where the next kernel needs room to start."""
+def choose_tiling(problem: GemvProblem, device: Device) -> Tiling:
+    """Choose by a fit to timings of consecutive layers, where the next needs room to start."""
     stages = ceil_div(problem.depth, 4 * problem.vector)
     best = _preferred_tiling(problem, stages, device)
     tiles = max(best.tiles, _fewest_tiles(problem, device))
@@ -53,8 +53,8 @@ def choose_tiling(problem: Problem, device: Device) -> Tiling:
     return Tiling(warps, tiles, ceil_div(stages, warps * batches), best.resident_blocks)
 
 
-def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
-    """Its stages are the most that a warp should hold."""
+def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tiling:
+    """The best tiling for a long K. Its stages are the most that a warp should hold."""
     waves = problem.pairs / 8 / device.multiprocessors  # Of blocks with one tile.
     if not problem.tensor_cores:
         return Tiling(8, 1, 4)
@@ -81,18 +81,18 @@ def _preferred_tiling(problem: Problem, stages: int, device: Device) -> Tiling:
     return Tiling(8, 1, 4, 2) if smaller else Tiling(8, 2, 2, 2)
 
 
-def _fewest_tiles(problem: Problem, device: Device) -> int:
+def _fewest_tiles(problem: GemvProblem, device: Device) -> int:
     return problem.head_pairs // (8 * (8 if device.architecture.clusters else 1))
 
 
-def folded(problem: Problem, tiling: Tiling) -> tuple[int, int]:
+def folded(problem: GemvProblem, tiling: Tiling) -> tuple[int, int]:
     """How many stages share a tensor core's columns, and how many tokens a block then has."""
     fold = math.gcd(max(8 // (problem.tokens * problem.terms), 1), tiling.stages)
     padded = 8 // (fold * problem.terms) if problem.tensor_cores else 0
     return fold, max(problem.tokens, padded)
 
 
-def _rules(problem: Problem, device: Device, tiling: Tiling) -> Rules:
+def _rules(problem: GemvProblem, device: Device, tiling: Tiling) -> Rules:
     most_tiles = max(problem.head_pairs // 8, 1) if problem.head_pairs else tiling.tiles
     yield (
         _fewest_tiles(problem, device) <= tiling.tiles <= most_tiles,
@@ -104,14 +104,14 @@ def _rules(problem: Problem, device: Device, tiling: Tiling) -> Rules:
     yield fits, "a block has too many results to finish"
 
 
-def _is_sensible(problem: Problem, tiling: Tiling) -> bool:
+def _is_sensible(problem: GemvProblem, tiling: Tiling) -> bool:
     warps = tiling.warps * tiling.resident_blocks
     registers = 8 * tiling.tiles * tiling.stages + _OTHER_REGISTERS
     has_work = (tiling.warps - 1) * tiling.stages < ceil_div(problem.depth, 4 * problem.vector)
     return has_work and warps <= _RESIDENT_WARPS and warps * registers <= _WARP_REGISTERS
 
 
-def choice_of(problem: Problem, kind: dict[str, Any], device: Device) -> Choice[Tiling]:
+def choice_of(problem: GemvProblem, kind: dict[str, Any], device: Device) -> Choice[Tiling]:
     sizes = {"tokens": problem.tokens, "depth": problem.depth, "pairs": problem.pairs}
     kind = kind | {name: x for name, x in vars(problem).items() if name not in sizes}
     return Choice(

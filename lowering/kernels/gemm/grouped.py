@@ -1,4 +1,4 @@
-"""Plans for the four forms of grouped product."""
+"""Plans for the four forms of grouped GEMM."""
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
@@ -15,7 +15,7 @@ _FORMS = {"groups": "ids", "ends": "ends", "counts": "counts", "lengths": "lengt
 
 
 def groups_of(step: Step, count: int, rows: int) -> Groups:
-    """`rows` is the length of the axis that the groups share, or of which each has its own."""
+    """The step's groups. `rows` is the length of the axis that they share, or each has."""
     supported(count or not step["out"].numel(), "there are no groups")
     (name,) = _FORMS.keys() & step.arguments.keys()
     expected = rows if name == "counts" else rows // max(count, 1)
@@ -32,14 +32,14 @@ def plan_grouped(step: Step, device: Device) -> list[Launch]:
     if groups.cuts_sum:
         a, b = a.mT, b.mT
     addend = step.arguments.get("addend")
-    product = Gemm(
+    gemm = Gemm(
         as_matrices(a, count),
         [as_matrices(b, count)],
         [as_matrices(out, count)],
         epilogue=Epilogue.adding(addend, out.dtype).viewed(lambda x: as_matrices(x, count)),
         groups=groups,
     )
-    return table.plan(product, device)
+    return table.plan(gemm, device)
 
 
 enter(

@@ -1,4 +1,4 @@
-"""A product's groups, whose sizes are on the device, and plans for portable/schedule_groups.cu."""
+"""A GEMM's groups, whose sizes are on the device, and plans for portable/schedule_groups.cu."""
 
 from dataclasses import dataclass, replace
 
@@ -22,7 +22,7 @@ class Groups:
     - `offsets`: each group's first row, and the row after the last;
     - `ends`: the row after each group, which starts at an aligned row;
     - `counts`: how many of its own rows each group uses;
-    - `lengths`: how much of the sum is each group's.
+    - `lengths`: how much of K is each group's.
     """
 
     form: str
@@ -56,7 +56,7 @@ def plan_schedule(
     constants: dict[str, Constant] = {
         "FORM": Enumerator("Groups", given.form),
         "ALIGNMENT": ALIGNMENT,
-        "TILE_ROWS": tile_rows,
+        "TILE_M": tile_rows,
         "THREADS": threads,
     }
     params = {

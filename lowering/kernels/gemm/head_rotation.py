@@ -1,4 +1,4 @@
-"""The norm and rotation of heads in a tiled product's epilogue: hopper/gemm/rotation.h."""
+"""The norm and RoPE of heads in a tiled GEMM's epilogue: hopper/gemm/rotation.h."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,30 +9,30 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.gemm.formats import shared
-from fusedk.lowering.kernels.gemm.gemv_heads import Segment
+from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.layouts import is_vectorised, strided
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotated_width
-from fusedk.lowering.ops.turns import PAIRINGS_IN_PLACE
+from fusedk.lowering.ops.rotary_options import PAIRINGS_IN_PLACE
 from fusedk.lowering.torch_internals import storage_of
 
 _RUN = 32  # The entries of a table that four lanes load as vectors.
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RopeEpilogue:
     """RoPE on whole heads. Tables are [outer token, inner token, entry]."""
 
     head_width: int
     tables: Sequence[Tensor]
-    parts: Sequence[bool]  # Which results are turned.
+    parts: Sequence[bool]  # Which results take RoPE.
     norms: Sequence[Step | None]  # What each one's heads go through first.
     adjacent: bool = False
 
     @staticmethod
-    def of(layers: Sequence[Step], segments: Sequence[Segment]) -> "Rotation":
-        """Each segment is all of one of the layers."""
+    def of(layers: Sequence[Step], segments: Sequence[HeadSegment]) -> "RopeEpilogue":
+        """The epilogue for these segments, each of which is all of one of the layers."""
         by_layer = {segment.linear: segment for segment in segments}
         supported(segments, "no layer is rotated")
         width = segments[0].source.shape[3]
@@ -50,11 +50,11 @@ class Rotation:
         supported(all(is_vectorised(x, 2) for x in weights), "a norm's weight is not aligned")
         pairing = shared((x.stages[ops.rotary]["pairing"] for x in segments), "their pairings")
         parts = [x in by_layer for x in layers]
-        return Rotation(width, tables[0], parts, norms, pairing == "adjacent")
+        return RopeEpilogue(width, tables[0], parts, norms, pairing == "adjacent")
 
     @staticmethod
-    def none(like: Tensor, parts: int) -> "Rotation":
-        return Rotation(0, [like.new_empty(1, 1, 0)] * 2, [False] * parts, [None] * parts)
+    def none(like: Tensor, parts: int) -> "RopeEpilogue":
+        return RopeEpilogue(0, [like.new_empty(1, 1, 0)] * 2, [False] * parts, [None] * parts)
 
     @property
     def normalises(self) -> bool:
@@ -87,7 +87,7 @@ class Rotation:
         }
 
 
-def _is_plain(segment: Segment, width: int) -> bool:
+def _is_plain(segment: HeadSegment, width: int) -> bool:
     rotary = segment.stages.get(ops.rotary)
     if rotary is None or rotary["cos"].dtype != rotary["sin"].dtype:
         return False

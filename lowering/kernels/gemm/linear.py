@@ -11,9 +11,9 @@ from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.epilogue_params import as_sequences
 from fusedk.lowering.kernels.gemm import gemv, gemv_layer, vendor
 from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of
-from fusedk.lowering.kernels.gemm.gemv_heads import Segment
-from fusedk.lowering.kernels.gemm.head_rotation import Rotation
-from fusedk.lowering.kernels.gemm.problem import Gemm, folded, product_of
+from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
+from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
+from fusedk.lowering.kernels.gemm.problem import Gemm, folded, gemm_of
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
@@ -58,7 +58,7 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
     layer = replace(layer_of(step), weights=[w for part in steps for w in layer_of(part).weights])
     epilogue = epilogue_of(step, step.arguments.get("residual"))
     supported(epilogue.kept is None, "a value is stored on the way")
-    one = product_of(batched(x)[0, 0, 0], layer, [], [])
+    one = gemm_of(batched(x)[0, 0, 0], layer, [], [])
     return replace(
         one,
         a=batched(x),
@@ -69,55 +69,55 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
     )
 
 
-def as_product(steps: Sequence[Step]) -> tuple[Gemm, list[Launch]]:
-    """Layers with one input as one product, and the copies that must come first."""
+def as_gemm(steps: Sequence[Step]) -> tuple[Gemm, list[Launch]]:
+    """Layers with one input as one GEMM, and the copies that must come first."""
     if not _have_even_rows(steps):
         return _by_sequence(steps), []
     copies: list[Launch] = []
     weights = [weight for step in steps for weight in layer_of(step).weights]
     residual = steps[0].arguments.get("residual")
-    product = product_of(
+    gemm = gemm_of(
         _rows_of(steps[0], copies),
         replace(layer_of(steps[0]), weights=weights),
         [viewed_as_matrix(step.result, "the result") for step in steps],
         copies,
         epilogue_of(steps[0], None if residual is None else as_matrix(residual, copies)),
     )
-    return product, copies
+    return gemm, copies
 
 
 def plan_tiled(steps: Sequence[Step], device: Device) -> list[Launch]:
-    product, copies = as_product(steps)
-    return [*copies, *table.plan(product, device)]
+    gemm, copies = as_gemm(steps)
+    return [*copies, *table.plan(gemm, device)]
 
 
 def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
     """A layer whose result is only stored in fp8, with a scale for each 128 of a row."""
-    product, copies = as_product([step])
+    gemm, copies = as_gemm([step])
     values, scales = (viewed_as_matrix(x, "the result") for x in (to.values, to.scales))
     blocks = tuple(to.block) == ROW_BLOCK and values.shape[1] % ROW_BLOCK[1] == 0
     stored = values.dtype == FP8 and is_vectorised(values, VECTOR_BYTES) and to.given_scale is None
-    plain = folded(product).epilogue.is_empty and step.result.dtype == product.a.dtype
+    plain = folded(gemm).epilogue.is_empty and step.result.dtype == gemm.a.dtype
     supported(blocks and stored and plain, "the blocks are not those of the product's tiles")
-    product = replace(product, quantising=replace(to, values=values, scales=scales))
-    return [*copies, *table.plan(product, device)]
+    gemm = replace(gemm, quantising=replace(to, values=values, scales=scales))
+    return [*copies, *table.plan(gemm, device)]
 
 
 def plan_rotated(
-    steps: Sequence[Step], segments: Sequence[Segment], device: Device
+    steps: Sequence[Step], segments: Sequence[HeadSegment], device: Device
 ) -> list[Launch]:
-    """Layers with one input, whose `segments` are rotated or else stored as they are."""
+    """Plan layers with one input as one GEMM, with RoPE on `segments` in its epilogue."""
     whole = [step for step in steps if all(x.linear is not step for x in segments)]
     segments = list(map(_with_a_layer_of_its_own, segments))
     layers = [*(segment.linear for segment in segments), *whole]
     supported(len(layers) <= MOST_PARTS, "the layers have too many parts")
-    product, copies = as_product(layers)
-    rotation = Rotation.of(layers, [segment for segment in segments if segment.stages])
-    return [*copies, *table.plan(replace(product, rotation=rotation), device)]
+    gemm, copies = as_gemm(layers)
+    rotation = RopeEpilogue.of(layers, [segment for segment in segments if segment.stages])
+    return [*copies, *table.plan(replace(gemm, rotation=rotation), device)]
 
 
-def _with_a_layer_of_its_own(segment: Segment) -> Segment:
-    """One that has only the segment's rows of the weight, and stores where the segment does."""
+def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
+    """Give the segment a layer of only its rows of the weight, which stores where it does."""
     step, source = segment.linear, segment.source
     start, count = int(source.storage_offset()), source.shape[2] * source.shape[3]
     is_whole = count == step.result.shape[-1]
@@ -141,10 +141,10 @@ def plan_accumulation(step: Step, device: Device) -> list[Launch]:
 
 
 def _tiled_cost(step: Step, device: Device) -> float:
-    product, copies = as_product([step])
+    gemm, copies = as_gemm([step])
     # Inductor fuses such a copy with whatever makes the operand, unless it widens a weight.
     mixed = layer_of(step).weights[0].data.dtype != rounding_of(step)
-    return table.cost(product, device) + (
+    return table.cost(gemm, device) + (
         device.architecture.costs.one_pass if copies and not mixed else 0
     )
 
@@ -156,7 +156,7 @@ def _plain_cost(step: Step, device: Device) -> float:
 
 
 GEMV = Kernel(
-    gemv_layer.plan_product, gemv.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
+    gemv_layer.plan_layer, gemv.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
 )
 TILED = Kernel(
     lambda step, device: plan_tiled([step], device),

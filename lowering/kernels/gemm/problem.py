@@ -1,4 +1,4 @@
-"""A matrix product of any size, as the planner of tiled kernels is given it."""
+"""A GEMM of any size, as the planner of tiled kernels is given it."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from fusedk.lowering.kernels.gemm.formats import (
     shared,
 )
 from fusedk.lowering.kernels.gemm.groups import Groups
-from fusedk.lowering.kernels.gemm.head_rotation import Rotation
+from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, supported
@@ -31,7 +31,7 @@ _MOST_UNROLLED_INSTRUCTIONS = 40
 
 @dataclass(frozen=True)
 class Scaling:
-    """Each element of the operands is two e4m3 numbers. Scales are [outer batch, row, depth]."""
+    """An fp8 GEMM's scales, [outer batch, row, K]. An operand's element is two e4m3 numbers."""
 
     a: Tensor
     bs: Sequence[Tensor]
@@ -40,8 +40,8 @@ class Scaling:
 
 
 @dataclass(frozen=True)
-class GateProducts:
-    """The gate's product and the up projection's: stored, or read for their `gradients`."""
+class GatePair:
+    """The results of the gate and the up projection: stored, or read for their `gradients`."""
 
     kept: Sequence[Tensor]
     gradients: Sequence[Tensor] = ()
@@ -51,8 +51,8 @@ class GateProducts:
 class Gemm:
     """`ys[i] = epilogue(activation(a @ bs[i].mT + biases[i]))`; two `bs` for one `y` are gated.
 
-    Tensors are [outer batch, inner batch, fold, row, column]. The sum also runs over the folds.
-    The epilogue's tensors have sequences of rows in the place of folds.
+    Tensors are [outer batch, inner batch, fold, row, column]. K also runs over the folds. The
+    epilogue's tensors have sequences of rows in the place of folds.
     """
 
     a: Tensor
@@ -62,12 +62,12 @@ class Gemm:
     activation: Expression = IDENTITY
     interleaved: bool = False  # The even rows of the one `b` gate the odd ones.
     epilogue: Epilogue = NO_EPILOGUE
-    rotation: Rotation | None = None
+    rotation: RopeEpilogue | None = None
     groups: Groups | None = None
     mxfp4: dict[str, Any] | None = None  # The scales, if `bs` are words of MXFP4.
     scaling: Scaling | None = None
     quantising: Quantising | None = None  # Where the result goes instead of `ys`.
-    gate_products: GateProducts | None = None
+    gate_pair: GatePair | None = None
 
     @property
     def gated(self) -> bool:
@@ -81,16 +81,16 @@ class Gemm:
         return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)
 
 
-def folded(product: Gemm) -> Gemm:
+def folded(gemm: Gemm) -> Gemm:
     """A short epilogue with no tensors joins the activation, which works in the accumulators."""
-    epilogue = product.epilogue
+    epilogue = gemm.epilogue
     if epilogue.is_empty or epilogue.tensors or is_long(epilogue.expression):
-        return product
+        return gemm
     activation = Expression.building(
-        lambda *x: epilogue.expression(product.activation(*x).rounded_to(epilogue.rounding)),
-        product.activation.arity,
+        lambda *x: epilogue.expression(gemm.activation(*x).rounded_to(epilogue.rounding)),
+        gemm.activation.arity,
     )
-    return replace(product, activation=activation, epilogue=NO_EPILOGUE)
+    return replace(gemm, activation=activation, epilogue=NO_EPILOGUE)
 
 
 def is_long(expression: Expression) -> bool:
@@ -103,10 +103,10 @@ def as_matrices(x: Tensor, groups: int = 1) -> Tensor:
     return x.expand(groups, -1, -1)[:, None, None]
 
 
-def _completed(product: Gemm, layer: Layer, epilogue: Epilogue) -> Gemm:
-    count, biases = len(product.a), (weight.bias for weight in layer.weights)
+def _completed(gemm: Gemm, layer: Layer, epilogue: Epilogue) -> Gemm:
+    count, biases = len(gemm.a), (weight.bias for weight in layer.weights)
     return replace(
-        product,
+        gemm,
         biases=[None if x is None else as_matrices(x[..., None, :], count) for x in biases],
         activation=layer.activation,
         interleaved=layer.interleaved,
@@ -114,7 +114,7 @@ def _completed(product: Gemm, layer: Layer, epilogue: Epilogue) -> Gemm:
     )
 
 
-def scaled_product(
+def scaled_gemm_of(
     a: Scaled,
     bs: Sequence[Scaled],
     ys: Sequence[Tensor],
@@ -122,9 +122,9 @@ def scaled_product(
     groups: Groups | None = None,
     concatenated: bool = False,
 ) -> Gemm:
-    """What must run first is added to `launches`.
+    """The GEMM of block-scaled operands. What must run first is added to `launches`.
 
-    If `concatenated`, each operand's memory holds one matrix for each group along the sum.
+    If `concatenated`, each operand's memory holds one matrix for each group along K.
     """
     count = max((len(x) for x in (a.data, bs[0].data, ys[0]) if x.ndim == 3), default=1)
     dtype = ys[0].dtype if ys[0].element_size() == 2 else torch.bfloat16
@@ -142,25 +142,25 @@ def scaled_product(
     )
 
 
-def product_of(
+def gemm_of(
     x: Tensor | Scaled,
     layer: Layer,
     ys: Sequence[Tensor],
     launches: list[Launch],
     epilogue: Epilogue = NO_EPILOGUE,
     groups: Groups | None = None,
-    decodes: bool = False,
+    dequantises: bool = False,
 ) -> Gemm:
-    """The matrix `x` through a layer. What must run first is added to `launches`.
+    """The GEMM of the matrix `x` through a layer. What must run first is added to `launches`.
 
-    Narrow weights for wider rows are written out first, unless the product `decodes` MXFP4 itself.
+    Narrow weights for wider rows are written out first, unless the GEMM `dequantises` MXFP4.
     """
     weights = layer.weights
     if isinstance(x, Scaled):
-        product = scaled_product(x, [w.scaled for w in weights], ys, launches, groups)
-        return _completed(product, layer, epilogue)
+        gemm = scaled_gemm_of(x, [w.scaled for w in weights], ys, launches, groups)
+        return _completed(gemm, layer, epilogue)
     count = len(weights[0].data) if groups else 1
-    in_place = decodes and weights[0].is_mxfp4
+    in_place = dequantises and weights[0].is_mxfp4
     dtype = torch.bfloat16 if weights[0].is_mxfp4 and groups else x.dtype
     bs = [
         w.matrix if in_place or w.scales is None else as_floats(w.scaled, dtype, launches)
@@ -168,11 +168,11 @@ def product_of(
     ]
     stored = torch.bfloat16 if in_place else shared((b.dtype for b in bs), "dtype")
     folds = x[None] if x.dtype == stored else as_terms(x, launches)
-    product = Gemm(
+    gemm = Gemm(
         folds.expand(count, 1, -1, -1, -1),
         [as_matrices(b, count).expand(-1, -1, len(folds), -1, -1) for b in bs],
         [as_matrices(y, count) for y in ys],
         groups=groups,
         mxfp4=mxfp4_params(weights) if in_place else None,
     )
-    return _completed(product, layer, epilogue)
+    return _completed(gemm, layer, epilogue)

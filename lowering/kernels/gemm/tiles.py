@@ -1,4 +1,7 @@
-"""How a matrix product is cut into tiles: a pure function of its shape and the device."""
+"""How a GEMM is cut into tiles: a pure function of its shape and the device.
+
+In the GEMM planners, `rows`, `columns` and `depth` are M, N and K.
+"""
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -13,7 +16,7 @@ from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.spans import Span, samples_of, span_of
 from fusedk.lowering.runtime.platform import Device
 
-DEPTH = 64
+TILE_K = 64
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int
-    columns: int
-    alternating: bool = False
+    rows: int  # The tile's M.
+    columns: int  # The tile's N.
+    alternating: bool = False  # Ping-pong: each warpgroup takes whole tiles.
     cluster: int = 1
-    splits: int = 1
-    band: int = 8  # In clusters. With 16 tiles, those in flight cover about a square.
+    splits: int = 1  # Split-K.
+    # The rasterisation group, in clusters. With 16 tiles, those in flight cover about a square.
+    band: int = 8
 
     def output_columns(self, gated: bool) -> int:
         return self.columns // (2 if gated else 1)
@@ -51,7 +55,7 @@ class Tiling:
 
     @property
     def kernel(self) -> Hashable:
-        """Tilings that agree in this are compiled once."""
+        """What identifies the compiled kernel: tilings that agree in this share one."""
         return self.rows, self.columns, self.alternating, self.cluster, self.splits > 1
 
 
@@ -84,7 +88,7 @@ def _tiles(shape: Shape, tiling: Tiling) -> int:
 
 
 def _with_splits(tiling: Tiling, steps: int, wanted: int) -> Tiling:
-    """No split is left without a step."""
+    """Split K up to `wanted` ways, so that no split is left without a K step."""
     return replace(tiling, splits=ceil_div(steps, ceil_div(steps, wanted)) if wanted > 1 else 1)
 
 
@@ -145,9 +149,9 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     works = _tiles(shape, tiling) * tiling.splits
     waves = ceil_div(works, device.multiprocessors)
     area = tiling.rows * tiling.columns
-    loaded = 2 * DEPTH * (min(tiling.rows, shape.rows) + tiling.columns / tiling.cluster)
+    loaded = 2 * TILE_K * (min(tiling.rows, shape.rows) + tiling.columns / tiling.cluster)
     step = max(
-        area * DEPTH / model.multiplications_per_cycle / rate, loaded / model.l2_bytes_per_cycle
+        area * TILE_K / model.multiplications_per_cycle / rate, loaded / model.l2_bytes_per_cycle
     )
     main_loop = step * ceil_div(shape.steps, tiling.splits)
     epilogue = 300 + area * (0.04 + 0.08 * shape.activated + 0.02 * shape.adds)
@@ -156,14 +160,14 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     else:
         total = waves * (main_loop + epilogue)
     columns = sum(shape.columns) * (2 if shape.gated else 1)
-    operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * DEPTH
+    operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * TILE_K
     total = max(total, operands / model.memory_bytes_per_cycle + total / 10)
     if tiling.splits > 1:
         splits = 8 * shape.batches * tiling.splits * shape.rows * columns
         total += model.launch_cycles + splits / model.memory_bytes_per_cycle / 2
-    if not holds_heads(shape, tiling):  # They are then turned in a pass of their own.
+    if not holds_heads(shape, tiling):  # RoPE then takes a pass of its own.
         total += model.launch_cycles + 4 * shape.rows * columns / model.memory_bytes_per_cycle
-    # Sharing loads saves power, and under a long load that is what limits a 16-bit product's clock.
+    # Sharing loads saves power, and under a long load that is what limits a 16-bit GEMM's clock.
     shared = total if shape.scaled else 0.98 * total
     return shared + model.cluster_cycles if tiling.cluster > 1 else total
 
@@ -182,7 +186,7 @@ def choose_for_span(shape: Shape, device: Device) -> Tiling:
 
 @lru_cache(256)
 def _costs_over(span: Span, shape: Shape, device: Device) -> dict[Hashable, float]:
-    """For each kernel, the product of its cycles there: infinite unless it suits all of it."""
+    """Each kernel's cycles, multiplied over the span: infinite unless it suits all of it."""
     samples = [replace(shape, rows=rows) for rows in samples_of(span)]
     costs = [{x.kernel: cycles(at, x, device) for x in candidates(at, device)} for at in samples]
     return {kernel: math.prod(at.get(kernel, math.inf) for at in costs) for kernel in costs[0]}
@@ -235,7 +239,7 @@ def share_memory(
     tiling: Tiling, output_box: int, steps: int, scales: int, device: Device
 ) -> tuple[int, int]:
     """How many stages, each with so many scales, and output buffers for each warp fit."""
-    stage = 2 * DEPTH * (tiling.rows + tiling.columns) + 4 * scales
+    stage = 2 * TILE_K * (tiling.rows + tiling.columns) + 4 * scales
     buffer, room = (
         8 * 16 * output_box * 2,
         device.architecture.most_shared_bytes - 256,

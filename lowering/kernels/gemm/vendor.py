@@ -13,6 +13,6 @@ def cost(problem: object, device: Device) -> float:
 
 
 def cost_if_large(multiplications: int, device: Device) -> float:
-    """Where nothing is timed, the library competes only for what it is sure to be tuned for."""
+    """The vendor's cost. Where nothing is timed, it competes only for large GEMMs."""
     supported(multiplications > _SMALL, "the product is small")
     return device.architecture.costs.vendor_gemm

@@ -1,7 +1,7 @@
-"""Plans for the experts' products.
+"""Plans for the experts' GEMMs.
 
-With few tokens, each assignment reads its expert's weights in place. With many, the tokens are
-sorted by expert and multiplied in groups.
+With few tokens, each assignment is a GEMV that reads its expert's weights in place. With many, the
+tokens are sorted by expert for a grouped GEMM.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
 from fusedk.lowering.kernels.gemm.formats import Layer, Weight, epilogue_of
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
-from fusedk.lowering.kernels.gemm.problem import product_of
+from fusedk.lowering.kernels.gemm.problem import gemm_of
 from fusedk.lowering.kernels.moe.routing import Routes, plan_gather_rows, plan_scatter_rows, route
 from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -27,10 +27,10 @@ from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
-# With more rows for each expert than this, a loop over the vendor's product is faster than ours,
+# With more rows for each expert than this, a loop over the vendor's GEMM is faster than ours,
 # unless ours runs on warpgroups.
 _MANY_ROWS = 128
-_DECODED_ROWS = 64  # With more, writing MXFP4 weights out for the warpgroups pays.
+_MOST_ROWS_TO_DEQUANTISE = 64  # With more, writing MXFP4 weights out for the warpgroups pays.
 _ALWAYS_FEW = 8  # Assignments. One token has no more in most models.
 
 
@@ -59,9 +59,9 @@ def _grouped(
 ) -> list[Launch]:
     launches: list[Launch] = []
     groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
-    decodes = not device.architecture.wgmma or groups.expected_rows <= _DECODED_ROWS
-    product = product_of(x, layer, [y], launches, epilogue, groups, decodes)
-    return [*launches, *table.plan(product, device)]
+    dequantises = not device.architecture.wgmma or groups.expected_rows <= _MOST_ROWS_TO_DEQUANTISE
+    gemm = gemm_of(x, layer, [y], launches, epilogue, groups, dequantises)
+    return [*launches, *table.plan(gemm, device)]
 
 
 def plan_scaled_expert_linear(step: Step, device: Device) -> list[Launch]:
@@ -72,7 +72,7 @@ def plan_scaled_expert_linear(step: Step, device: Device) -> list[Launch]:
 
 
 def _check_are_few(rows: int, layer: Layer) -> None:
-    """Whether so few rows share an expert that sorting them would not pay."""
+    """Refuse unless so few rows share an expert that sorting them would not pay."""
     weight = layer.weights[0]
     most = len(weight.data) * (0.5 if weight.scales is None else 4)
     supported(rows <= max(most, _ALWAYS_FEW), "there are too many tokens")
@@ -180,7 +180,7 @@ def _cost(step: Step, device: Device) -> float:
 
 
 def _cost_of_a_loop(step: Step, device: Device) -> float:
-    """That of the vendor's GEMM for each expert in turn."""
+    """The cost of calling the vendor's GEMM for each expert."""
     weight = _first_weight(step).data
     rows = len(step["x"]) if step.op is ops.expert_linear else step["ids"].numel()
     # The vendor has no GEMM for stored weights that are narrower than the activations.

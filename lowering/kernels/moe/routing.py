@@ -84,7 +84,7 @@ def _given_routes(step: Step) -> Routes:
 
 
 def _vectors(*tensors: Tensor | None) -> tuple[dict[str, Constant], int]:
-    """For a kernel with a thread for each vector of the first tensor: constants, and blocks."""
+    """The constants and blocks of a kernel with a thread for each vector of the first tensor."""
     assert tensors[0] is not None
     rows, width = tensors[0].shape
     supported(0 < width < 2**31, "the rows are empty or too long")

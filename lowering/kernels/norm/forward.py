@@ -32,7 +32,7 @@ from fusedk.lowering.runtime.platform import Device
 
 
 def _epilogue_of(norm: Step) -> Epilogue:
-    """With tensors in the shape of the norm's rows."""
+    """The norm's epilogue, with its tensors in the shape of the norm's rows."""
     if norm.epilogue.is_empty:
         return NO_EPILOGUE
     own = norm.op.layout(norm.arguments)
@@ -62,7 +62,7 @@ def plan_norm(
     quantising: Quantising | None = None,
     stores_norm: bool = True,
 ) -> list[Launch]:
-    """The norm, after the `first` step that gives its rows, and its result quantised."""
+    """Plan a norm, with any `first` step that gives its rows and any quantising after it."""
     x, first_norm, before = _first_stage(first) if first else (norm["x"], None, NO_EPILOGUE)
     after, y, width = _epilogue_of(norm), norm.result, x.shape[-1]
     total = first.result if first and stores_first else None

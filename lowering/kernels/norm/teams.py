@@ -17,7 +17,7 @@ class Team:
 
 
 def choose_team(vectors: int, rows: int, device: Device) -> int:
-    """With few rows only latency counts; with many, a thread needs several loads in flight."""
+    """Threads per row. With few rows only latency counts; with many, each needs loads in flight."""
     items = 1 if rows < 2 * device.multiprocessors else 4
     return min(power_of_two_above(ceil_div(vectors, items)), MOST_THREADS)
 

@@ -24,7 +24,9 @@ def is_narrowing(step: Step) -> bool:
     cast = Expression.building(lambda value: value.rounded_to(y.dtype), 1)
     alike = x.numel() > 0 and is_dense(x) and same_strides(x, y)
     return (
-        alike and x.dtype == torch.float32 != y.dtype and Expression.parse(step["formula"]) == cast
+        alike
+        and x.dtype == torch.float32 != y.dtype
+        and Expression.parse(step["expression"]) == cast
     )
 
 

@@ -11,7 +11,7 @@ from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.kernels.templates.elementwise import elementwise_templates
-from fusedk.lowering.kernels.templates.operands import Problem, template_function
+from fusedk.lowering.kernels.templates.operands import TemplateProblem, template_function
 from fusedk.lowering.kernels.templates.reduction import Reduction, reduction_template
 from fusedk.lowering.ops.expressions import common_shape
 from fusedk.lowering.runtime.platform import Device
@@ -24,16 +24,16 @@ def is_pointwise(step: Step) -> bool:
 
 
 def expression_of(step: Step) -> tuple[Expression, list[Tensor]]:
-    """That of a pointwise step or of a reduction's terms, and its operands in one shape."""
+    """The expression of a pointwise step or a reduction's terms, and its operands in one shape."""
     if step.op is ops.add:
         return Epilogue.adding(step["y"], step.result.dtype).expression, [step["x"], step["y"]]
     shape = common_shape(step["operands"])
-    return Expression.parse(step["formula"]), [x.expand(shape) for x in step["operands"]]
+    return Expression.parse(step["expression"]), [x.expand(shape) for x in step["operands"]]
 
 
 def plan_map(step: Step, device: Device) -> list[Launch]:
     expression, operands = expression_of(step)
-    problem = Problem(template_function(expression), operands, (), step.result)
+    problem = TemplateProblem(template_function(expression), operands, (), step.result)
     return elementwise_templates(problem)[0].plan(device)
 
 
@@ -41,11 +41,13 @@ def plan_reduce(step: Step, device: Device) -> list[Launch]:
     expression, operands = expression_of(step)
     terms = math.prod(operands[0].shape[dim] for dim in step["dims"])
     supported(terms, "its tensors are empty")
-    problem = Problem(template_function(expression), operands, (), step.result)
+    problem = TemplateProblem(template_function(expression), operands, (), step.result)
     if step["reduction"] == "mean":  # The factor is no constant, so one kernel serves all sizes.
         share = Expression.building(lambda *x: expression(*x[:-1]) * x[-1], len(operands) + 1)
         names = [*(f"tensors[{index}]" for index in range(len(operands))), "numbers[0]"]
-        problem = Problem(template_function(share, names), operands, [1 / terms], step.result)
+        problem = TemplateProblem(
+            template_function(share, names), operands, [1 / terms], step.result
+        )
     return reduction_template(problem, _REDUCTIONS[step["reduction"]], step["dims"]).plan(device)
 
 

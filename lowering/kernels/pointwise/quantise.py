@@ -14,7 +14,7 @@ from fusedk.lowering.kernels.layouts import as_rows, ceil_div, is_vectorised, po
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import FP4
-from fusedk.lowering.ops.quantisation import LEAST_PEAK, ROW_BLOCK
+from fusedk.lowering.ops.quantisation import LEAST_AMAX, ROW_BLOCK
 from fusedk.lowering.runtime.platform import Device
 
 QUANTISERS = (ops.quantise, ops.quantise_rows)
@@ -33,7 +33,7 @@ class Quantising:
     scales: Tensor
     block: Sequence[int]
     power_of_two: bool = False
-    least_peak: float = LEAST_PEAK
+    least_peak: float = LEAST_AMAX
     given_scale: Tensor | None = None
 
     @staticmethod
@@ -70,7 +70,7 @@ def plan_quantised(
     device: Device,
     power_of_two: bool = False,
 ) -> list[Launch]:
-    """`quantise` into given tensors, of any strides. `values` of uint8 are fp4."""
+    """Plan `quantise` into given tensors, of any strides. `values` of uint8 are fp4."""
     return _plan(x, Quantising(values, scales, block, power_of_two), device)
 
 

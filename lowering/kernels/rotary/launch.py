@@ -14,7 +14,7 @@ from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_abov
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.pages import NO_STRIDES, Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.ops.turns import PAIRINGS, Turn, per_row
+from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions, per_row
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Constant] = {
 
 @dataclass(frozen=True)
 class Sections:
-    """The pairs that each of several axes turns. `positions` is [token, 1, axis]."""
+    """The pairs that each of M-RoPE's axes rotates. `positions` is [token, 1, axis]."""
 
     positions: Tensor
     sizes: Sequence[int]
@@ -51,19 +51,19 @@ class Sections:
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Rows that are normalised, turned and stored in `y` or in `slots`."""
+class RopeSegment:
+    """Rows that are normalised, rotated and stored in `y` or in `slots`."""
 
     x: Tensor
     y: Tensor | None
-    turn: Turn | None
+    rope: RotaryOptions | None
     norm: Step | None = None
     slots: Slots | None = None
     sections: Sections | None = None
-    # Values are not turned, but are skipped with the keys whose position is missing.
-    turned: bool = True
-    # Of an image: `turn` is that of the first half of the channels, and this that of the second.
-    across: Turn | None = None
+    # Values take no RoPE, but are skipped with the keys whose position is missing.
+    takes_rope: bool = True
+    # In an image, `rope` rotates the first half of the channels, and this the second.
+    across: RotaryOptions | None = None
 
     @property
     def parts(self) -> int:
@@ -75,23 +75,23 @@ class Segment:
 
     @property
     def tables(self) -> list[Tensor]:
-        return list(self.turn.tables.values()) if self.turn else []
+        return list(self.rope.tables.values()) if self.rope else []
 
     @property
     def column_tables(self) -> dict[str, Tensor | None]:
-        across = self.across or Turn()
+        across = self.across or RotaryOptions()
         return {"column_cos": across.cos, "column_sin": across.sin}
 
     def rows(self) -> dict[str, Tensor | None]:
         """Every tensor that is found by the row, with the leading axes of `x`."""
         rows: dict[str, Tensor | None] = {"x": self.x, "y": self.y, **self.column_tables}
         rows |= dict.fromkeys(("cos", "sin", "positions", "offsets", "slots", "first_slot", "copy"))
-        if turn := self.turn:
-            tables = [table[0] if turn.looks_up else table for table in self.tables]
+        if rope := self.rope:
+            tables = [table[0] if rope.looks_up else table for table in self.tables]
             rows |= {"cos": tables[0], "sin": tables[-1]}
-            tokens = None if turn.boundaries is None else self.x.new_empty(len(self.x))
-            indices = {"positions": turn.positions if tokens is None else tokens}
-            for name, index in (indices | {"offsets": turn.offsets}).items():
+            tokens = None if rope.boundaries is None else self.x.new_empty(len(self.x))
+            indices = {"positions": rope.positions if tokens is None else tokens}
+            for name, index in (indices | {"offsets": rope.offsets}).items():
                 rows[name] = None if index is None else per_row(index, self.x)[..., None]
         if self.sections:
             rows["positions"] = self.sections.positions
@@ -108,36 +108,38 @@ class Segment:
             constants["Out"] = self.y.dtype
         if self.slots:
             constants |= self.slots.constants
-        if not (turn := self.turn):
+        if not (rope := self.rope):
             return constants
-        if (index := turn.boundaries if turn.positions is None else turn.positions) is not None:
+        if (index := rope.boundaries if rope.positions is None else rope.positions) is not None:
             constants["Position"] = index.dtype
         return constants | {
             "Cosine": self.tables[0].dtype,
             "Sine": self.tables[-1].dtype,
             "PARTS": self.parts,
-            "ROTATED": turn.rotated(self.part),
-            **dict(zip(("ADJACENT_IN", "ADJACENT_OUT"), turn.adjacent, strict=True)),
-            "ADJACENT_TABLES": PAIRINGS[turn.pairing][0],
-            "FULL_TABLES": self.tables[0].shape[-1] == turn.rotated(self.part),
-            "LAST": turn.last,
-            "BACKWARD": turn.backward,
-            "ANGLES": turn.angles is not None,
-            "AXES": len(self.sections.sizes) if self.sections else int(turn.looks_up),
+            "ROTATED": rope.rotated(self.part),
+            **dict(zip(("ADJACENT_IN", "ADJACENT_OUT"), rope.adjacent, strict=True)),
+            "ADJACENT_TABLES": PAIRINGS[rope.pairing][0],
+            "FULL_TABLES": self.tables[0].shape[-1] == rope.rotated(self.part),
+            "LAST": rope.last,
+            "BACKWARD": rope.backward,
+            "ANGLES": rope.angles is not None,
+            "AXES": len(self.sections.sizes) if self.sections else int(rope.looks_up),
             "INTERLEAVED": bool(self.sections and self.sections.interleaved),
-            "OFFSETS": turn.offsets is not None,
-            "PACKED": turn.boundaries is not None,
-            "SKIPS_POSITIONS": turn.looks_up and turn.out_of_range == "skip",
+            "OFFSETS": rope.offsets is not None,
+            "PACKED": rope.boundaries is not None,
+            "SKIPS_POSITIONS": rope.looks_up and rope.out_of_range == "skip",
         }
 
 
-def plan_segments(segments: Sequence[Segment], device: Device, rounds_norm: bool = False) -> Launch:
+def plan_segments(
+    segments: Sequence[RopeSegment], device: Device, rounds_norm: bool = False
+) -> Launch:
     constants: dict[str, Constant] = {"Normalised": segments[0].x.dtype} if rounds_norm else {}
     for segment in segments:
         own = segment.constants()
         supported(all(constants.setdefault(n, c) == c for n, c in own.items()), "the rows differ")
     width = segments[0].part.shape[-1]
-    pairs = next((s.turn.rotated(s.part) // 2 for s in segments if s.turn), 0)
+    pairs = next((s.rope.rotated(s.part) // 2 for s in segments if s.rope), 0)
     moved = [x for s in segments for x in (s.x, s.y, *s.tables, *affine_tensors(s.norm))]
     moved += [x for s in segments for x in s.column_tables.values()]
     moved += [x for s in segments if s.slots for x in s.slots.moved]
@@ -163,7 +165,7 @@ def plan_segments(segments: Sequence[Segment], device: Device, rounds_norm: bool
     constants |= {
         "SEGMENTS": len(segments),
         "NORMALISED": _bits([s.norm for s in segments]),
-        "TURNED": _bits([s.turn and s.turned for s in segments]),
+        "ROPE": _bits([s.rope and s.takes_rope for s in segments]),
         "CACHED": _bits([s.slots for s in segments]),
         "RANK": rank,
         "VECTOR": vector,
@@ -188,7 +190,7 @@ def _shared_axis(rows: dict[str, Tensor | None]) -> tuple[int, int]:
 
 
 def _repeats(
-    segments: Sequence[Segment],
+    segments: Sequence[RopeSegment],
     tensors: Sequence[dict[str, Tensor | None]],
     row_threads: int,
     device: Device,
@@ -220,19 +222,19 @@ def _tokens_innermost(rows: dict[str, Tensor | None]) -> dict[str, Tensor | None
     return {"order": slots.new_empty(heads, tokens, 1).transpose(0, 1), **rows}
 
 
-def _params(segment: Segment, layout: dict[str, Any]) -> dict[str, Any]:
-    turn, slots = segment.turn or Turn(), segment.slots
-    boundaries, tables = turn.boundaries, segment.tables
+def _params(segment: RopeSegment, layout: dict[str, Any]) -> dict[str, Any]:
+    rope, slots = segment.rope or RotaryOptions(), segment.slots
+    boundaries, tables = rope.boundaries, segment.tables
     return {
         **{name: layout[name] for name in ("shape", "x", "y")},
         "in_place": segment.y is segment.x,
         "affine": affine_params(segment.norm),
         "tables": {
             **{name: layout[name] for name in ("cos", "sin", "column_cos", "column_sin")},
-            "rows": len(tables[0]) if turn.looks_up else 0,
-            "cos_stride": tables[0].stride(0) if turn.looks_up else 0,
-            "sin_stride": tables[-1].stride(0) if turn.looks_up else 0,
-            "wrap": turn.out_of_range == "wrap",
+            "rows": len(tables[0]) if rope.looks_up else 0,
+            "cos_stride": tables[0].stride(0) if rope.looks_up else 0,
+            "sin_stride": tables[-1].stride(0) if rope.looks_up else 0,
+            "wrap": rope.out_of_range == "wrap",
             "positions": layout["positions"] | ({} if boundaries is None else {"data": None}),
             "offsets": layout["offsets"],
             "boundaries": {

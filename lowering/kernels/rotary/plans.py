@@ -11,10 +11,10 @@ from fusedk.lowering.kernels.copies import check_writes_are_apart
 from fusedk.lowering.kernels.layouts import viewed_alike
 from fusedk.lowering.kernels.pages import Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary.launch import Segment, plan_segments
+from fusedk.lowering.kernels.rotary.launch import RopeSegment, plan_segments
 from fusedk.lowering.kernels.table import Kernel, enter
+from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions
 from fusedk.lowering.ops.rotation import HEADS
-from fusedk.lowering.ops.turns import PAIRINGS, Turn
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 
@@ -23,7 +23,7 @@ def rotated_width(rotary: Step) -> int:
 
 
 def rotation_constants(rotary: Step) -> dict[str, Constant]:
-    """For a product's epilogue."""
+    """The constants of RoPE in a GEMM's epilogue."""
     supported(rotary["cos"].dtype == rotary["sin"].dtype, "the two tables have different dtypes")
     adjacent_in, adjacent_out = PAIRINGS[rotary["pairing"]]
     return {
@@ -42,7 +42,7 @@ def broadcast_tables(rotary: Step) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RopeSteps:
     """A rotary step, with the norm that feeds it and the cache write that it feeds; or a write."""
 
     rotary: Step | None
@@ -58,29 +58,33 @@ class Rotation:
         x: Tensor = self.steps[0]["x" if self.rotary else "values"]
         return x
 
-    def segment(self) -> Segment:
-        x, y, turn = self.source, self.source, None
+    def segment(self) -> RopeSegment:
+        x, y, rope = self.source, self.source, None
         if self.rotary:
-            x, y, turn = self.rotary["x"], self.rotary.result, Turn.of(self.rotary.arguments)
-            supported(not turn.is_image, "an image takes a launch of its own")
+            x, y, rope = (
+                self.rotary["x"],
+                self.rotary.result,
+                RotaryOptions.of(self.rotary.arguments),
+            )
+            supported(not rope.is_image, "an image takes a launch of its own")
         if self.norm:
             x = viewed_alike(self.norm["x"], self.norm.result, x)
         if self.write:
-            return Segment(x, None, turn, self.norm, Slots.of_write(self.write, y))
-        return Segment(x, y, turn, self.norm)
+            return RopeSegment(x, None, rope, self.norm, Slots.of_write(self.write, y))
+        return RopeSegment(x, y, rope, self.norm)
 
 
-def plan_rotations(rotations: Sequence[Rotation], device: Device) -> Launch:
+def plan_rotations(rotations: Sequence[RopeSteps], device: Device) -> Launch:
     check_writes_are_apart([rotation.write for rotation in rotations])
     return plan_segments([rotation.segment() for rotation in rotations], device)
 
 
 def plan_rotary(step: Step, device: Device) -> list[Launch]:
-    """One tensor or two, in place or not."""
-    turn = Turn.of(step.arguments)
+    """Plan RoPE on one tensor or two, in place or not."""
+    rope = RotaryOptions.of(step.arguments)
     heads = [x for name, x in step.operands.items() if name in HEADS]
     pairs = zip(heads, step.results or heads, strict=True)
-    segments = [segment for x, y in pairs if x.numel() for segment in _segments(turn, x, y)]
+    segments = [segment for x, y in pairs if x.numel() for segment in _segments(rope, x, y)]
     if len(segments) > 1:
         try:
             return [plan_segments(segments, device)]
@@ -89,20 +93,20 @@ def plan_rotary(step: Step, device: Device) -> list[Launch]:
     return [plan_segments([segment], device) for segment in segments]
 
 
-def _segments(turn: Turn, x: Tensor, y: Tensor) -> list[Segment]:
-    if turn.is_image:
-        (down, across), grids = turn.image_halves(), (turn.as_image(x), turn.as_image(y))
+def _segments(rope: RotaryOptions, x: Tensor, y: Tensor) -> list[RopeSegment]:
+    if rope.is_image:
+        (down, across), grids = rope.image_halves(), (rope.as_image(x), rope.as_image(y))
         if all(
             a.dtype == b.dtype
             for a, b in zip(down.tables.values(), across.tables.values(), strict=True)
         ):
-            return [Segment(*grids, down, across=across)]
+            return [RopeSegment(*grids, down, across=across)]
         halves = zip(*(grid.chunk(2, -1) for grid in grids), (down, across), strict=True)
-        return [Segment(*half) for half in halves]
+        return [RopeSegment(*half) for half in halves]
     if y is x:  # The other channels are where they belong.
-        width = turn.rotated(x)
-        x = y = x[..., -width:] if turn.last else x[..., :width]
-    return [Segment(x, y, turn)]
+        width = rope.rotated(x)
+        x = y = x[..., -width:] if rope.last else x[..., :width]
+    return [RopeSegment(x, y, rope)]
 
 
 enter([ops.rotary], Kernel(plan_rotary, stores_anywhere=True))

@@ -49,8 +49,8 @@ class Config2D(Config):
 class ProductConfig(Config):
     """Each of `threads_m` by `threads_n` threads owns `outputs_m` by `outputs_n` results.
 
-    `tile_k` of the sum is staged at a time, by `loaders_x` by `loaders_y` threads with x along a
-    factor's contiguous axis, and unrolled by `unroll_k`. `depth` groups share each sum.
+    `tile_k` of K is staged at a time, by `loaders_x` by `loaders_y` threads with x along a factor's
+    contiguous axis, and unrolled by `unroll_k`. `depth` is the split-K count.
     """
 
     vector: int

@@ -7,9 +7,14 @@ from fusedk.lowering.configs.choice import Rules
 from fusedk.lowering.kernels.layouts import ceil_div, distinct_elements, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
-from fusedk.lowering.kernels.templates.operands import Axes, Problem, describe_operands
+from fusedk.lowering.kernels.templates.operands import Axes, TemplateProblem, describe_operands
 from fusedk.lowering.kernels.templates.template import Template
-from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
+from fusedk.lowering.kernels.templates.thread_mapping import (
+    MOST_THREADS,
+    THREADS,
+    Flat,
+    ThreadMapping,
+)
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_GROUPS = MOST_THREADS // THREADS
@@ -19,8 +24,8 @@ _BYTES_AT_ONCE = 64  # That a thread moves. With more, the last groups end late.
 _TILED_LOADS = 4
 
 
-def elementwise_templates(problem: Problem) -> list[Template[Any]]:
-    """Both, with the default first: 2-D if an input is transposed, so that tiles are read."""
+def elementwise_templates(problem: TemplateProblem) -> list[Template[Any]]:
+    """The 1-D and 2-D templates, default first: 2-D if an input is transposed, to read tiles."""
     result = problem.result
     axes = Axes.of(problem.tensors, range(result.ndim), result)
     flat = Flat("elementwise 1-D", _Map(problem, axes, Axes.of(problem.tensors, (), result)))
@@ -29,7 +34,7 @@ def elementwise_templates(problem: Problem) -> list[Template[Any]]:
     return [tiled, flat] if transposed else [flat, tiled]
 
 
-class _Map(Walker):
+class _Map(ThreadMapping):
     name = family = "elementwise 2-D"
     axes = ("n", "m")
 

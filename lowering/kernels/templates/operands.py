@@ -15,7 +15,7 @@ from fusedk.lowering.kernels.layouts import as_rows, ceil_div
 
 
 def template_function(expression: Expression, names: Sequence[str] = ()) -> Function:
-    """`names` are its inputs among `tensors[i]`, `numbers[i]` and `product`; by default tensors."""
+    """The expression in C++. `names` picks among `tensors[i]`, `numbers[i]` and `product`."""
     names = names or [f"tensors[{index}]" for index in range(expression.arity)]
     return as_cpp(
         expression, "const float* tensors, const float* numbers, float product", (*names,)
@@ -23,7 +23,7 @@ def template_function(expression: Expression, names: Sequence[str] = ()) -> Func
 
 
 @dataclass(frozen=True)
-class Problem:
+class TemplateProblem:
     """An expression of inputs that all have one shape, and where its result goes."""
 
     expression: Function
@@ -45,7 +45,7 @@ class Axes:
 
     @staticmethod
     def of(tensors: Sequence[Tensor], dims: Sequence[int], leader: Tensor) -> "Axes":
-        """In the order that `leader` has them in memory, and merged where all tensors allow it."""
+        """These axes in `leader`'s order in memory, merged where all tensors allow it."""
         sizes = [*(leader.shape[dim] for dim in dims), 1]
         views = {
             str(index): x.as_strided(sizes, [*(x.stride(dim) for dim in dims), 0])
@@ -64,7 +64,7 @@ class Axes:
         return inner, Axes(self.sizes[:-1] or [1], [s[:-1] or [0] for s in self.strides])
 
     def usable(self, vector: int) -> int:
-        """An axis that is not whole vectors is walked an element at a time."""
+        """The vector width, or 1 if the innermost axis is not whole vectors."""
         return vector if self.sizes[-1] % vector == 0 else 1
 
     def in_vectors(self, vector: int) -> "Axes":
@@ -81,7 +81,12 @@ def packs(vector: int, step: int, starts: Iterable[int]) -> bool:
 
 
 def describe_operands(
-    problem: Problem, xs: Axes, ys: Axes, vector: int, along_y: bool = False, piece_stride: int = 0
+    problem: TemplateProblem,
+    xs: Axes,
+    ys: Axes,
+    vector: int,
+    along_y: bool = False,
+    piece_stride: int = 0,
 ) -> tuple[dict[str, Constant], dict[str, Any]]:
     """The header's constants, and its `Operands`. `vector` must be usable."""
     steps = [strides[-1] for strides in (ys if along_y else xs).strides]
@@ -118,7 +123,7 @@ def describe_operands(
 
 
 def _divisor(value: int) -> dict[str, int]:
-    """Exact for dividends under 2**31, with a multiplier under 2**32."""
+    """The multiplier and shift that divide by `value`, exactly for dividends under 2**31."""
     shift = 31 + (value - 1).bit_length()
     return {"value": value, "multiplier": ceil_div(2**shift, value), "shift": shift}
 

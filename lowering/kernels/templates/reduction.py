@@ -13,13 +13,18 @@ from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import (
     Axes,
-    Problem,
+    TemplateProblem,
     bits,
     describe_operands,
     template_function,
 )
 from fusedk.lowering.kernels.templates.template import FLOAT_BYTES, Description, Template
-from fusedk.lowering.kernels.templates.walks import MOST_THREADS, THREADS, Flat, Walker
+from fusedk.lowering.kernels.templates.thread_mapping import (
+    MOST_THREADS,
+    THREADS,
+    Flat,
+    ThreadMapping,
+)
 from fusedk.lowering.runtime.platform import Device
 
 Reduction = Literal["sum", "max", "min"]
@@ -31,9 +36,9 @@ _LEAST_TRIPS_TO_SPLIT = 16  # Fewer do not pay for a second launch.
 
 
 def reduction_template(
-    problem: Problem, reduction: Reduction, dims: Sequence[int] | None
+    problem: TemplateProblem, reduction: Reduction, dims: Sequence[int] | None
 ) -> Template[Any]:
-    """The result is contiguous, and lacks `dims`. None stands for all."""
+    """The template that reduces `dims`, or all if None, to a contiguous result without them."""
     if dims is None:
         every = range(problem.inputs[0].ndim)
         return Flat("reduce 1-D", _reducer(problem, reduction, every, padding=0))
@@ -41,7 +46,7 @@ def reduction_template(
 
 
 def _reducer(
-    problem: Problem, reduction: Reduction, dims: Sequence[int], padding: int = 1
+    problem: TemplateProblem, reduction: Reduction, dims: Sequence[int], padding: int = 1
 ) -> "_Reduce":
     shape = problem.inputs[0].shape
     kept = [dim for dim in range(len(shape)) if dim not in dims]
@@ -54,12 +59,12 @@ def _reducer(
     return _Reduce(problem, xs, ys, columns, reduction, padding)
 
 
-class _Reduce(Walker):
+class _Reduce(ThreadMapping):
     axes = ("reduced", "kept")
 
     def __init__(
         self,
-        problem: Problem,
+        problem: TemplateProblem,
         xs: Axes,
         ys: Axes,
         columns: bool,
@@ -102,12 +107,12 @@ class _Reduce(Walker):
             return [self._launch(self.problem, config)]
         result = self.problem.result
         pieces = result.new_empty((config.groups_x, *result.shape), dtype=torch.float32)
-        rest = _reducer(Problem(_UNCHANGED, [pieces], (), result), self._reduction, [0])
+        rest = _reducer(TemplateProblem(_UNCHANGED, [pieces], (), result), self._reduction, [0])
         last = rest._launch(rest.problem, replace(rest.default(device), groups_x=1))
-        last.chained = device.architecture.dependent_launch
+        last.dependent = device.architecture.dependent_launch
         return [self._launch(replace(self.problem, result=pieces), config), last]
 
-    def _launch(self, problem: Problem, config: Config2D) -> Launch:
+    def _launch(self, problem: TemplateProblem, config: Config2D) -> Launch:
         vector = self.usable(config.vector)
         constants, operands = describe_operands(
             problem, self.xs, self.ys, vector, self.along_y, piece_stride=self.ys.count

@@ -50,7 +50,7 @@ class Template(ABC, Generic[C]):
     name: str
     family: Family
     kind: Mapping[str, Any]  # What decides the speed, besides the sizes.
-    kin: Sequence[Mapping[str, Any]] = ({},)
+    related: Sequence[Mapping[str, Any]] = ({},)
     config_type: type[C]
     space: Space
     sizes: Mapping[str, int]
@@ -61,15 +61,15 @@ class Template(ABC, Generic[C]):
 
     @abstractmethod
     def needs(self, config: C) -> Description:
-        """The description, but for its validity."""
+        """Describe what a configuration needs, without judging whether it is valid."""
 
     @abstractmethod
     def rules(self, config: C) -> Rules:
-        """Those of this template alone."""
+        """The rules that a configuration must meet for this template alone."""
 
     @abstractmethod
     def launches(self, config: C, device: Device) -> list[Launch]:
-        """For a valid configuration."""
+        """The launches of a valid configuration."""
 
     @abstractmethod
     def is_sensible(self, config: C) -> bool:
@@ -77,7 +77,7 @@ class Template(ABC, Generic[C]):
 
     @abstractmethod
     def traits(self, sizes: Mapping[str, Any], config: C, device: Device) -> Iterable[float]:
-        """For the predictor."""
+        """Positive numbers that describe a configuration at these sizes to the predictor."""
 
     def hints(self, device: Device) -> Iterable[C]:
         return ()
@@ -93,7 +93,7 @@ class Template(ABC, Generic[C]):
             is_sensible=is_sensible,
             hints=lambda: self.hints(device),
             traits=lambda sizes, config: self.traits(sizes, config, device),
-            kin=self.kin,
+            related=self.related,
         )
 
     def plan(self, device: Device) -> list[Launch]:

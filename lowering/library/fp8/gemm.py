@@ -1,4 +1,4 @@
-"""Block-scaled products that are stored in a tensor of the caller's."""
+"""Block-scaled GEMMs that are stored in a tensor of the caller's."""
 
 from collections.abc import Sequence
 from typing import Any

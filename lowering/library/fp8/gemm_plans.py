@@ -1,4 +1,4 @@
-"""Plans for the block-scaled products that are stored in a tensor of the caller's."""
+"""Plans for the block-scaled GEMMs that are stored in a tensor of the caller's."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.gemm.formats import extents_of
 from fusedk.lowering.kernels.gemm.grouped import groups_of
 from fusedk.lowering.kernels.gemm.groups import Groups
-from fusedk.lowering.kernels.gemm.problem import as_matrices, scaled_product
+from fusedk.lowering.kernels.gemm.problem import as_matrices, scaled_gemm_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.library.fp8.gemm import (
@@ -46,11 +46,11 @@ def _plan(
     if not out.numel():
         return []
     launches: list[Launch] = []
-    product = scaled_product(a, [b], [out], launches, groups, concatenated)
+    gemm = scaled_gemm_of(a, [b], [out], launches, groups, concatenated)
     if addend is not None:
-        epilogue = Epilogue.adding(as_matrices(addend, len(product.a)), out.dtype)
-        product = replace(product, epilogue=epilogue)
-    return [*launches, *table.plan(product, device)]
+        epilogue = Epilogue.adding(as_matrices(addend, len(gemm.a)), out.dtype)
+        gemm = replace(gemm, epilogue=epilogue)
+    return [*launches, *table.plan(gemm, device)]
 
 
 def plan_dense(step: Step, device: Device) -> list[Launch]:
@@ -82,7 +82,7 @@ def plan_k_grouped(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_gapped(step: Step, device: Device) -> list[Launch]:
-    """Each side of the gaps is a product with a batch of heads, unless that would cut a block."""
+    """Each side of the gaps is a GEMM with a batch of heads, unless that would cut a block."""
     (a, b), (left, _, right) = operands_in(step.arguments), step["splits"]
     sides = around_gaps(step["out"], *step["splits"])
     heads, block = len(sides[0]), extents_of(b)[0]

@@ -1,4 +1,4 @@
-"""The block-scaled forms of the grouped products."""
+"""The block-scaled forms of the grouped GEMMs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -86,7 +86,7 @@ def scaled_masked_grouped_gemm(
 
 
 def depth_of(x: Tensor, rows: Any, layout: str) -> Any:
-    """Of all the groups together."""
+    """The K of all the groups together."""
     return x.shape[0] if layout == "tn" else x.shape[0] // max(rows, 1)
 
 

@@ -1,4 +1,4 @@
-"""The layouts in which other libraries' block-scaled products want their scales."""
+"""The layouts in which other libraries' block-scaled GEMMs want their scales."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -53,7 +53,7 @@ def _packed(scales: Tensor) -> Tensor:
 
 @op(lambda scales: _empty_columns(scales, 1, torch.float32))
 def column_major_scales(scales: Tensor) -> Tensor:
-    """The same values, with each column contiguous and aligned."""
+    """Copy the scales so that each column is contiguous and aligned."""
     return _column_major(scales)
 
 
@@ -74,7 +74,7 @@ def _grouped_layout(scales: Tensor, lengths: Tensor, host_lengths: Sequence[int]
 
 @op(_grouped_layout, traceable=False)
 def pack_grouped_scales(scales: Tensor, lengths: Tensor, host_lengths: Sequence[int]) -> Tensor:
-    """Packs along the first axis, where each group of a K-grouped product starts a new word."""
+    """Packs along the first axis, where each group of a K-grouped GEMM starts a new word."""
     if lengths.tolist() != list(host_lengths):
         raise IndexError("lengths and host_lengths differ")
     groups = torch.split(scales, [n // ALIGNMENT for n in host_lengths] or [0])

@@ -161,7 +161,7 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
         problem["weights"] = _strided(dense(given.weights, launches))
     batches, queries, heads, _ = given.query.shape
     head_slots = max(power_of_two_above(heads), 8)
-    # Queries that share their keys. A product has 32 columns or more.
+    # Queries that share their keys. The GEMM's N is 32 or more.
     run = max(min(power_of_two_above(queries), _MOST_COLUMNS // head_slots, 8), 32 // head_slots)
 
     schedule, choice = step.arguments.get("schedule"), None

@@ -12,8 +12,8 @@ from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.norm import rms_norm
 from fusedk.lowering.ops.overlap import expect_apart
 from fusedk.lowering.ops.pages import Pages, as_stored, check_pages, indexable
+from fusedk.lowering.ops.rotary_options import PAIRINGS_IN_PLACE, RotaryOptions
 from fusedk.lowering.ops.softmax_attention import attention
-from fusedk.lowering.ops.turns import PAIRINGS_IN_PLACE, Turn
 
 _WRITTEN = ("key_cache", "value_cache", "key_out", "value_out")
 
@@ -102,11 +102,11 @@ def rotary_cache_write(
     found = (nearest == positions).all(0)
     axes = _axis_of_each_pair(sections or [table.shape[1] // 2], interleaved)
     cos, sin = table.gather(0, nearest[axes * 2].T)[:, None].chunk(2, -1)
-    turn = Turn(cos, sin, pairing, table.shape[1])
+    rope = RotaryOptions(cos, sin, pairing, table.shape[1])
 
     def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
         x = x if weight is None else rms_norm.reference(x, weight, eps)
-        return torch.where(found[:, None, None], turn.apply(x), x)
+        return torch.where(found[:, None, None], rope.apply(x), x)
 
     kept = found & (slots >= 0) & (slots < keys.slots)
     for x, pages, out in ((prepared(key, key_weight), keys, key_out), (value, values, value_out)):

@@ -17,7 +17,7 @@ from fusedk.lowering.kernels.pages import (
     page_strides,
 )
 from fusedk.lowering.kernels.records import Launch, Step
-from fusedk.lowering.kernels.rotary.launch import Sections, Segment, plan_segments
+from fusedk.lowering.kernels.rotary.launch import RopeSegment, Sections, plan_segments
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.library.rotary.paged import (
     caches_in,
@@ -27,7 +27,7 @@ from fusedk.lowering.library.rotary.paged import (
 )
 from fusedk.lowering.ops.definition import Arguments
 from fusedk.lowering.ops.pages import Pages
-from fusedk.lowering.ops.turns import Turn
+from fusedk.lowering.ops.rotary_options import RotaryOptions
 from fusedk.lowering.oracle.slices import ALL, SLICERS, Results, Slices, attention_boxes, parts_of
 from fusedk.lowering.runtime.platform import Device
 
@@ -86,8 +86,8 @@ def plan_cache_write(step: Step, device: Device) -> list[Launch]:
         sections = Sections(positions.T[:, None], step["sections"], step["interleaved"])
         positions = positions[0]
     cos, sin = table.chunk(2, 1)
-    turn = Turn(cos, sin, step["pairing"], table.shape[1], positions=positions)
-    heads = Segment(query, None, turn, sections=sections)
+    rope = RotaryOptions(cos, sin, step["pairing"], table.shape[1], positions=positions)
+    heads = RopeSegment(query, None, rope, sections=sections)
 
     def norm(x: Tensor, weight: Tensor | None) -> Step | None:
         arguments = ops.rms_norm.bind(x, weight, step["eps"])
@@ -98,7 +98,7 @@ def plan_cache_write(step: Step, device: Device) -> list[Launch]:
     segments = [
         replace(heads, y=step.result, norm=norm(query, step["query_weight"])),
         replace(heads, x=key, slots=key_slots, norm=norm(key, step["key_weight"])),
-        replace(heads, x=value, slots=value_slots, turned=False),
+        replace(heads, x=value, slots=value_slots, takes_rope=False),
     ]
     return [plan_segments(segments, device, rounds_norm=True)]
 

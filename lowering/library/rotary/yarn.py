@@ -1,4 +1,4 @@
-"""YaRN: rotary embedding whose slow pairs are stretched over a longer context."""
+"""YaRN: RoPE whose slow pairs are stretched over a longer context."""
 
 import math
 from typing import Any

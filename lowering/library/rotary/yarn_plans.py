@@ -10,10 +10,10 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.gemm import linear
-from fusedk.lowering.kernels.gemm.gemv_heads import Segment, plan_heads
+from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment, plan_heads
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary.plans import Rotation, broadcast_tables, plan_rotations
+from fusedk.lowering.kernels.rotary.plans import RopeSteps, broadcast_tables, plan_rotations
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.library.rotary.yarn import (
     PARAMETERS,
@@ -57,7 +57,7 @@ def plan_rotate(step: Step, device: Device) -> list[Launch]:
     if not len(heads):
         return []
     launch, tables = _tables(step, heads, heads.shape[2])
-    return [launch, plan_rotations([Rotation(_rotation(heads, tables, heads))], device)]
+    return [launch, plan_rotations([RopeSteps(_rotation(heads, tables, heads))], device)]
 
 
 def plan_fused_qkv(step: Step, device: Device) -> list[Launch]:
@@ -74,17 +74,17 @@ def plan_fused_qkv(step: Step, device: Device) -> list[Launch]:
     slots = cache.narrow(1, step["token_offset"], len(x)).permute(2, 1, 0, 3)
     targets = (step.result.view(sources[0].shape), slots[:1], slots[1:])
     launch, tables = _tables(step, x, width)
-    turns = [_rotation(sources[i], tables, targets[i]) for i in range(2)]
+    ropes = [_rotation(sources[i], tables, targets[i]) for i in range(2)]
     try:
         supported(table.cheapest(product, device) is linear.GEMV, "there are too many rows")
         segments = [
-            Segment(product, turn["x"], turn.result, {ops.rotary: turn}, broadcast_tables(turn))
-            for turn in turns
+            HeadSegment(product, rope["x"], rope.result, {ops.rotary: rope}, broadcast_tables(rope))
+            for rope in ropes
         ]
-        segments.append(Segment(product, sources[2], targets[2]))
+        segments.append(HeadSegment(product, sources[2], targets[2]))
         return [launch, plan_heads([product], segments, None, device)]
     except Unsupported:
-        rotations = plan_rotations(list(map(Rotation, turns)), device)
+        rotations = plan_rotations(list(map(RopeSteps, ropes)), device)
         values = plan_copy(sources[2], targets[2])
         return [launch, *table.plan(product, device), rotations, values]
 

@@ -15,7 +15,7 @@ from fusedk.lowering.expression.tracing import trace
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.templates.configs import Config
-from fusedk.lowering.kernels.templates.operands import Problem, template_function
+from fusedk.lowering.kernels.templates.operands import TemplateProblem, template_function
 from fusedk.lowering.kernels.templates.template import Description, Template
 from fusedk.lowering.ops.definition import Arguments, Op
 from fusedk.lowering.oracle.reference import STATE
@@ -45,7 +45,7 @@ class Traced:
     """A call, with planning tensors for its own."""
 
     arguments: Sequence[Argument]
-    problem: Problem
+    problem: TemplateProblem
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -71,7 +71,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def _templates(self, traced: Traced) -> Sequence[Template[Any]]:
-        """Those that can do the call, with the default first."""
+        """The templates that can do the call, with the default first."""
 
     def _finish(self, value: Tensor) -> Tensor:
         """The result, given what the function returns."""
@@ -137,7 +137,7 @@ class Kernel(ABC):
     def _checked_launches(
         self, traced: Traced, config: Config | None, device: Device
     ) -> list[Launch]:
-        """With a step that says what they must compute."""
+        """The launches, with a step that says what they must compute."""
         launches = self._launches(traced, config, device)
         check = Step(_Check(self._in_float32), {"given": traced.arguments}, traced.problem.result)
         steps = [check]
@@ -214,7 +214,7 @@ class Kernel(ABC):
         inputs = [x.expand(shape) for x in _tensors_in(read)]
         return Traced(
             arguments,
-            Problem(template_function(expression, names), inputs, (), self._layout(value)),
+            TemplateProblem(template_function(expression, names), inputs, (), self._layout(value)),
         )
 
     def _in_float32(self, arguments: Sequence[Argument]) -> Tensor:

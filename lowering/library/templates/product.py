@@ -16,7 +16,7 @@ from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import ProductConfig
 from fusedk.lowering.kernels.templates.operands import (
     Axes,
-    Problem,
+    TemplateProblem,
     describe_operands,
     packs,
     template_function,
@@ -72,10 +72,10 @@ class _Factor:
 
 class Product(Template[ProductConfig]):
     family = "product"
-    kin = tuple({"layout": layout} for layout in ("NN", "NT", "TN", "TT"))
+    related = tuple({"layout": layout} for layout in ("NN", "NT", "TN", "TT"))
     config_type = ProductConfig
 
-    def __init__(self, problem: Problem, a: Tensor, b: Tensor) -> None:
+    def __init__(self, problem: TemplateProblem, a: Tensor, b: Tensor) -> None:
         self._problem, self._a, self._b = problem, _Factor(a), _Factor(b.T)
         layout = "TN"[self._a.k_inner] + "NT"[self._b.k_inner]
         self.name, self.kind = f"product {layout}", {"layout": layout, "factors": a.dtype}
@@ -206,10 +206,10 @@ class Product(Template[ProductConfig]):
         params = {"operands": operands, "pieces": pieces, "depth": config.depth}
         blocks = ceil_div(operands["xs"]["count"] * len(result), _FINISHING_THREADS)
         last = Launch("portable/finish_product", constants, params, blocks, _FINISHING_THREADS)
-        last.chained = device.architecture.dependent_launch
-        return [self._multiply(Problem(_UNCHANGED, (), (), pieces[0]), config), last]
+        last.dependent = device.architecture.dependent_launch
+        return [self._multiply(TemplateProblem(_UNCHANGED, (), (), pieces[0]), config), last]
 
-    def _multiply(self, problem: Problem, config: ProductConfig) -> Launch:
+    def _multiply(self, problem: TemplateProblem, config: ProductConfig) -> Launch:
         constants, operands = _epilogue(problem, config)
         for name, factor in (("A", self._a), ("B", self._b)):
             constants[name] = factor.tensor.dtype
@@ -226,7 +226,7 @@ class Product(Template[ProductConfig]):
         return Launch("portable/staged_product", constants, params, down * across, threads, depth)
 
 
-def _epilogue(problem: Problem, config: ProductConfig) -> tuple[dict[str, Constant], Any]:
+def _epilogue(problem: TemplateProblem, config: ProductConfig) -> tuple[dict[str, Constant], Any]:
     result = problem.result
     ys, xs = (Axes.of(problem.tensors, [dim], result) for dim in (0, 1))
     return describe_operands(problem, xs, ys, xs.usable(config.vector), piece_stride=result.numel())

@@ -27,9 +27,9 @@ def additive(keep, fill=-math.inf):
     return torch.where(keep, 0, fill).bfloat16()
 
 
-def check_formula(launches, mask, *heads, **options):
+def check_expression(launches, mask, *heads, **options):
     kernels = DECODE if len(mask) <= 16 else FLASH
-    return check(ops.attention_with_formula, launches, kernels, *alibi(mask), *heads, **options)
+    return check(ops.attention_with_expression, launches, kernels, *alibi(mask), *heads, **options)
 
 
 @pytest.mark.parametrize("keys", [270, 271])
@@ -37,14 +37,14 @@ def test_inputs_that_are_constant_in_some_tiles(launches, policy, keys):
     mask = torch.randn(20, 1).bfloat16().repeat(1, keys)
     mask[:, :128] += 1
     mask[13, 255] = 6  # The last of its tile.
-    check_formula(launches, mask, *operands(20, keys, heads=(2, 1)))
+    check_expression(launches, mask, *operands(20, keys, heads=(2, 1)))
 
 
 @pytest.mark.parametrize("queries", [3, 140])
 def test_beside_a_cap_sinks_and_masks(launches, queries):
     options = {"soft_cap": 2.0, "sinks": torch.randn(2), "causal": True}
     heads, keep = operands(queries, 140, heads=(2, 1)), torch.rand(140) < 0.8
-    check_formula(launches, torch.zeros(1).expand(queries, 140), *heads, keep, **options)
+    check_expression(launches, torch.zeros(1).expand(queries, 140), *heads, keep, **options)
 
 
 @pytest.mark.parametrize("queries", [3, 20])
@@ -52,9 +52,9 @@ def test_beside_a_cap_sinks_and_masks(launches, queries):
 def test_hidden_tiles_are_not_read(launches, queries, fill):
     query, key, value = operands(queries, 256, heads=(2, 1))
     mask = additive(window(queries, 256, 9), fill)
-    want = check_formula(launches, mask, query, key, value)
+    want = check_expression(launches, mask, query, key, value)
     key[:, :, 128:] = value[:, :, 128:] = torch.nan
-    assert torch.equal(ops.attention_with_formula(*alibi(mask), query, key, value), want)
+    assert torch.equal(ops.attention_with_expression(*alibi(mask), query, key, value), want)
 
 
 @pytest.mark.parametrize("queries", [3, 20])
@@ -63,20 +63,20 @@ def test_hidden_tiles_are_not_read(launches, queries, fill):
 )
 def test_a_row_with_nothing_visible(launches, queries, fill, options):
     mask = additive(window(queries, 256, 9) & (torch.arange(256) > 0), fill)
-    check_formula(launches, mask, *operands(queries, 256, heads=(2, 1)), **options)
+    check_expression(launches, mask, *operands(queries, 256, heads=(2, 1)), **options)
 
 
 @pytest.mark.parametrize("queries", [3, 20])
 def test_a_nan_in_a_hidden_tile_shows(launches, queries):
     mask = additive(window(queries, 256, 9))
     mask[1, 200] = math.nan
-    result = check_formula(launches, mask, *operands(queries, 256, heads=(2, 1)))
+    result = check_expression(launches, mask, *operands(queries, 256, heads=(2, 1)))
     assert result[0, :, 1].isnan().all()
 
 
 def test_the_oracle_slices_its_inputs(monkeypatch):
     monkeypatch.setattr(slices, "MOST_ELEMENTS", 200)
-    op, heads = ops.attention_with_formula, operands(9, 20, heads=(2, 1), dtype=torch.float32)
+    op, heads = ops.attention_with_expression, operands(9, 20, heads=(2, 1), dtype=torch.float32)
     arguments = op.bind(*alibi(torch.randn(9, 20)), *heads, causal=True)
     slices.compute_in_slices(op, arguments, [result := op.layout(arguments)])
     torch.testing.assert_close(result, op.reference(**arguments))

@@ -116,7 +116,11 @@ def test_results_repeat_exactly(launches):
 
 @pytest.mark.parametrize(
     "tiling",
-    [Tiling(128, 256, cluster=2), Tiling(128, 192, band=2), Tiling(64, 128, alternating=True)],
+    [
+        Tiling(128, 256, cluster=2),
+        Tiling(128, 192, band=2),
+        Tiling(64, 128, alternating=True),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("counts", [(0, 0, 300, 0), (129, 0, 15, 65)], ids=str)
@@ -134,7 +138,7 @@ def test_every_mxfp4_number_is_exact(launches, rows, dtype):
     scales = (
         torch.tensor([3, 128, 129, 250], dtype=torch.uint8).repeat_interleave(16).view(1, 64, 1)
     )
-    numbers = mxfp4.decode(blocks, scales, dtype)[0].T
+    numbers = mxfp4.dequantise(blocks, scales, dtype)[0].T
     for x in torch.eye(32, dtype=dtype).split(rows):
         got = ops.expert_linear(x, offsets_of(len(x)), blocks, scales=scales)
         assert torch.equal(got, numbers[x.argmax(1)])

@@ -10,18 +10,18 @@ from torch._inductor.utils import run_and_get_code
 
 from fusedk.lowering import ops
 from fusedk.lowering.checks import ArgumentError
-from fusedk.lowering.regions.program import Program, survey
+from fusedk.lowering.regions.program import Program, layout_key
 from fusedk.lowering.runtime.platform import runtime_for
 
 
 def key_of(*tensors):
-    return survey(list(tensors))[0]
+    return layout_key(list(tensors))[0]
 
 
 def test_a_key_tells_layouts_apart_and_not_addresses(device):
     memory = torch.zeros(64, device=device)
     x, moved = memory[:16].view(4, 4), memory[32:48].view(4, 4)
-    assert survey([x, moved]) == (key_of(moved, x), [x.data_ptr(), moved.data_ptr()])
+    assert layout_key([x, moved]) == (key_of(moved, x), [x.data_ptr(), moved.data_ptr()])
     narrow = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.uint8, torch.bool)
     narrow += (torch.float8_e4m3fnuz, torch.float4_e2m1fn_x2, torch.int8)
     others = [x.T, x[:2], x[None], x.view(torch.int32), memory[1:17].view(4, 4), x.view(16)]
@@ -29,7 +29,7 @@ def test_a_key_tells_layouts_apart_and_not_addresses(device):
     assert len({key_of(each) for each in (x, *others)}) == 1 + len(others)
 
 
-def test_only_tensors_are_surveyed():
+def test_only_tensors_have_a_layout_key():
     with pytest.raises(TypeError, match="only tensors"):
         key_of(torch.ones(1), None)
 

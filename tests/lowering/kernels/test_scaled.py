@@ -45,7 +45,12 @@ def ints(*values):
 
 @pytest.mark.parametrize(
     "tiling",
-    [Tiling(128, 256, cluster=2), Tiling(256, 128), Tiling(128, 192), Tiling(128, 64, splits=2)],
+    [
+        Tiling(128, 256, cluster=2),
+        Tiling(256, 128),
+        Tiling(128, 192),
+        Tiling(128, 64, splits=2),
+    ],
     ids=str,
 )
 def test_both_sides_of_every_tile_edge(launches, force, tiled, tiling):

@@ -45,4 +45,4 @@ def test_attention_with_sinks_over_that_cache(launches, dtype, tokens, past, win
     sinks = torch.randn(4, dtype=BF16)
     check(ops.sink_attention, launches, kernels, query, cache, sinks, past, window)
     reads_mask_early = kernels == ["band_mask", "decode_attention"]
-    assert not (reads_mask_early and launches[1].chained)
+    assert not (reads_mask_early and launches[1].dependent)

@@ -36,7 +36,7 @@ def test_assignments_are_numbered_in_token_order(t):
 
 def test_mxfp4_has_the_even_number_in_the_low_half():
     blocks = torch.tensor([[0x21, 0xF8, 0x76] + [0] * 13], dtype=torch.uint8)
-    numbers = mxfp4.decode(blocks, torch.tensor([129], dtype=torch.uint8), torch.float32)
+    numbers = mxfp4.dequantise(blocks, torch.tensor([129], dtype=torch.uint8), torch.float32)
     assert numbers[:6].tolist() == [2, 4, 0, -24, 16, 24]
 
 

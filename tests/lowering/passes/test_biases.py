@@ -58,11 +58,11 @@ def cut_from_a_table(query, key, value, slopes):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """The graph of each attention that took a formula."""
+    """The graph of each attention that took an expression."""
     found, plain = [], biases._take
 
-    def noting(node, formula, policy):
-        site = plain(node, formula, policy)
+    def noting(node, expression_call, policy):
+        site = plain(node, expression_call, policy)
         found.append(node.graph)
         return site
 
@@ -72,7 +72,9 @@ def computed(monkeypatch):
 
 def assert_no_bias_is_stored(graphs, launches, scores):
     """Any input or result that is as large as the scores would be a bias."""
-    assert {step.op for launch in launches for step in launch.steps} == {ops.attention_with_formula}
+    assert {step.op for launch in launches for step in launch.steps} == {
+        ops.attention_with_expression
+    }
     tensors = [x for node in graphs[-1].nodes for x in tensors_in(value_of(node))]
     stored = [x.untyped_storage().nbytes() // x.itemsize for x in tensors if x.shape[-1:] != (32,)]
     assert max(stored) < scores
@@ -182,7 +184,7 @@ def test_a_cpu_keeps_its_bias(computed):
     assert not computed
 
 
-def test_the_report_has_the_formula(launches):
+def test_the_report_has_the_expression(launches):
     with torch.no_grad():
         sites = fusedk.explain(alibi, *given()).to_dict()["sites"]
     (site,) = (site for site in sites if site["pattern"] == "pointwise")

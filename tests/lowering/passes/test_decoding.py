@@ -50,9 +50,9 @@ def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, **op
         (hf.Qwen3Config, torch.float32, 2),
     ],
 )
-def test_a_layer_is_five_chained_launches(launches, config, dtype, batch):
+def test_a_layer_is_five_dependent_launches(launches, config, dtype, batch):
     assert decode(config(**GROUPED), dtype, launches, batch) == [*LAYER, *LAYER, "few_rows"]
-    assert all(launch.chained for launch in launches[-10:])
+    assert all(launch.dependent for launch in launches[-10:])
 
 
 def test_through_inductor_with_written_out_attention(launches):
@@ -61,10 +61,10 @@ def test_through_inductor_with_written_out_attention(launches):
     assert kernels == [*LAYER, *LAYER, "few_rows"]
 
 
-def test_portable_kernels_do_the_same_unchained(launches):
+def test_portable_kernels_do_the_same_without_dependent_launch(launches):
     kernels = decode(hf.LlamaConfig(**GROUPED), torch.bfloat16, launches, kernels="portable")
     assert kernels == [*LAYER, *LAYER, "few_rows"]
-    assert not any(launch.chained for launch in launches)
+    assert not any(launch.dependent for launch in launches)
 
 
 def test_layer_norm_and_one_packed_projection(launches):
@@ -77,7 +77,7 @@ def test_scaled_residuals_take_no_launch(launches):
     config = hf.GraniteConfig(**GROUPED | {"num_hidden_layers": 1}, residual_multiplier=0.22)
     kernels = decode(config, torch.bfloat16, launches)
     assert kernels == [*LAYER, "few_rows"]
-    assert all(launch.chained for launch in launches[-5:])
+    assert all(launch.dependent for launch in launches[-5:])
 
 
 def test_a_growing_cache(launches):
@@ -111,12 +111,12 @@ def mixture_layer(product):
 
 
 @pytest.mark.parametrize("spelling", ["batched_mm", "grouped_mm"])
-def test_a_mixture_reads_its_chosen_experts_in_one_chain(launches, spelling):
+def test_a_mixture_reads_its_chosen_experts_in_dependent_launches(launches, spelling):
     sizes = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     config = hf.Qwen3MoeConfig(**GROUPED, **sizes, experts_implementation=spelling)
     kernels = decode(config, torch.float32, launches)
     assert kernels == [*mixture_layer("few_rows") * 2, "few_rows"]
-    assert all(launch.chained for launch in launches[1:])
+    assert all(launch.dependent for launch in launches[1:])
 
 
 def test_gpt_oss_with_a_window_that_rolls(launches):

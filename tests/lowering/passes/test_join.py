@@ -59,7 +59,7 @@ def test_a_cache_is_read_before_and_after_its_write(launches):
 
 def test_weights_that_the_list_computes_are_not_loaded_early(launches):
     agrees(lambda x, w: F.linear(x, F.linear(x, w)), torch.randn(4, 16), torch.randn(16, 16))
-    assert [launch.chained for launch in launches] == [False, False]
+    assert [launch.dependent for launch in launches] == [False, False]
 
 
 def test_a_mask_is_summarised_again_after_its_bias_is_written(launches, own):

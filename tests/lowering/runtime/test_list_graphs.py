@@ -14,7 +14,7 @@ from support.emulator.building import GCC, build
 DRIVER = """
 #include <vector>
 #include "host/cuda_interface.h"
-struct Node { unsigned long kernel, word, cluster = 1, chained = 0; };
+struct Node { unsigned long kernel, word, cluster = 1, dependent = 0; };
 std::vector<Node> nodes;
 Node node_of(const cuda::KernelNode* k) { return {k->function, *(unsigned long*)k->params[0]}; }
 extern "C" {
@@ -23,7 +23,7 @@ int count, graph_launches, updates, alive, capturing, refusal;
 int cuLaunchKernelEx(const cuda::LaunchConfig* config, unsigned long kernel, unsigned long** args) {
   Node& node = ran[count++] = {kernel, *args[0]};
   for (auto* a = config->attributes; a < config->attributes + config->attribute_count; ++a)
-    (a->id == cuda::CLUSTER_DIMENSION ? node.cluster : node.chained) = a->value[0];
+    (a->id == cuda::CLUSTER_DIMENSION ? node.cluster : node.dependent) = a->value[0];
   return 0;
 }
 int cuGraphCreate(long* graph) { return nodes.clear(), *graph = ++alive, 0; }
@@ -32,7 +32,7 @@ int cuGraphAddKernelNode_v2(long* node, long, void*, long, const cuda::KernelNod
 }
 int cuGraphKernelNodeSetAttribute(long at, int, unsigned* v) { return nodes[at].cluster = *v, 0; }
 int cuGraphAddDependencies_v2(long, long* from, long* to, cuda::Edge* edge) {
-  return nodes[*to].chained = edge->type, *from != *to - 1;
+  return nodes[*to].dependent = edge->type, *from != *to - 1;
 }
 int cuGraphInstantiateWithFlags(long* executable) { return *executable = ++alive, 0; }
 int cuGraphExecKernelNodeSetParams_v2(long, long node, const cuda::KernelNode* kernel) {

@@ -119,18 +119,18 @@ def test_the_order_of_choices(monkeypatch):
     assert statistics.geometric_mean(cost(n, choice(n).config) for n in unseen) < 1.1
 
 
-def test_kindred_kinds_teach_one_another():
-    def of(layout, size, kin):
-        return replace(choice(size), kind={"layout": layout}, kin=kin)
+def test_related_kinds_teach_one_another():
+    def of(layout, size, related):
+        return replace(choice(size), kind={"layout": layout}, related=related)
 
-    kin = ({"layout": "a"}, {"layout": "b"})
+    related = ({"layout": "a"}, {"layout": "b"})
     throughout = [round(16 * 1.07**n) for n in range(80)]
     for layout, sizes in (("a", throughout), ("b", throughout[:12] + throughout[-12:])):
         for size in sizes:
-            store(size, of(layout, size, kin).key)
-    learn(of("b", 16, kin))
+            store(size, of(layout, size, related).key)
+    learn(of("b", 16, related))
     learn(of("b", 16, ({},)))
-    assert of("b", 256, kin).decision == (Tile(16), "predicted")
+    assert of("b", 256, related).decision == (Tile(16), "predicted")
     assert of("b", 256, ({},)).config != Tile(16)
 
 

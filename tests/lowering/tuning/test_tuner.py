@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 from fusedk import handover, ops, templates, tuning
 from fusedk.cli import app
 from fusedk.lowering.configs import predictor, results
-from fusedk.lowering.kernels.templates import elementwise, walks
+from fusedk.lowering.kernels.templates import elementwise, thread_mapping
 from support.tables import each
 
 
@@ -24,7 +24,7 @@ from support.tables import each
 def only_groups(monkeypatch):
     """Groups are no constants, so all candidates share a kernel."""
     configs = [templates.Config1D(4, 256, 2**n) for n in range(6)]
-    monkeypatch.setattr(walks.Flat, "is_sensible", lambda _, config: config in configs)
+    monkeypatch.setattr(thread_mapping.Flat, "is_sensible", lambda _, config: config in configs)
     monkeypatch.setattr(elementwise._Map, "_batch", lambda *_: (1, 1))
     return templates.elementwise(lambda x: x * 2 + 1), torch.randn(32768)
 
@@ -77,7 +77,7 @@ def test_a_search_fits_a_predictor_to_earlier_results_too(clock, launches, only_
 @pytest.mark.parametrize("fault", ["  return tensors[0];", "  no C++;", "stores nothing"])
 def test_a_broken_candidate_is_dropped(clock, monkeypatch, only_groups, fault):
     kernel, x = only_groups
-    planned = walks.Flat.launches
+    planned = thread_mapping.Flat.launches
 
     def broken(self, config, device):
         (launch,) = planned(self, config, device)
@@ -89,7 +89,7 @@ def test_a_broken_candidate_is_dropped(clock, monkeypatch, only_groups, fault):
             launch.params["operands"]["xs"]["count"] -= 1
         return [launch]
 
-    monkeypatch.setattr(walks.Flat, "launches", broken)
+    monkeypatch.setattr(thread_mapping.Flat, "launches", broken)
     timed = clock(best_at(1.9))
     with tuning.search() as findings:
         y = kernel(x)

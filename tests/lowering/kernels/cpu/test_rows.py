@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.turns import PAIRINGS
+from fusedk.lowering.ops.rotary_options import PAIRINGS
 from support.accuracy import FLOATS, check, misaligned
 
 NORM, ROTARY = ["cpu/norm_rows"], ["cpu/rotary"]

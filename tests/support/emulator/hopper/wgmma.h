@@ -1,7 +1,7 @@
-// Stands in for csrc/hopper/wgmma.h. A product runs only when it is awaited, so sums read too
+// Stands in for csrc/hopper/wgmma.h. A wgmma runs only when it is awaited, so results read too
 // early, or operands released too early, give wrong results.
 #pragma once
-#include "hopper/copy_engine.h"
+#include "hopper/tma.h"
 #include "portable/fp8.h"
 
 template <bool TRANSPOSED>
@@ -20,10 +20,10 @@ struct SharedMatrix {
   }
 };
 
-inline void begin_products() {}
-inline void commit_products() { emulator::commit(); }
+inline void wgmma_begin() {}
+inline void wgmma_commit() { emulator::commit(); }
 template <int PENDING>
-void await_products() {
+void wgmma_await() {
   emulator::run_committed(PENDING);
   warp_barrier();
 }
@@ -36,26 +36,27 @@ struct LeftRows {
 };
 
 template <int N, bool B>
-void accumulate(float (&sums)[N], const LeftRows& a, SharedMatrix<B> b, bool adds) {
+void accumulate(float (&accumulators)[N], const LeftRows& a, SharedMatrix<B> b, bool adds) {
   const int t = thread_index() % 4;
   for (int n = 0; n < N; ++n) {
-    if (!adds) sums[n] = 0.0f;
-    for (int k = 0; k < 16; ++k) sums[n] += a.at[n / 2 % 2][k] * b.at(n / 4 * 8 + 2 * t + n % 2, k);
+    if (!adds) accumulators[n] = 0.0f;
+    for (int k = 0; k < 16; ++k)
+      accumulators[n] += a.at[n / 2 % 2][k] * b.at(n / 4 * 8 + 2 * t + n % 2, k);
   }
 }
 
 template <int N, bool A, bool B>
-void multiply(float (&sums)[N], SharedMatrix<A> a, SharedMatrix<B> b, bool adds) {
+void multiply(float (&accumulators)[N], SharedMatrix<A> a, SharedMatrix<B> b, bool adds) {
   const int row = thread_index() / 32 % 4 * 16 + thread_index() % 32 / 4;
-  emulator::defer([=, &sums] {
+  emulator::defer([=, &accumulators] {
     LeftRows rows;
     for (int i = 0; i < 32; ++i) rows.at[i / 16][i % 16] = a.at(row + i / 16 * 8, i % 16);
-    accumulate(sums, rows, b, adds);
+    accumulate(accumulators, rows, b, adds);
   });
 }
 
 template <int N, bool B>
-void multiply(float (&sums)[N], const u32* a, SharedMatrix<B> b, bool adds) {
+void multiply(float (&accumulators)[N], const u32* a, SharedMatrix<B> b, bool adds) {
   const emulator::Message* quad =
       emulator::exchange({a[0], a[1], a[2], a[3]}) + thread_index() % 32 / 4 * 4;
   LeftRows rows;
@@ -63,21 +64,22 @@ void multiply(float (&sums)[N], const u32* a, SharedMatrix<B> b, bool adds) {
     for (int k = 0; k < 16; ++k)
       rows.at[half][k] = to_float(T{u16(quad[k % 8 / 2].words[half + k / 8 * 2] >> k % 2 * 16)});
   }
-  emulator::defer([=, &sums] { accumulate(sums, rows, b, adds); });
+  emulator::defer([=, &accumulators] { accumulate(accumulators, rows, b, adds); });
 }
 
 template <int N>
-void multiply_fp8(float (&sums)[N], SharedMatrix<false> a, SharedMatrix<false> b, bool adds) {
+void multiply_fp8(float (&accumulators)[N], SharedMatrix<false> a, SharedMatrix<false> b,
+                  bool adds) {
   const int row = thread_index() / 32 % 4 * 16 + thread_index() % 32 / 4, t = thread_index() % 4;
   const auto at = [](SharedMatrix<false> x, int of_row, int k) {
     const u16 pair = *swizzled(x.start + 128 * of_row + k / 2 * 2, 128);
     return Fp8<e4m3fn>::decode(e4m3fn(pair >> k % 2 * 8));
   };
-  emulator::defer([=, &sums] {
+  emulator::defer([=, &accumulators] {
     for (int n = 0; n < N; ++n) {
-      if (!adds) sums[n] = 0.0f;
+      if (!adds) accumulators[n] = 0.0f;
       for (int k = 0; k < 32; ++k)
-        sums[n] += at(a, row + n / 2 % 2 * 8, k) * at(b, n / 4 * 8 + 2 * t + n % 2, k);
+        accumulators[n] += at(a, row + n / 2 % 2 * 8, k) * at(b, n / 4 * 8 + 2 * t + n % 2, k);
     }
   });
 }

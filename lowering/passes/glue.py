@@ -1,4 +1,4 @@
-"""Making ops of small work that follows no core, and would cut a launch list in two."""
+"""Making ops of glue: small work that follows no core, and would cut a launch list in two."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from fusedk.lowering.graph.nodes import between, is_view, storages, value_of
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.formulas import (
-    Formula,
+from fusedk.lowering.passes.expression_calls import (
+    ExpressionCall,
     become,
-    formula_of,
+    expression_call,
     is_expressible,
     is_reduction,
     new_site,
@@ -30,71 +30,71 @@ _MOST_LAUNCHES = 4  # In one gap, which Inductor might do in one.
 
 
 @dataclass
-class _Bridge:
+class _Glue:
     """Nodes that become one op, in the place of the last."""
 
     nodes: list[fx.Node]
-    formula: Formula
+    call: ExpressionCall
 
 
 @dataclass
-class _Chain:
-    """Stretches that will be one. The first pays for a list of its own."""
+class _Joined:
+    """Regions that glue will join into one. The first pays for a launch list of its own."""
 
     whole: Region
     downstream: set[fx.Node] = field(default_factory=set)  # The ops, and all that follows them.
-    bridged: set[fx.Node] = field(default_factory=set)
-    pending: list[_Bridge] = field(default_factory=list)  # Until another region pays.
+    glued: set[fx.Node] = field(default_factory=set)
+    pending: list[_Glue] = field(default_factory=list)  # Until another region pays.
 
 
-def bridge_regions(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> list[Site]:
-    """Returns a site for each new op. If there is one, the regions have changed."""
+def glue_regions(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> list[Site]:
+    """Make ops of the glue between regions, which then are outdated. Return a site for each."""
     regions = [region for region in regions if device_of(region.ops[0]).platform != "cpu"]
     if all(first.key != second.key for first, second in pairwise(regions)):
         return []
     order, written = dependencies(list(graph.nodes)), all_writes(graph.nodes)
     scopes = scopes_of(graph)
-    chosen: list[tuple[_Bridge, fx.Node]] = []
-    chain = None
+    chosen: list[tuple[_Glue, fx.Node]] = []
+    joined = None
     for region in regions:
-        if chain:
-            _follow(chain, region, order)
+        if joined:
+            _follow(joined, region, order)
             try:
-                chain.pending += _bridges(chain, region, order, scopes, written)
+                joined.pending += _glue_between(joined, region, order, scopes, written)
             except Unsupported:
-                chain = None
+                joined = None
         if pays(region, policy):
-            if not chain:
-                _follow(chain := _Chain(Region(region.key)), region, order)
-            chosen += [(bridge, region.ops[0]) for bridge in chain.pending]
-            chain.pending = []
-        for node in region.ops if chain else ():
-            chain.whole.add(node)  # type: ignore[union-attr]
-    return [_build(bridge, like, policy) for bridge, like in chosen]
+            if not joined:
+                _follow(joined := _Joined(Region(region.key)), region, order)
+            chosen += [(glue, region.ops[0]) for glue in joined.pending]
+            joined.pending = []
+        for node in region.ops if joined else ():
+            joined.whole.add(node)  # type: ignore[union-attr]
+    return [_build(glue, like, policy) for glue, like in chosen]
 
 
-def _follow(chain: _Chain, region: Region, order: "nx.DiGraph[fx.Node]") -> None:
-    chain.downstream.update(region.ops)
-    for node in between((chain.whole.ops[-1:] or region.ops)[0], region.ops[-1]):
-        if not chain.downstream.isdisjoint(order.predecessors(node)):
-            chain.downstream.add(node)
+def _follow(joined: _Joined, region: Region, order: "nx.DiGraph[fx.Node]") -> None:
+    joined.downstream.update(region.ops)
+    for node in between((joined.whole.ops[-1:] or region.ops)[0], region.ops[-1]):
+        if not joined.downstream.isdisjoint(order.predecessors(node)):
+            joined.downstream.add(node)
 
 
-def _bridges(
-    chain: _Chain,
+def _glue_between(
+    joined: _Joined,
     region: Region,
     order: "nx.DiGraph[fx.Node]",
     scopes: Scopes,
     written: set[int],
-) -> list[_Bridge]:
-    """All that lies between the chain and the region, or `Unsupported`."""
-    whole = chain.whole
+) -> list[_Glue]:
+    """The glue between the joined regions and the next. Raises `Unsupported` if it is too much."""
+    whole = joined.whole
     apart = region.key != whole.key or scopes[region.ops[0]] != scopes[whole.ops[-1]]
     supported(not apart and not any(map(whole.aliases, region.ops)), "more than work parts them")
 
     def fits(node: fx.Node) -> bool:
         tensors = [node, *node.all_input_nodes]
-        # Its reads move to the end of its bridge, and what is within that is never stored.
+        # Its reads move to the end of its glue, and what is within that is never stored.
         if not is_expressible(node) or not written.isdisjoint(storages(tensors)):
             return False
         small = all(
@@ -102,21 +102,21 @@ def _bridges(
         )
         return small and key_of(node) == whole.key
 
-    gap = _gap(chain, region, order)
+    gap = _gap(joined, region, order)
     supported(all(map(fits, gap)), "the templates cannot do all the work")
-    bridges = [_Bridge(nodes, formula_of(nodes)) for nodes in _groups(gap)]
-    supported(len(bridges) <= _MOST_LAUNCHES, "it would take too many launches")
-    chain.bridged |= gap
-    return bridges
+    found = [_Glue(nodes, expression_call(nodes)) for nodes in _groups(gap)]
+    supported(len(found) <= _MOST_LAUNCHES, "it would take too many launches")
+    joined.glued |= gap
+    return found
 
 
-def _gap(chain: _Chain, region: Region, order: "nx.DiGraph[fx.Node]") -> set[fx.Node]:
-    """The work that must wait for the chain, and that the region must wait for."""
+def _gap(joined: _Joined, region: Region, order: "nx.DiGraph[fx.Node]") -> set[fx.Node]:
+    """The work that must wait for the joined regions, and that `region` must wait for."""
     pending, seen = list(region.ops), set(region.ops)
     while pending:
         for node in order.predecessors(pending.pop()):
-            done = node in seen or node in chain.bridged or node in chain.whole.members
-            if node in chain.downstream and not done:
+            done = node in seen or node in joined.glued or node in joined.whole.members
+            if node in joined.downstream and not done:
                 seen.add(node)
                 pending.append(node)
     return {node for node in seen - set(region.ops) if not (is_view(node) or is_result(node))}
@@ -132,8 +132,8 @@ def _groups(gap: Collection[fx.Node]) -> list[list[fx.Node]]:
     return [[n for n in nodes if roots[n] is root] for root in nodes if roots[root] is root]
 
 
-def _build(bridge: _Bridge, like: fx.Node, policy: Policy) -> Site:
-    site = new_site(bridge.nodes, bridge.formula)
-    become(bridge.nodes[-1], bridge.formula)
-    select_like(bridge.nodes[-1], like, policy)
+def _build(glue: _Glue, like: fx.Node, policy: Policy) -> Site:
+    site = new_site(glue.nodes, glue.call)
+    become(glue.nodes[-1], glue.call)
+    select_like(glue.nodes[-1], like, policy)
     return site

@@ -1,4 +1,4 @@
-// Stands in for csrc/hopper/copy_engine.h. Copies finish at once.
+// Stands in for csrc/hopper/tma.h. Copies finish at once.
 #pragma once
 #include "hopper/barriers.h"
 
@@ -58,7 +58,7 @@ inline void count_words_at(Barrier&) {}
 inline void store_nothing() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_line(const void*) {}
-inline void publish_to_copy_engine() {}
+inline void publish_to_tma() {}
 template <int>
 void await_stores() {}
 

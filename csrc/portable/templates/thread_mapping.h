@@ -10,11 +10,11 @@ struct Shares {
 };
 
 template <u32 THREADS>
-struct Walk {
+struct ThreadMapping {
   static constexpr u32 STEP = CONTIGUOUS ? 1 : THREADS;
   u32 first, end;
 
-  FK_FUNCTION Walk(u32 items, u32 longest, u32 group, u32 own) {
+  FK_FUNCTION ThreadMapping(u32 items, u32 longest, u32 group, u32 own) {
     const u32 start = group * THREADS * longest;
     first = start + (CONTIGUOUS ? own * longest : own);
     end = smaller(CONTIGUOUS ? first + longest : start + THREADS * longest, items);

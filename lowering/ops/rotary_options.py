@@ -25,8 +25,8 @@ PAIRINGS_IN_PLACE = ("halves", "adjacent")
 
 
 @dataclass(frozen=True)
-class Turn:
-    """How the rows of a tensor are rotated. docs/rotary.md describes each field."""
+class RotaryOptions:
+    """How RoPE rotates the rows of a tensor. docs/rotary.md describes each field."""
 
     cos: Tensor | None = None
     sin: Tensor | None = None
@@ -43,8 +43,10 @@ class Turn:
     backward: bool = False
 
     @staticmethod
-    def of(arguments: Mapping[str, Any]) -> "Turn":
-        return Turn(**{name: x for name, x in arguments.items() if name in Turn.__annotations__})
+    def of(arguments: Mapping[str, Any]) -> "RotaryOptions":
+        return RotaryOptions(
+            **{name: x for name, x in arguments.items() if name in RotaryOptions.__annotations__}
+        )
 
     @property
     def tables(self) -> dict[str, Tensor]:
@@ -139,7 +141,7 @@ class Turn:
         sizes = [table.shape[0] for table in self._given("cos", "column_cos").values()]
         return torch.unflatten(x, 1, sizes)
 
-    def image_halves(self) -> tuple["Turn", "Turn"]:
+    def image_halves(self) -> tuple["RotaryOptions", "RotaryOptions"]:
         """The rotations of the two halves of such an image's channels."""
         cos, sin, column_cos, column_sin = (table[:, None] for table in self.tables.values())
         plain = replace(self, column_cos=None, column_sin=None)
@@ -150,14 +152,14 @@ class Turn:
         dtype = dtype or x.dtype
         if self.is_image:
             halves = zip(self.image_halves(), self.as_image(x).chunk(2, -1), strict=True)
-            return torch.cat([turn.apply(half, dtype) for turn, half in halves], -1).flatten(1, 2)
+            return torch.cat([rope.apply(half, dtype) for rope, half in halves], -1).flatten(1, 2)
         tables, found = list(self.tables.values()), None
         if self.looks_up:
             tables, found = self._looked_up(tables, x)
         if self.angles is not None:
             tables = [tables[0].float().cos(), tables[0].float().sin()]
         width, rest = self.rotated(x), x.shape[-1] - self.rotated(x)
-        y = self._turned(x.narrow(-1, rest if self.last else 0, width).float(), *tables).to(dtype)
+        y = self._rotate(x.narrow(-1, rest if self.last else 0, width).float(), *tables).to(dtype)
         if rest != 0:
             parts = (x[..., :rest].to(dtype), y) if self.last else (y, x[..., width:].to(dtype))
             y = torch.cat(parts, -1)
@@ -178,7 +180,7 @@ class Turn:
         nearest = rows.clamp(0, tables[0].shape[0] - 1)
         return [torch.embedding(table, nearest) for table in tables], nearest == rows
 
-    def _turned(self, head: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _rotate(self, head: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         adjacent_in, adjacent_out = self.adjacent
 
         def members(channels: Tensor, adjacent: bool) -> tuple[Tensor, ...]:

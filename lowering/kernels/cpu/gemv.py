@@ -1,4 +1,4 @@
-"""Plans for cpu/product.h."""
+"""Plans for cpu/gemv.h."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def activation_code(activation: str | None) -> int:
 
 
 def weight_params(weight: Tensor | None, bias: Tensor | None) -> dict[str, Any]:
-    """The last two axes of `weight` are outputs and depth."""
+    """The params of a weight whose last two axes are N and K, and of its bias."""
     stride = 0 if weight is None else weight.stride(-2)
     first = row_of(weight)
     supported(first["step"] == 1 or weight is None or stride == 1, "the weight is strided")
@@ -51,8 +51,8 @@ def _by_token(y: Tensor, x: Tensor) -> Tensor:
         raise Unsupported("the rows are regrouped between two steps") from None
 
 
-def plan_products(steps: Sequence[Step], norm: Step | None = None) -> Launch:
-    """One gated pair, or linear layers that share their input, which `norm` may give."""
+def plan_gemvs(steps: Sequence[Step], norm: Step | None = None) -> Launch:
+    """Plan a gated pair, or linear layers that share their input, which `norm` may give."""
     x, residual = (norm or steps[0])["x"], steps[0].arguments.get("residual")
     tokens, depth = token_count(x), x.shape[-1]
     supported(depth, "the rows are empty")
@@ -91,7 +91,7 @@ def plan_products(steps: Sequence[Step], norm: Step | None = None) -> Launch:
 
 
 def plan_linear(step: Step, device: Device) -> list[Launch]:
-    return [plan_products([step])]
+    return [plan_gemvs([step])]
 
 
 def _stock_cost(step: Step, device: Device) -> float:

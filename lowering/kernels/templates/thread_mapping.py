@@ -1,4 +1,4 @@
-"""What the elementwise and reduction templates share: threads that walk along x and y."""
+"""What the elementwise and reduction templates share: the mapping of threads to x and y."""
 
 import math
 from abc import abstractmethod
@@ -11,7 +11,7 @@ from fusedk.lowering.configs.choice import Family, Rules, Space, powers_of_two
 from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config1D, Config2D
-from fusedk.lowering.kernels.templates.operands import Axes, Problem
+from fusedk.lowering.kernels.templates.operands import Axes, TemplateProblem
 from fusedk.lowering.kernels.templates.template import (
     MOST_GROUP_THREADS,
     Description,
@@ -21,19 +21,19 @@ from fusedk.lowering.kernels.templates.template import (
 from fusedk.lowering.runtime.platform import Device
 
 THREADS = 256
-# A walk counts in 32 bits, and looks several steps of all its threads ahead.
+# A thread mapping counts in 32 bits, and looks several steps of all its threads ahead.
 MOST_THREADS = 2**28
 _MOST_ITEMS = 2**31
 _LOADS_AT_ONCE, _VALUES_AT_ONCE = 8, 32
 
 
-class Walker(Template[Config2D]):
+class ThreadMapping(Template[Config2D]):
     config_type = Config2D
     vectors = (1, 2, 4)
     axes: tuple[str, str]  # What `sizes` calls x and y.
 
-    def __init__(self, problem: Problem, xs: Axes, ys: Axes, along_y: bool = False) -> None:
-        """Vectors lie along x, or `along_y`."""
+    def __init__(self, problem: TemplateProblem, xs: Axes, ys: Axes, along_y: bool = False) -> None:
+        """Map threads to `xs` and `ys`, with vectors along x, or `along_y`."""
         self.problem, self.xs, self.ys, self.along_y = problem, xs, ys, along_y
         self.sizes = {self.axes[1]: ys.count, self.axes[0]: xs.count}
         inputs = " and ".join(map(self._how_read, range(len(problem.inputs))))
@@ -66,7 +66,7 @@ class Walker(Template[Config2D]):
         return max(map(self.usable, self.vectors))
 
     def items(self, vector: int) -> tuple[int, int]:
-        """Along x and y."""
+        """How many vectors or elements there are along x and along y."""
         x, y, vector = self.xs.count, self.ys.count, self.usable(vector)
         return (x, y // vector) if self.along_y else (x // vector, y)
 
@@ -122,7 +122,7 @@ class Walker(Template[Config2D]):
     def launch(
         self, kernel: str, config: Config2D, constants: dict[str, Constant], operands: Any
     ) -> Launch:
-        walk = {
+        of_threads = {
             "THREADS_X": config.threads_x,
             "THREADS_Y": config.threads_y,
             "CONTIGUOUS": config.fetch == "contiguous",
@@ -131,31 +131,31 @@ class Walker(Template[Config2D]):
         params = {"operands": operands}
         params |= {axis: {"groups": groups, "longest": trips} for axis, groups, trips in shares}
         grid = config.groups_x * config.groups_y, config.threads_x * config.threads_y
-        return Launch(kernel, constants | walk, params, *grid)
+        return Launch(kernel, constants | of_threads, params, *grid)
 
 
 class Flat(Template[Config1D]):
-    """A 1-D template: a walker whose axes are all in x."""
+    """A 1-D template: a thread mapping whose axes are all in x."""
 
     config_type = Config1D
 
-    def __init__(self, family: Family, walker: Walker) -> None:
+    def __init__(self, family: Family, mapping: ThreadMapping) -> None:
         self.name = self.family = family
-        self.kind, self.sizes, self._walker = walker.kind, {"n": walker.xs.count}, walker
+        self.kind, self.sizes, self._mapping = mapping.kind, {"n": mapping.xs.count}, mapping
         self.space: Space = {
-            "vector": walker.vectors,
+            "vector": mapping.vectors,
             "threads": powers_of_two(32, MOST_GROUP_THREADS),
-            "groups": walker.space["groups_x"],
-            "fetch": walker.space["fetch"],
+            "groups": mapping.space["groups_x"],
+            "fetch": mapping.space["fetch"],
         }
 
     def default(self, device: Device) -> Config1D:
-        config = self._walker.default(device)
+        config = self._mapping.default(device)
         return Config1D(config.vector, THREADS, config.groups_x)
 
     def needs(self, config: Config1D) -> Description:
         return replace(
-            self._walker.needs(config.in_2d()),
+            self._mapping.needs(config.in_2d()),
             template=self.name,
             config=config,
             space=self.space,
@@ -165,17 +165,17 @@ class Flat(Template[Config1D]):
         )
 
     def rules(self, config: Config1D) -> Rules:
-        return self._walker.rules(config.in_2d())
+        return self._mapping.rules(config.in_2d())
 
     def is_sensible(self, config: Config1D) -> bool:
-        return self._walker.is_sensible(config.in_2d())
+        return self._mapping.is_sensible(config.in_2d())
 
     def traits(self, sizes: Mapping[str, int], config: Config1D, device: Device) -> Iterable[float]:
-        x, y = self._walker.axes
-        return self._walker.traits({x: sizes["n"], y: 1}, config.in_2d(), device)
+        x, y = self._mapping.axes
+        return self._mapping.traits({x: sizes["n"], y: 1}, config.in_2d(), device)
 
     def launches(self, config: Config1D, device: Device) -> list[Launch]:
-        return self._walker.launches(config.in_2d(), device)
+        return self._mapping.launches(config.in_2d(), device)
 
 
 def _group_counts(axes: Axes) -> tuple[int, ...]:

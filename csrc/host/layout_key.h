@@ -1,4 +1,5 @@
-// Reads all that a plan depends on off a list of tensors, in a tenth of the time that Python takes.
+// Reads the layout key, which is all that a plan depends on, and the addresses off a list of
+// tensors, in a tenth of the time that Python takes.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -10,9 +11,9 @@
 
 #include "dlpack_interface.h"
 
-class Survey {
+class LayoutKey {
  public:
-  Survey(pybind11::type tensor_type, std::uintptr_t alignment)
+  LayoutKey(pybind11::type tensor_type, std::uintptr_t alignment)
       : type_(std::move(tensor_type)),
         exchange_(type_.attr("__dlpack_c_exchange_api__").cast<pybind11::capsule>()),
         alignment_(alignment) {

@@ -53,7 +53,7 @@ FK_FUNCTION void load_bytes(void* shared, const void* address, u32 bytes, Barrie
       : "memory");
 }
 
-// Copies four bytes without waiting, past the copy engine, so they need no further alignment.
+// Copies four bytes without waiting, by cp.async and not TMA, so they need no further alignment.
 FK_FUNCTION void load_word(void* shared, const void* address) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
                "l"(address)
@@ -67,9 +67,7 @@ FK_FUNCTION void count_words_at(Barrier& barrier) {
 }
 
 // Each thread that has written part of a box calls this before the box is stored.
-FK_FUNCTION void publish_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+FK_FUNCTION void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FK_FUNCTION void store_box(const void* shared, const TensorMap& map, Corner corner) {
   asm volatile(

@@ -1,15 +1,15 @@
 // What becomes of a GEMM's accumulators: y = epilogue_of(x, inputs), where x is one of
 //   activation_of(accumulator + bias)
 //   activation_of(first accumulator + its bias, second accumulator + its bias)     if GATED
-//   the accumulator, once hopper/gemm/rotation.h has added the bias and turned it  if HEAD_WIDTH
+//   the accumulator, once hopper/gemm/rotation.h has added the bias and done RoPE  if HEAD_WIDTH
 //
 // Constants: BIASED, HEAD_WIDTH, PAIRED (y and the biases move two columns at a time), and those
 // of the headers.
 #pragma once
-#include "portable/product/problem.h"
+#include "portable/gemm/problem.h"
 
 // A lane's share of 16 rows of a tile: a fragment of mma() for each 8 columns.
-using Sums = float[TILE_COLUMNS / 2];
+using Accumulators = float[TILE_N / 2];
 
 struct Fragment {
   float at[4];
@@ -32,15 +32,15 @@ FK_FUNCTION Pair load_pair(const Row<const Element>& row, int column, int column
   }
 }
 
-// The biases of a tile's sums, spread over the lanes of a warp so that they can be loaded early.
+// The biases of a tile, spread over the lanes of a warp so that they can be loaded early.
 struct Biases {
-  static constexpr int PAIRS = (TILE_COLUMNS + 63) / 64;
+  static constexpr int PAIRS = (TILE_N + 63) / 64;
   Pair pairs[PAIRS] = {};
 
   FK_FUNCTION Biases(const Problem& p, const Tile& tile, int lane) {
     FK_UNROLL
     for (int i = 0; BIASED && i < PAIRS; ++i) {
-      const int column = (64 * i + 2 * lane) % TILE_COLUMNS;
+      const int column = (64 * i + 2 * lane) % TILE_N;
       const Matrices<const Bias>& bias = p.biases[tile.weight(column)];
       if (WEIGHTS > 1 && !bias.data) continue;
       const Row<const Bias> row = {bias.data + tile.outer * bias.outer_stride, bias.step};
@@ -56,13 +56,15 @@ struct Biases {
   }
 };
 
-FK_FUNCTION Fragment biased(const Sums& sums, const Biases& biases, int index, int lane) {
+FK_FUNCTION Fragment biased(const Accumulators& accumulators, const Biases& biases, int index,
+                            int lane) {
   constexpr bool LACKS_BIAS = BIASED && HEAD_WIDTH == 0;
   const Pair bias = LACKS_BIAS ? biases.of(index, lane) : Pair{};
   Fragment x;
   FK_UNROLL
   for (int i = 0; i < 4; ++i)
-    x.at[i] = LACKS_BIAS ? sums[4 * index + i] + bias.at[i % 2] : sums[4 * index + i];
+    x.at[i] =
+        LACKS_BIAS ? accumulators[4 * index + i] + bias.at[i % 2] : accumulators[4 * index + i];
   return x;
 }
 
@@ -83,8 +85,9 @@ FK_FUNCTION Fragment interleaved(const Fragment& left, const Fragment& right, in
 }
 
 // One fragment of the output, up to its activation.
-FK_FUNCTION Fragment activated(const Sums& sums, const Biases& biases, int index, int lane) {
-  const auto fragment = [&](int i) { return biased(sums, biases, i, lane); };
+FK_FUNCTION Fragment activated(const Accumulators& accumulators, const Biases& biases, int index,
+                               int lane) {
+  const auto fragment = [&](int i) { return biased(accumulators, biases, i, lane); };
   if constexpr (INTERLEAVED) return interleaved(fragment(2 * index), fragment(2 * index + 1), lane);
   Fragment y = fragment(index);
   const Fragment up = GATED ? fragment(index + OUTPUT_COLUMNS / 8) : y;
@@ -95,11 +98,11 @@ FK_FUNCTION Fragment activated(const Sums& sums, const Biases& biases, int index
 
 // The whole epilogue of a warp's 16 rows, stored from registers.
 FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane,
-                                const Sums& sums, const Biases& biases) {
+                                const Accumulators& accumulators, const Biases& biases) {
   const int columns = p.parts[tile.part].columns;
   FK_UNROLL
   for (int index = 0; index < OUTPUT_COLUMNS / 8; ++index) {
-    Fragment values = activated(sums, biases, index, lane);
+    Fragment values = activated(accumulators, biases, index, lane);
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;

@@ -109,12 +109,12 @@ def test_the_report_names_the_kernel_and_the_pattern_can_be_disabled(run):
     assert run(model, *given, disable="pointwise") == [[], []]
 
 
-def test_stock_ops_compute_the_same_formula():
+def test_stock_ops_compute_the_same_expression():
     x, y = torch.randn(3, 5, dtype=BF16), torch.randn(5)
-    formula = Expression.building(lambda a, b: a * b, 2).serialised()
-    transposed = ops.map_expression.inline(formula, [x, y], F32, [1, 0])
+    expression = Expression.building(lambda a, b: a * b, 2).serialised()
+    transposed = ops.map_expression.inline(expression, [x, y], F32, [1, 0])
     torch.testing.assert_close(transposed, (x * y).T.contiguous().T, check_stride=True)
-    lowest = ops.reduce_expression.inline(formula, [x, y], F32, "amin", [1], True)
+    lowest = ops.reduce_expression.inline(expression, [x, y], F32, "amin", [1], True)
     torch.testing.assert_close(lowest, (x * y).amin(1, keepdim=True))
 
 

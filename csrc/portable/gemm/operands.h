@@ -27,7 +27,7 @@ FK_FUNCTION void put_numbers(SHARED StagedRow& row, Number number) {
 template <int ROWS>
 struct Mxfp4Loader {
   static constexpr int PER_ELEMENT = 8, ITEMS = 4 * ROWS / THREADS;
-  static_assert(STAGED_DEPTH == MXFP4_BLOCK && ITEMS * THREADS == 4 * ROWS);
+  static_assert(STAGED_K == MXFP4_BLOCK && ITEMS * THREADS == 4 * ROWS);
   u32 words[ITEMS], scales[ITEMS];
 
   static FK_FUNCTION int row(int item) { return (item * THREADS + thread_index()) / 4; }
@@ -76,7 +76,7 @@ struct Fp8Loader {
 };
 
 using RowLoader =
-    Choose<SCALED, Fp8Loader<TILE_ROWS>, PlainLoader<TILE_ROWS, A_VECTOR, A_TRANSPOSED>>::Type;
+    Choose<SCALED, Fp8Loader<TILE_M>, PlainLoader<TILE_M, A_VECTOR, A_TRANSPOSED>>::Type;
 using UnscaledLoader = Choose<MXFP4, Mxfp4Loader<OUTPUT_COLUMNS>,
                               PlainLoader<OUTPUT_COLUMNS, B_VECTOR, B_TRANSPOSED>>::Type;
 using WeightLoader = Choose<SCALED, Fp8Loader<OUTPUT_COLUMNS>, UnscaledLoader>::Type;

@@ -39,7 +39,7 @@ _FILLS: dict[object, float] = {torch.zeros_like: 0.0, torch.ones_like: 1.0}
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format")  # The traced result shows these.
 
 
-class Formula(NamedTuple):
+class ExpressionCall(NamedTuple):
     """An expression op, with its arguments."""
 
     op: Op[..., Any]
@@ -68,7 +68,7 @@ def is_reduction(node: fx.Node) -> bool:
 
 
 def is_expressible(node: fx.Node) -> bool:
-    """Whether a formula can give the node's very values and dtype."""
+    """Whether an expression can give the node's very values and dtype."""
     name, operands = _name(node), node.all_input_nodes
     if node.target in _FILLS and not node.kwargs and all(map(is_tensor, (node, *operands))):
         return value_of(node).dtype in FLOATS and not value_of(operands[0]).requires_grad
@@ -96,7 +96,7 @@ def is_expressible(node: fx.Node) -> bool:
 
 
 def _is_prelu(node: fx.Node) -> bool:
-    """With slopes that broadcast as other operands do."""
+    """Whether the node is a PReLU whose slopes broadcast as other operands do."""
     if node.target is not aten.prelu.default:
         return False
     x, slopes = value_of(node.args)
@@ -104,7 +104,7 @@ def _is_prelu(node: fx.Node) -> bool:
 
 
 def expression_of(node: fx.Node) -> Expression | None:
-    """That of one call, with an input for each of its `all_input_nodes`."""
+    """The expression of one node, with an input for each of its `all_input_nodes`."""
     if node.target in _FILLS:
         return Expression.of(term(_FILLS[node.target]), 1)
     places = {x: index for index, x in enumerate(node.all_input_nodes)}
@@ -129,7 +129,10 @@ def expression_of(node: fx.Node) -> Expression | None:
 def _traced(
     target: Any, arguments: tuple[tuple[str, Any], ...], arity: int, dtype: torch.dtype, _text: str
 ) -> Expression | None:
-    """The text tells 0 from -0, and 1 from True. Under autocast a node has another `dtype`."""
+    """Trace one call, or return None if it has no expression of this `dtype`, as under autocast.
+
+    `_text` is for the cache's key, where it tells 0 from -0, and 1 from True.
+    """
     kinds = {x.place: x for _, x in arguments if isinstance(x, _Operand)}
 
     def function(*tensors: torch.Tensor) -> Any:
@@ -145,8 +148,8 @@ def _traced(
     return expression if traced_dtype == dtype else None
 
 
-def formula_of(nodes: Sequence[fx.Node]) -> Formula:
-    """For expressible nodes in order, which all lead to the last."""
+def expression_call(nodes: Sequence[fx.Node]) -> ExpressionCall:
+    """One call that computes these expressible nodes, which are in order and lead to the last."""
     last, result = nodes[-1], value_of(nodes[-1])
     operands = list(dict.fromkeys(x for n in nodes for x in n.all_input_nodes if x not in nodes))
     supported(len(operands) <= _MOST_OPERANDS, f"it reads over {_MOST_OPERANDS} tensors")
@@ -167,25 +170,25 @@ def formula_of(nodes: Sequence[fx.Node]) -> Formula:
         rest: tuple[Any, ...] = (_name(last), dims, given.get("keepdim", False))
     else:
         op, rest = ops.map_expression, (axis_order(result),)
-    formula = Formula(op, (whole.serialised(), operands, result.dtype, *rest))
-    layout = op.layout(op.bind(*value_of(formula.arguments)))
+    call = ExpressionCall(op, (whole.serialised(), operands, result.dtype, *rest))
+    layout = op.layout(op.bind(*value_of(call.arguments)))
     supported(same_layout(layout, result), "its result is laid out in another way")
-    return formula
+    return call
 
 
-def new_site(nodes: Sequence[fx.Node], formula: Formula) -> Site:
+def new_site(nodes: Sequence[fx.Node], call: ExpressionCall) -> Site:
     """The site that these nodes now belong to."""
     site = site_at(nodes[0], POINTWISE)
-    site.op, site.expression = formula.op.name, formula.text
+    site.op, site.expression = call.op.name, call.text
     for node in nodes:
         set_fused_sites(node, (*fused_sites(node), site))
     return site
 
 
-def become(last: fx.Node, formula: Formula) -> None:
-    """Turn the last of a formula's nodes into its op. The others go, unless more need them."""
+def become(last: fx.Node, call: ExpressionCall) -> None:
+    """Turn the last of the nodes into the call. The others go, unless more need them."""
     earlier = last.all_input_nodes
-    last.target, last.args, last.kwargs = formula.op.opaque, formula.arguments, {}
+    last.target, last.args, last.kwargs = call.op.opaque, call.arguments, {}
     erase_unused(earlier)
 
 

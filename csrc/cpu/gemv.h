@@ -1,5 +1,5 @@
 // Linear layers that share their input: y = activation(norm(x) @ weight.T + bias), then times a
-// second such product or plus a residual.
+// second such GEMV or plus a residual.
 //
 // A unit of work is a block of tokens by a block of one layer's outputs. Each thread widens and
 // normalises the tokens for itself, which costs less than waiting for another to do it.
@@ -8,9 +8,9 @@
 #include "norm.h"
 #include "tiles.h"
 
-// [outputs, depth], contiguous along one of the two.
+// [N, K], contiguous along one of the two.
 struct Weight {
-  Row first;  // Its step is along the depth.
+  Row first;  // Its step is along K.
   Index output_stride;
   Row bias;
 
@@ -46,7 +46,7 @@ inline Index take_outputs(Worker& worker, Index unit_outputs, Index most) {
 
 constexpr int MOST_LAYERS = 4;
 
-struct ProductParams {
+struct GemvParams {
   Shape shape;
   Rows x, residual;
   Norm norm;
@@ -61,7 +61,7 @@ struct ProductParams {
   Index most_outputs;  // That a thread does at once, where its units follow one another.
 };
 
-inline void few_rows(const ProductParams& p, Worker& worker) {
+inline void few_rows(const GemvParams& p, Worker& worker) {
   const Normaliser normalise(p.norm, p.depth, worker);
   const Panel x(worker, p.unit_tokens, p.depth);
   const Panel y(worker, p.unit_tokens, p.most_outputs), up(worker, p.unit_tokens, p.most_outputs);
@@ -77,7 +77,7 @@ inline void few_rows(const ProductParams& p, Worker& worker) {
     }
     staged = token;
 
-    const ProductParams::Layer* layer = p.layers;
+    const GemvParams::Layer* layer = p.layers;
     Index output = unit % p.output_blocks * p.unit_outputs;
     for (; output >= layer->outputs; ++layer)
       output -= ceil_div(layer->outputs, p.unit_outputs) * p.unit_outputs;

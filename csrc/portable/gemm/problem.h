@@ -1,22 +1,22 @@
-// A matrix product as its kernels see it, and how it is cut into tiles.
+// A GEMM as its kernels see it, and how it is tiled. Rows, columns and depth are M, N and K.
 //
-// There are two batch axes, and the sum also runs over an outer axis of "folds". PARTS products
-// with the same `a` may share a launch. If SPLIT, the sum is cut into runs whose results are stored
-// apart, along the fold axis of y.
+// There are two batch axes, and K also runs over an outer axis of "folds". PARTS GEMMs
+// with the same `a` may share a launch. If SPLIT (split-K), K is cut into runs whose partials are
+// stored apart, along the fold axis of y.
 //
-// With ROW_GROUPS or DEPTH_GROUPS the outer batch axis counts groups, each of which has only those
+// With ROW_GROUPS or K_GROUPS the outer batch axis counts groups, each of which has only those
 // rows, or that part of the sum, that a schedule on the device gives it.
 //
 // Constants: T, SCALED (see scales.h), Out, Bias, GATED, INTERLEAVED (one `b` has
-// the gate's rows at its even places), PARTS, BATCHED, SPLIT, ROW_GROUPS, DEPTH_GROUPS, TILE_ROWS,
-// TILE_COLUMNS, TILE_DEPTH, CLUSTER, and the COMPILED_ sizes.
+// the gate's rows at its even places), PARTS, BATCHED, SPLIT, ROW_GROUPS, K_GROUPS, TILE_M,
+// TILE_N, TILE_K, CLUSTER, and the COMPILED_ sizes.
 #pragma once
 #include "portable/expression/epilogue.h"
-#include "portable/product/block_scales.h"
-#include "portable/product/schedule.h"
+#include "portable/gemm/block_scales.h"
+#include "portable/gemm/schedule.h"
 
 constexpr int WEIGHTS = GATED && !INTERLEAVED ? 2 : PARTS;
-constexpr int OUTPUT_COLUMNS = GATED ? TILE_COLUMNS / 2 : TILE_COLUMNS;
+constexpr int OUTPUT_COLUMNS = GATED ? TILE_N / 2 : TILE_N;
 
 // [outer batch, inner batch, fold, row, column]
 template <class Element>
@@ -47,7 +47,7 @@ struct Problem {
   Size<COMPILED_DEPTH> depth;
   Size<COMPILED_ROW_TILES> row_tiles;  // The tiles of a cluster count as one.
   Size<COMPILED_COLUMN_TILES> column_tiles;
-  Index band;  // Tiles are visited in bands this high, which share `a` in L2.
+  Index band;  // The height of a rasterisation group, whose tiles share `a` in L2.
   Size<COMPILED_STEPS> steps;
   Index splits, steps_per_split;
   struct {
@@ -77,14 +77,14 @@ struct Tile {
       if (SPLIT) split = matrix % u32(p.splits), first_step = split * p.steps_per_split;
       if (SPLIT) steps = smaller<int>(p.steps_per_split, steps - first_step);
     }
-    if constexpr (DEPTH_GROUPS) {
+    if constexpr (K_GROUPS) {
       // An empty group takes one step past the end, where the operands are zeros.
       const int start = p.schedule[1 + outer].start, length = p.schedule[1 + outer].end - start;
-      constexpr int NUMBERS = SCALED ? 2 * TILE_DEPTH : TILE_DEPTH;
+      constexpr int NUMBERS = SCALED ? 2 * TILE_K : TILE_K;
       first_step = length ? start / NUMBERS : steps, steps = length ? length / NUMBERS : 1;
     }
     u32 top = work / u32(p.band * p.column_tiles) * u32(p.band);
-    u32 height = smaller<u32>(p.band, p.row_tiles - top), first_row = top * CLUSTER * TILE_ROWS;
+    u32 height = smaller<u32>(p.band, p.row_tiles - top), first_row = top * CLUSTER * TILE_M;
     if constexpr (ROW_GROUPS) {
       GLOBAL const Scheduled& band = p.schedule[1 + work / u32(p.column_tiles)];
       outer = band.group, top = band.top, height = band.height;
@@ -94,11 +94,11 @@ struct Tile {
     const int column_tile = within / height;
     FK_UNROLL
     for (int later = 1; later < PARTS; ++later) part += column_tile >= p.parts[later].first_tile;
-    row = first_row + (within % height * CLUSTER + rank) * TILE_ROWS;
+    row = first_row + (within % height * CLUSTER + rank) * TILE_M;
     column = (column_tile - int(p.parts[part].first_tile)) * OUTPUT_COLUMNS;
   }
 
-  // Which `b` this column of the tile's sums comes from, and which of its rows.
+  // Which `b` this column of the accumulators comes from, and which of its rows.
   FK_FUNCTION int weight(int of_column) const {
     return GATED && !INTERLEAVED ? of_column / OUTPUT_COLUMNS : part;
   }
@@ -115,12 +115,12 @@ struct Depth {
   int fold = 0, k = 0;
 
   FK_FUNCTION Depth(const Problem& p, int step) {
-    const int steps_per_fold = ceil_div<int>(p.depth, TILE_DEPTH);
-    if (SPLIT) fold = step / steps_per_fold, k = step % steps_per_fold * TILE_DEPTH;
-    if (DEPTH_GROUPS) k = step * TILE_DEPTH;
+    const int steps_per_fold = ceil_div<int>(p.depth, TILE_K);
+    if (SPLIT) fold = step / steps_per_fold, k = step % steps_per_fold * TILE_K;
+    if (K_GROUPS) k = step * TILE_K;
   }
 
   FK_FUNCTION void advance(const Problem& p) {
-    if ((k += TILE_DEPTH) >= int(p.depth)) k = 0, ++fold;
+    if ((k += TILE_K) >= int(p.depth)) k = 0, ++fold;
   }
 };
