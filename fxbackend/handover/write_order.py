@@ -6,7 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 from torch import SymInt, fx
-from torch._inductor import ir, pattern_matcher
+from torch._inductor import ir, lowering, pattern_matcher
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.dependencies import Dep, MemoryDep, StarDep, WeakDep
 from torch._inductor.graph import GraphLowering
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 _trace = pattern_matcher.fwd_only
 _lower_call = GraphLowering.call_function
+_overwrite: Callable[..., Any] = lowering.mutate_to
 _may_share_loop: Callable[..., bool] = CppScheduling.can_fuse_vertical_outer_loop
 _reshape_loops = SchedulerNode.recompute_size_and_body
 _may_fuse = Scheduler.fusable_weak_dep
@@ -28,6 +29,7 @@ def reads_before_writes() -> Iterator[None]:
     with (
         patch.object(pattern_matcher, "fwd_only", _trace_without_idle_sizes),
         patch.object(GraphLowering, "call_function", _lower_after_readers),
+        patch.object(lowering, "mutate_to", _overwrite_where_it_lies),
         patch.object(Scheduler, "fusable_weak_dep", _may_fuse_read_and_write),
         patch.object(SchedulerNode, "recompute_size_and_body", _reshape_loops_in_order),
         patch.object(CppScheduling, "can_fuse_vertical_outer_loop", _may_share_outer_loop),
@@ -61,6 +63,21 @@ def _lower_after_readers(graph: GraphLowering, target: Any, args: Any, kwargs: A
                 if isinstance(x, ir.TensorBox) and (name := x.maybe_get_name()):
                     graph.mark_buffer_mutated(name)
     return _lower_call(graph, target, args, kwargs)
+
+
+def _overwrite_where_it_lies(target: Any, values: Any, unsafe_alias: bool = False) -> Any:
+    """Write into a temporary that may have views, which all have a fixed layout.
+
+    Inductor would make the temporary's name stand for the new values. Views that were taken
+    earlier would then read those, and with the old strides.
+    """
+    storage = getattr(target, "data", None)
+    stored = storage.data if isinstance(storage, ir.StorageBox) else None
+    is_temporary = isinstance(stored, ir.OperationBuffer) and not isinstance(stored, ir.NopKernel)
+    if not (is_temporary and isinstance(stored.maybe_get_layout(), ir.FixedLayout)):  # type: ignore[union-attr]
+        return _overwrite(target, values, unsafe_alias)
+    ir.MutationLayoutSHOULDREMOVE.realize_into(values, storage)  # type: ignore[arg-type]
+    return target
 
 
 def _may_fuse_read_and_write(

@@ -70,7 +70,12 @@ def epilogues(x: Tensor, weight: Tensor, gates: Tensor, hidden: Tensor) -> Any:
     return y, gated(ops.layer_norm(stream), stream), gated(ops.linear(few, weight), few)
 
 
-@sample(x=(2, 64, 24), weight=lambda: torch.eye(24).roll(1, 0), first=(2, 1, 24))
+@sample(
+    (torch.bfloat16, torch.float16),
+    x=(2, 64, 24),
+    weight=lambda: torch.eye(24).roll(1, 0),
+    first=(2, 1, 24),
+)
 def casts_and_concatenation(x: Tensor, weight: Tensor, first: Tensor) -> Any:
     cast = Expression.building(lambda value: value.rounded_to(x.dtype), 1)
     narrow = ops.map_expression(cast.serialised(), [weight], x.dtype, [0, 1])

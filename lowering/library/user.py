@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.ops.definition import Arguments, Op, P, R
+from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
 from fusedk.lowering.shapes import with_strides
 from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
@@ -33,7 +34,6 @@ class UserOp(Op[P, R]):
         self.external = self._define_opaque("external", self._run_ours)
         self.name = reference.__name__
         self.kernels: dict[str, Callable[..., Tensor | None]] = {}
-        self.execute = lambda arguments, _: self._run(arguments)
         # Running the reference on shapes takes a millisecond, far too long for every call.
         self._shape_of_result = lru_cache(_SIGNATURES_KEPT)(self._shape_anew)
 
@@ -54,7 +54,7 @@ class UserOp(Op[P, R]):
         reference: Callable[..., Any] = self.reference
         return torch.empty_like(reference(**shapes), device=_device_of(arguments))
 
-    def _run(self, arguments: Arguments) -> Any:
+    def execute(self, arguments: Arguments, policy: Policy) -> Any:
         device = _device_of(arguments)
         kernel = self.kernels.get(platform_of(device))
         if kernel is None or (result := kernel(*arguments.values())) is None:

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +42,11 @@ class Op(Generic[P, R]):
     If the layout `refuses_overlap`, what the op writes may share a buffer with its other operands.
     """
 
+    # The dispatcher's way to fusedk's kernels, which lie above ops and so set it themselves.
+    executor: ClassVar[Callable[["Op[..., Any]", Arguments, Policy], Any]] = staticmethod(
+        lambda op, arguments, _: op.fallback(arguments)
+    )
+
     def __init__(
         self,
         reference: Callable[P, R],
@@ -60,8 +65,6 @@ class Op(Generic[P, R]):
         self._required = sum(x is inspect.Parameter.empty for x in self._defaults.values())
         self._layout = layout
         self.vendor: Callable[..., Any] = reference  # A quicker spelling in stock ops.
-        # The dispatcher's way to fusedk's kernels, which lie above ops and so set it themselves.
-        self.execute: Callable[[Arguments, Policy], Any] = lambda given, _: self.fallback(given)
 
         # Torch 2.11 fails on a written argument that has its default, so `__call__` supplies that.
         schema = torch.library.infer_schema(reference, mutates_args=self.writes)
@@ -91,6 +94,9 @@ class Op(Generic[P, R]):
 
     def overload(self, name: str) -> "OpOverload[..., Any]":
         return getattr(getattr(torch.ops.fusedk, self.name), name)  # type: ignore[no-any-return]
+
+    def execute(self, arguments: Arguments, policy: Policy) -> Any:
+        return Op.executor(self, arguments, policy)
 
     def _run_ours(self, *args: Any, policy: Policy | None = None) -> Any:
         return self.execute(self.bind(*args), policy or default_policy())

@@ -1,7 +1,7 @@
 """What runs when torch's dispatcher reaches a fusedk op, or a joined list of them."""
 
 from collections.abc import Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.memo import Memo
-from fusedk.lowering.ops.definition import LIBRARY, OPS, Arguments, Op, results_in
+from fusedk.lowering.ops.definition import LIBRARY, Arguments, Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.oracle.reference import STATE
 from fusedk.lowering.regions.program import Instruction, Program, Value, layout_key
@@ -84,5 +84,4 @@ def _empty_result(op: Op[..., Any], arguments: Arguments, key: Any, device: torc
     return results[0] if len(results) == 1 else tuple(results)
 
 
-for _op in set(OPS.values()):
-    _op.execute = partial(_execute, _op)
+Op.executor = staticmethod(_execute)

@@ -56,4 +56,4 @@ def check_llamas(found):
     ours, alone = found["tensor inference"], found["alone inference"]
     assert ours["fused"] == alone["fused"] and ours["error"] < 1e-5
     # A residual is added after the collective, and so not by the product.
-    assert [steps for steps in ours["launches"] if steps != ["add"]] == alone["launches"]
+    assert [steps for steps in ours["launches"] if steps != ["map_expression"]] == alone["launches"]

@@ -9,6 +9,7 @@ import transformers
 from support.decoding import check_steps
 from support.formulas import attention
 from support.tables import each
+from support.tensors import embedded
 
 
 def small_llama(device):
@@ -255,3 +256,34 @@ def test_a_loop_that_is_reshaped_to_be_fused_still_follows_its_list(t):
 
     t.run(f, t.randn(1, 2, 8), t.randn(8, 8), t.randn(8))
     assert t.fused == {"linear": 2}
+
+
+def _shift_rows(x, w, cache, order):
+    """The list writes a copy of the reordered cache, since its rows have gaps."""
+    y = F.linear(x, w)
+    cache.copy_(cache[order])
+    cache[1:] = cache[:-1].clone()
+    return y, cache + 1
+
+
+def _fill_a_product(x, w, cache, order):
+    y = x @ w.T
+    shifted = y[1:] * 2
+    y[y > 0] = 0
+    return shifted + y[:-1], y
+
+
+def _advance_a_copy(x, w, cache, order):
+    cache.copy_(cache[order])
+    first = cache[0].clone()
+    advance(cache)
+    return cache * first
+
+
+@pytest.mark.parametrize("f", [_shift_rows, _fill_a_product, _advance_a_copy])
+def test_a_view_of_a_temporary_is_read_as_it_was_before_a_write(t, f):
+    # Inductor stores a custom op's operands early only once it has lowered that op before.
+    for rows in (5, 7):
+        cache, order = embedded(t.randn(2, rows, 16), offset=0, gap=8), t.ints(2, 2)
+        torch.compiler.reset()
+        t.run(f, t.randn(3, 8), t.randn(8, 8), cache, order)

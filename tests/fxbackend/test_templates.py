@@ -85,7 +85,6 @@ X = torch.ones(2, 3)
     [
         (lambda x: x.cumsum(0), "calls cumsum"),
         (lambda x: x.add_(1), "calls add_"),
-        (lambda x: x.div(2, rounding_mode="floor"), "with `rounding_mode`"),
         (lambda x: x.int().float(), "is int32"),
         (lambda x: x > 0, "result is bool"),
         (lambda x: x * X[0, 0], "holds a tensor"),

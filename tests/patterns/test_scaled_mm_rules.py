@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fusedk
 from fusedk.lowering import ops
-from fusedk.lowering.regions import planner
+from fusedk.lowering.kernels import table
 from support.accuracy import distance
 from support.tensors import BF16, F32
 
@@ -41,7 +41,7 @@ def kernel(request, monkeypatch):
     """A GPU would otherwise never take the way back to torch's product."""
     if request.param == "torch's":
         for op in (ops.scaled_linear, ops.scaled_expert_linear):
-            monkeypatch.delitem(planner._PLANNERS, op)
+            monkeypatch.setitem(table._ENTRIES, op, [])
 
 
 @pytest.mark.parametrize(

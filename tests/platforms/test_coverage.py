@@ -3,12 +3,12 @@
 import pytest
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.definition import Op
 from fusedk.lowering.runtime.disk_cache import package_folder
 from fusedk.selftest import SAMPLES
+from support.every_op import EVERY_OP
 from support.targets import launches_of
 
-ALL_OPS = {x for x in vars(ops).values() if isinstance(x, Op)}
+ALL_OPS = set(EVERY_OP.values())
 # These run as other ops.
 ALL_OPS -= {ops.gated_mlp, ops.linear_cross_entropy, ops.cross_entropy_in_chunks}
 

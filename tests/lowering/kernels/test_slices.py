@@ -11,6 +11,7 @@ from fusedk.lowering.library.rotary.paged import paged_attention
 from fusedk.lowering.ops.definition import results_in
 from fusedk.lowering.oracle import slices
 from fusedk.lowering.oracle.reference import stock_ops
+from support.every_op import EVERY_OP
 from support.indexer import FP8, ints, paged_cache, small_integers
 from support.paged import caches
 from support.tables import each
@@ -164,7 +165,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_slices_give_the_whole(monkeypatch, name):
-    op = getattr(ops, name.split()[0])
+    op = EVERY_OP[name.split()[0]]
     given = op.bind(**CASES[name]())
     for most in (1, 50, 250, 500, 2**24):
         monkeypatch.setattr(slices, "MOST_ELEMENTS", most)

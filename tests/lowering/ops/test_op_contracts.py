@@ -7,6 +7,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.checks import ArgumentError
 from fusedk.lowering.regions.program import Program
 from fusedk.lowering.training import FORMULAS
+from support.every_op import EVERY_OP
 from support.tables import each
 from support.tensors import BF16, F16, F64, assert_agrees, column_major, tensors_in, twins
 
@@ -181,7 +182,7 @@ for_each_op = pytest.mark.parametrize("name", [*FUNCTIONS, *PAIRS, *WITHOUT_GRAD
 
 @for_each_op
 def test_schema_fake_kernel_and_autograd(t, name):
-    op = getattr(ops, name)
+    op = EVERY_OP[name]
     arguments = op.bind(**good_arguments(t, grad=True)[name])
     # Torch's test of the schema compares arguments with allclose, which does not take fp8.
     tests = ["test_faketensor", "test_autograd_registration", "test_aot_dispatch_dynamic"]
@@ -192,7 +193,7 @@ def test_schema_fake_kernel_and_autograd(t, name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_are_those_of_the_reference(t, name):
-    op, arguments = getattr(ops, name), good_arguments(t, grad=True)[name]
+    op, arguments = EVERY_OP[name], good_arguments(t, grad=True)[name]
     leaves = [x for x in tensors_in(arguments) if x.requires_grad]
     results = [call(**arguments) for call in (op, op.inline, op.reference)]
     seed = torch.randn_like(results[0])
@@ -206,7 +207,7 @@ def test_gradients_are_those_of_the_reference(t, name):
 def test_results_may_be_written_in_place(t, monkeypatch, name):
     """Autograd forbids that for a view made inside an op, as stock ops often give."""
     monkeypatch.setattr(Program, "launch", lambda *_: False)
-    op, arguments = getattr(ops, name), good_arguments(t, grad=True)[name]
+    op, arguments = EVERY_OP[name], good_arguments(t, grad=True)[name]
     formulas = [FORMULAS[op].with_policy["own"]] if op in FORMULAS else []
     for call in (op.opaque, *formulas):
         y = call(**arguments)
@@ -227,9 +228,9 @@ def test_autocast_does_not_change_an_op(t):
 
 
 def assert_refused(name, arguments, culprit):
-    (before,) = twins([{n: x for n, x in arguments.items() if n in getattr(ops, name).writes}])
+    (before,) = twins([{n: x for n, x in arguments.items() if n in EVERY_OP[name].writes}])
     with pytest.raises(ArgumentError, match=rf"^{name}: .*\b{culprit}\b"):
-        getattr(ops, name)(**arguments)
+        EVERY_OP[name](**arguments)
     assert all(x.is_meta or torch.equal(arguments[n], x) for n, x in before.items())
 
 

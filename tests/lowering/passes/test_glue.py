@@ -50,7 +50,8 @@ def centred(x, y):
         (lambda x, y: torch.where(x > y, x.clamp(max=0.5), torch.expm1(x) * y), F32, [MAP]),
         (lambda x, y: (x * 0.3 + 100) - 100 + y, BF16, [MAP]),  # Each step rounds.
         (lambda x, y: (x.float() * 6e4).half().clamp(-2, 2) * y.float(), F16, [MAP]),
-        (lambda x, y: x.bfloat16() * y[0], F32, [MAP]),  # A tensor with no axes does not promote.
+        # A tensor with no axes does not promote, so the next layer's weight is cast.
+        (lambda x, y: x.bfloat16() * y[0], F32, [MAP, "cast_tensors"]),
         (lambda x, y: ((x.log() ** 0.5).relu().maximum(y) > 0.5) * x, F32, [MAP]),
         (lambda x, y: x.masked_fill(x > 3, -math.inf).add_(y, alpha=2).square(), F32, [MAP]),
         (lambda x, y: (x.transpose(0, 1) * y).transpose(0, 1) + 1, F32, [MAP, MAP]),
