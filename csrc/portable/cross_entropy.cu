@@ -1,6 +1,6 @@
 // The cross-entropy of each row of logits, by a block. IN_PLACE, a second pass replaces the logits
-// with their gradients.
-// Constants: T, RANK, VECTOR, THREADS, IN_PLACE.
+// with their gradients. The softmax is of `logit * scale`, or if CAPPED of `tanh(that) * cap`.
+// Constants: T, RANK, VECTOR, THREADS, IN_PLACE, SMOOTHED, SCALED, CAPPED.
 #include "portable/rows.h"
 #include "portable/team.h"
 
@@ -11,11 +11,26 @@ struct Params {
   Rows<float> losses;
   Rows<float> log_sum_exp;  // The row's maximum, and the rest. Null if it is not wanted.
   Index classes, ignore_index;
-  Real gain;
+  Real smoothing, scale, cap, gain;
 };
 
 struct Shared {
-  float peaks[THREADS / 32], totals[THREADS / 32];
+  float peaks[THREADS / 32], totals[THREADS / 32], gaps[THREADS / 32];
+};
+
+// What happens to a logit on its way to the softmax.
+struct Adjustment {
+  float scale, cap;
+
+  FK_FUNCTION float operator()(float x) const {
+    if constexpr (SCALED) x *= scale;
+    return CAPPED ? tanhf(x) * cap : x;
+  }
+
+  FK_FUNCTION float slope(float x) const {
+    const float inner = SCALED ? scale : 1.0f, t = CAPPED ? tanhf(x * inner) : 0.0f;
+    return CAPPED ? inner * cap * (1.0f - t * t) : inner;
+  }
 };
 
 // Calls `visit(first class, logits)` for this thread's share of a row, with several loads in
@@ -41,28 +56,40 @@ FK_FUNCTION void for_each_vector(const Row<T>& row, int classes, bool reads, Vis
 
 // The sum of exp(x - peak) so far. The peak starts finite, so that logits of -inf add nothing.
 struct Denominator {
+  Adjustment adjusted;
   float peak = -3.4028234e38f, total = 0.0f;
 
   template <int N>
   FK_FUNCTION void add(const Pack<T, N>& x) {
-    float highest = peak;
+    float values[N], highest = peak;
     FK_UNROLL
-    for (int i = 0; i < N; ++i) highest = fmaxf(highest, x[i]);
+    for (int i = 0; i < N; ++i) values[i] = adjusted(x[i]), highest = fmaxf(highest, values[i]);
     raise(highest);
     FK_UNROLL
-    for (int i = 0; i < N; ++i) total += fast_exp(x[i] - peak);
+    for (int i = 0; i < N; ++i) total += fast_exp(values[i] - peak);
   }
 
   FK_FUNCTION void raise(float highest) { total *= fast_exp(peak - highest), peak = highest; }
 
-  // `label` counts from the first of these logits.
   template <int N>
-  FK_FUNCTION Pack<T, N> gradients(const Pack<T, N>& x, int label, float gain) const {
+  FK_FUNCTION float gaps_to_peak(const Pack<T, N>& x) const {
+    float gaps = 0.0f;
+    FK_UNROLL
+    for (int i = 0; i < N; ++i) gaps += peak - adjusted(x[i]);
+    return gaps;
+  }
+
+  // `label` counts from the first of these logits. The targets are already times `gain`.
+  template <int N>
+  FK_FUNCTION Pack<T, N> gradients(const Pack<T, N>& x, int label, float gain, float label_target,
+                                   float other_target) const {
     const float share = gain / total;
     float values[N];
     FK_UNROLL
-    for (int i = 0; i < N; ++i)
-      values[i] = fast_exp(x[i] - peak) * share - (i == label ? gain : 0.0f);
+    for (int i = 0; i < N; ++i) {
+      const float target = i == label ? label_target : other_target;
+      values[i] = (fast_exp(adjusted(x[i]) - peak) * share - target) * adjusted.slope(x[i]);
+    }
     return Pack<T, N>::of(values);
   }
 };
@@ -78,15 +105,24 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
   const bool ignored = label == p.ignore_index,
              counts = !ignored && label >= 0 && label < p.classes;
   if (!ignored && !counts && thread_index() == 0) fail("a label is out of range");
-  Denominator sum;
+  const float smoothing = SMOOTHED ? float(p.smoothing) : 0.0f, gain = p.gain;
+  Denominator sum = {{float(p.scale), float(p.cap)}};
   float loss = 0.0f, peak = 0.0f, rest = 0.0f;
   if (counts) {
-    const float chosen = row.load<1>(label)[0];
+    const float chosen = sum.adjusted(row.load<1>(label)[0]);
     for_each_vector(row, p.classes, true, [&](int, const auto& x) { sum.add(x); });
     sum.raise(
         team_reduce<THREADS>(sum.peak, shared.peaks, [](float a, float b) { return fmaxf(a, b); }));
     sum.total = team_sum<THREADS>(sum.total, shared.totals);
-    peak = sum.peak, rest = logf(sum.total), loss = peak - chosen + rest;
+    peak = sum.peak, rest = logf(sum.total), loss = peak - chosen;
+    if constexpr (SMOOTHED) {  // A sum of the logits themselves could overflow, or cancel.
+      float gaps = 0.0f;
+      for_each_vector(row, p.classes, true,
+                      [&](int, const auto& x) { gaps += sum.gaps_to_peak(x); });
+      const float mean_gap = team_sum<THREADS>(gaps, shared.gaps) / p.classes;
+      loss = (1.0f - smoothing) * loss + smoothing * mean_gap;
+    }
+    loss += rest;
   }
   if (thread_index() == 0) {
     *p.losses.at(place).data = loss;
@@ -96,8 +132,10 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
     }
   }
   if constexpr (IN_PLACE) {
+    const float other = SMOOTHED ? gain * smoothing / p.classes : 0.0f,
+                own = gain * (1.0f - smoothing) + other;
     for_each_vector(row, p.classes, counts, [&](int first, auto x) {
-      row.store(first, counts ? sum.gradients(x, label - first, p.gain) : decltype(x){});
+      row.store(first, counts ? sum.gradients(x, label - first, gain, own, other) : decltype(x){});
     });
   }
 }

@@ -27,6 +27,7 @@ from torch._inductor.utils import get_donated_idxs
 
 from fusedk.handover.allocation import late_allocation
 from fusedk.handover.copies import copy_what_is_overwritten, outputs_kept_apart, snapshot_inputs
+from fusedk.handover.kept_rewrites import apply_sound_rewrites
 from fusedk.handover.second_derivatives import refusing_second_derivatives
 from fusedk.handover.shared_outputs import shared_outputs_in_order
 from fusedk.handover.size_asserts import fewer_size_asserts
@@ -59,13 +60,14 @@ def hand_over(
             compile_part = partial(compile_fx.compile_fx_inner, part, *args, **kwargs)
             return compiled_or_as_written(part, compile_part, boxed=True)
 
-    # Inductor's rewrites before autograd mistake near misses of attention for attention. Those
-    # after it, such as online softmax, stay on, and only the inner compiler runs them.
-    inner = config.patch(pattern_matcher=config.pattern_matcher)(compile_inner)
+    # Of Inductor's rewrites of the joint graph, only the sound ones run. The later ones, such as
+    # online softmax, stay on, and only the inner compiler runs them.
+    rewrites = config.pattern_matcher
+    inner = config.patch(pattern_matcher=rewrites)(compile_inner)
     patches = {**list_mode_options(options.mode), "pattern_matcher": False}
     with (
         _tagged(tag),
-        patch.object(compile_fx, "joint_graph_passes", _joint_passes),
+        patch.object(compile_fx, "joint_graph_passes", partial(_joint_passes, rewrites)),
         # It takes a second to prepare those that are off. A torch without it loses only that.
         patch.object(joint_graph, "lazy_init", create=True),
     ):
@@ -76,9 +78,13 @@ def hand_over(
     return refusing_second_derivatives(compiled, module)
 
 
-def _joint_passes(module: fx.GraphModule, *args: Any, **kwargs: Any) -> fx.GraphModule:
+def _joint_passes(
+    rewrites: bool, module: fx.GraphModule, *args: Any, **kwargs: Any
+) -> fx.GraphModule:
     with outputs_kept_apart(module.graph):
         joint_graph.joint_graph_passes(module, *args, **kwargs)
+        if rewrites:
+            apply_sound_rewrites(module.graph)
     snapshot_inputs(module.graph)
     respell_for_inductor(module.graph)
     module.recompile()

@@ -31,7 +31,7 @@ _FOR_BACKWARD = "fusedk_for_backward"
 
 @contextmanager
 def outputs_kept_apart(graph: fx.Graph) -> Iterator[None]:
-    """An output that has memory of its own keeps it, whichever copies are dropped within this."""
+    """An output keeps its own memory and its strides, whatever is dropped or padded within this."""
     written = write_backs(graph)
     outputs = filter(is_tensor, graph.output_node().all_input_nodes)
     homes = sorted({home_of(node, written) for node in outputs})
@@ -39,8 +39,10 @@ def outputs_kept_apart(graph: fx.Graph) -> Iterator[None]:
     yield
     taken: set[fx.Node] = set()
     for snapshot in snapshots:
-        home = home_of(snapshot.all_input_nodes[0], written)
-        if home.op != "call_function" or home in taken:
+        (source,) = snapshot.all_input_nodes
+        home = home_of(source, written)
+        is_padded = home is not source and not same_layout(value_of(source), value_of(snapshot))
+        if home.op != "call_function" or home in taken or is_padded:
             taken.add(snapshot)
         else:
             taken.add(home)

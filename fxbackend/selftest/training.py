@@ -44,5 +44,5 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Any:
     return (
         ops.cross_entropy(kept, labels),
         *ops.cross_entropy_for_backward(kept, labels),
-        ops.cross_entropy_in_place(replaced, labels),
+        ops.cross_entropy_in_place(replaced, labels, smoothing=0.1, scale=0.5, cap=3.0),
     )

@@ -32,10 +32,16 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
         "VECTOR": vector,
         "THREADS": threads,
         "IN_PLACE": bool(step.op.writes),
+        "SMOOTHED": step["smoothing"] != 0,
+        "SCALED": step["scale"] != 1,
+        "CAPPED": step["cap"] is not None,
     }
     params |= {
         "classes": classes,
         "ignore_index": step["ignore_index"],
+        "smoothing": float(step["smoothing"]),
+        "scale": float(step["scale"]),
+        "cap": float(step["cap"] or 0),
         "gain": float(step.arguments.get("gain", 1)),
     }
     return [Launch("portable/cross_entropy", constants, params, losses.numel(), threads)]

@@ -14,6 +14,7 @@ from fusedk.lowering.ops.routing import checked
 _FEWEST_CHUNKS = 4  # Summed in bfloat16, so few parts of a gradient lose under a bit.
 _CHUNK_BYTES = 2**30
 _ROW_UNIT = 64
+_VECTOR_BYTES = 16
 
 
 def _losses_layout(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
@@ -33,36 +34,74 @@ def _forward_layout(**given: Any) -> tuple[Tensor, Tensor]:
     return losses, losses.new_empty(*losses.shape, 2)
 
 
+def _adjusted(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    scaled = logits.float() * scale if scale != 1 else logits.float()
+    return scaled if cap is None else scaled.tanh() * cap
+
+
 @op(_forward_layout)
 def cross_entropy_for_backward(
-    logits: Tensor, labels: Tensor, ignore_index: int = -100
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+    scale: float = 1.0,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`cross_entropy`, and the logarithm of each softmax's denominator. Both are 0 if ignored.
 
     That comes as two terms, the row's maximum and the rest. In a row that a huge bias hides whole,
     their sum would be only that bias.
     """
-    counts, wide = labels != ignore_index, logits.float()
+    counts, wide = labels != ignore_index, _adjusted(logits, scale, cap)
     labels = checked(labels.where(counts, 0), logits.shape[-1])
     peak = wide.detach().amax(-1, keepdim=True)
     shifted = wide - peak
     rest = shifted.exp().sum(-1, keepdim=True).log()
-    losses = rest[..., 0] - shifted.where(_is_label(logits, labels), 0).sum(-1)
+    expected = shifted.where(_is_label(logits, labels), 0).sum(-1)
+    if smoothing:
+        expected = (1 - smoothing) * expected + smoothing * shifted.mean(-1)
+    losses = rest[..., 0] - expected
     return losses.where(counts, 0), torch.cat((peak, rest), -1).where(counts[..., None], 0)
 
 
 @op(_losses_layout)
-def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100) -> Tensor:
-    """The loss of each row, in float32."""
-    return cross_entropy_for_backward.reference(logits, labels, ignore_index)[0]
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+    scale: float = 1.0,
+    cap: float | None = None,
+) -> Tensor:
+    """The loss of each row, in float32, with labels smoothed as in `F.cross_entropy`.
+
+    The softmax is of `logits * scale`, or with a `cap` of `tanh(logits * scale) * cap`.
+    """
+    given = (logits, labels, ignore_index, smoothing, scale, cap)
+    return cross_entropy_for_backward.reference(*given)[0]
 
 
 def logit_gradients(
-    logits: Tensor, labels: Tensor, ignore_index: int, log_sum_exp: Tensor, incoming: Tensor | float
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    smoothing: float,
+    scale: float,
+    cap: float | None,
+    log_sum_exp: Tensor,
+    incoming: Tensor | float,
 ) -> Tensor:
-    probabilities = (logits.float() - log_sum_exp[..., :1] - log_sum_exp[..., 1:]).exp()
-    slopes = probabilities - _is_label(logits, labels).float()
-    return (slopes * incoming).where((labels != ignore_index)[..., None], 0).to(logits.dtype)
+    wide = _adjusted(logits, scale, cap)
+    probabilities = (wide - log_sum_exp[..., :1] - log_sum_exp[..., 1:]).exp()
+    targets = _is_label(logits, labels).float()
+    if smoothing:
+        targets = (1 - smoothing) * targets + smoothing / logits.shape[-1]
+    slopes = probabilities - targets
+    if cap is not None:
+        slopes = slopes * cap * (1 - (logits.float() * scale).tanh().square())
+    counts = (labels != ignore_index)[..., None]
+    return (slopes * (incoming * scale)).where(counts, 0).to(logits.dtype)
 
 
 def _in_place_layout(logits: Tensor, **given: Any) -> Tensor:
@@ -72,11 +111,18 @@ def _in_place_layout(logits: Tensor, **given: Any) -> Tensor:
 
 @op(_in_place_layout, writes=["logits"])
 def cross_entropy_in_place(
-    logits: Tensor, labels: Tensor, ignore_index: int = -100, gain: float = 1.0
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+    scale: float = 1.0,
+    cap: float | None = None,
+    gain: float = 1.0,
 ) -> Tensor:
     """`cross_entropy`. The logits are replaced with their gradients, times `gain`."""
-    losses, log_sum_exp = cross_entropy_for_backward.reference(logits, labels, ignore_index)
-    logits.copy_(logit_gradients(logits, labels, ignore_index, log_sum_exp, gain))
+    given = (logits, labels, ignore_index, smoothing, scale, cap)
+    losses, log_sum_exp = cross_entropy_for_backward.reference(*given)
+    logits.copy_(logit_gradients(*given, log_sum_exp, gain))
     return losses
 
 
@@ -93,15 +139,24 @@ def _total_layout(
 
 @op(_total_layout)
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, ignore_index: int = -100
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+    scale: float = 1.0,
+    cap: float | None = None,
 ) -> Tensor:
     """The sum of the `cross_entropy` of `x @ weight.T + bias`."""
-    return cross_entropy.reference(F.linear(x, weight, bias), labels, ignore_index).sum()
+    logits = F.linear(x, weight, bias)
+    return cross_entropy.reference(logits, labels, ignore_index, smoothing, scale, cap).sum()
 
 
-def gain_for(dtype: torch.dtype) -> float:
+def gain_for(dtype: torch.dtype, scale: float, cap: float | None) -> float:
     """Float16 would lose the small probabilities, since a loss scale is only applied later."""
-    return 2.0**15 if dtype == torch.float16 else 1.0
+    steepest = abs(scale * (1 if cap is None else cap)) or 1.0
+    return 2.0**15 / steepest if dtype == torch.float16 else 1.0
 
 
 def _chunks_layout(
@@ -122,6 +177,11 @@ def chunk_rows(x: Tensor, classes: int) -> int:
     return max(rows + -rows % _ROW_UNIT, _ROW_UNIT)
 
 
+def _missing_classes(weight: Tensor) -> int:
+    """CuBLAS's fast kernels need rows of whole vectors, and a row of logits is one of them."""
+    return 0 if weight.is_cpu else -len(weight) % (_VECTOR_BYTES // weight.itemsize)
+
+
 @op(_chunks_layout)
 def cross_entropy_in_chunks(
     x: Tensor,
@@ -129,33 +189,42 @@ def cross_entropy_in_chunks(
     bias: Tensor | None,
     labels: Tensor,
     ignore_index: int,
+    smoothing: float,
+    scale: float,
+    cap: float | None,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`linear_cross_entropy`, and its gradients for `x`, `weight` and `bias`, times `gain_for`.
 
     Those that are not `wanted` are empty. Only a chunk of the logits exists at a time.
     """
-    total, of_x, of_weight, of_bias = _chunks_layout(x, weight, wanted, bias=bias, labels=labels)
     classes, rows = len(weight), chunk_rows(x, len(weight))
+    if missing := _missing_classes(weight):  # Their logits and gradients are all zero.
+        weight = F.pad(weight, (0, 0, 0, missing))
+        bias = None if bias is None else F.pad(bias, (0, missing))
+    total, of_x, of_weight, of_bias = _chunks_layout(x, weight, wanted, bias=bias, labels=labels)
     if len(x) > rows * _FEWEST_CHUNKS:
         of_weight = torch.empty_like(of_weight, dtype=torch.float32)
     for running_sum in (total, of_bias):
         running_sum.zero_()
     if of_weight.dtype != x.dtype or not len(x):  # Otherwise the first chunk overwrites it.
         of_weight.zero_()
-    room = x.new_empty(min(rows, len(x)), classes + -classes % _ROW_UNIT)[:, :classes]
+    room = x.new_empty(min(rows, len(x)), classes + -classes % _ROW_UNIT)[:, : len(weight)]
     for start in range(0, len(x), rows):
         chunk = slice(start, start + rows)
-        tokens, given = x[chunk], (labels[chunk], ignore_index)
+        tokens = x[chunk]
         logits = room[: len(tokens)]
         if bias is None:
             torch.mm(tokens, weight.T, out=logits)
         else:
             torch.addmm(bias, tokens, weight.T, out=logits)
+        given = (logits[:, :classes], labels[chunk], ignore_index, smoothing, scale, cap)
         if not any(wanted):
-            total += cross_entropy(logits, *given).sum()
+            total += cross_entropy(*given).sum()
             continue
-        total += cross_entropy_in_place(logits, *given, gain_for(x.dtype)).sum()
+        total += cross_entropy_in_place(*given, gain_for(x.dtype, scale, cap)).sum()
+        if missing:  # A token that is infinite leaves NaN there.
+            logits[:, classes:] = 0
         if wanted[0]:
             vendor_gemm(logits, weight, of_x[chunk], "nn")
         if wanted[1] and of_weight.dtype == x.dtype:
@@ -164,4 +233,5 @@ def cross_entropy_in_chunks(
             vendor_gemm(logits, tokens, of_weight, "tn", of_weight)
         if wanted[2]:
             of_bias += logits.sum(0, dtype=torch.float32)
-    return total, of_x, of_weight if x.dtype == torch.float16 else of_weight.to(x.dtype), of_bias
+    of_weight = of_weight if x.dtype == torch.float16 else of_weight.to(x.dtype)
+    return total, of_x, of_weight[:classes], of_bias[:classes]

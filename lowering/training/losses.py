@@ -28,6 +28,6 @@ def forward_in_chunks(call: FormulaCall) -> tuple[Tensor, ...]:
 def backward_in_chunks(call: FormulaCall, incoming: Tensor, *unscaled: Tensor) -> dict[str, Tensor]:
     # A mean over no tokens sends back an infinite gradient, which must reach nothing.
     any_counts = (call["labels"] != call["ignore_index"]).any()
-    factor = incoming.where(any_counts, 0) / gain_for(call["x"].dtype)
+    factor = incoming.where(any_counts, 0) / gain_for(call["x"].dtype, call["scale"], call["cap"])
     found = dict(zip(_LEARNED, unscaled, strict=True))
     return {name: (found[name].float() * factor).to(call[name].dtype) for name in call.wanted}

@@ -1,21 +1,25 @@
 """Cross-entropy over class indices, with the linear layer before it if nothing else reads that."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.shapes import same
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,
+    Call,
     Pattern,
     Steps,
     argument,
     call,
     chain,
+    number,
     one_of,
     tensor,
 )
@@ -23,9 +27,13 @@ from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import reordered_nowhere, require_floats, upcast
 
 _NONE, _MEAN, _SUM = range(3)  # Torch's reductions.
-# What models do to their logits on the way. Each could be done to the layer's input instead.
+# What models do to their logits on the way. The op scales and caps them, and the rest can be done
+# to the layer's operands instead.
 _STEP = one_of(
     upcast(PREVIOUS),
+    PREVIOUS * number("factor"),
+    PREVIOUS / number("divisor"),
+    call(aten.tanh.default, PREVIOUS, keep="tanh"),
     reordered_nowhere(PREVIOUS),
     call(aten.slice.Tensor, PREVIOUS, keep="slice"),
     call(aten.transpose.int, PREVIOUS, keep="exchange"),
@@ -46,9 +54,12 @@ def _loss_of(start: Pattern) -> Pattern:
     )
 
 
-def _rows_after(steps: Steps, rows: Tensor, class_axis: int) -> Tensor:
-    """`rows` through the steps, with their own last axis standing for the classes."""
-    axis = rows.ndim - 1
+def _rows_after(steps: Steps, rows: Tensor, class_axis: int) -> tuple[Tensor, list[Call]]:
+    """`rows` through the steps, with their own last axis standing for the classes.
+
+    The slices along the classes are not applied, but returned.
+    """
+    axis, class_cuts = rows.ndim - 1, []
     for step in steps:
         before, after = step["previous"], step["result"]
         if exchange := step.get("exchange"):
@@ -58,26 +69,48 @@ def _rows_after(steps: Steps, rows: Tensor, class_axis: int) -> Tensor:
             order = [i % rows.ndim for i in permutation["dims"]]
             rows, axis = permutation(self=rows), order.index(axis)
         elif cut := step.get("slice"):
-            require(cut["dim"] % rows.ndim != axis or same(after.shape[axis], before.shape[axis]))
-            rows = rows if cut["dim"] % rows.ndim == axis else cut(self=rows)
+            if cut["dim"] % rows.ndim != axis:
+                rows = cut(self=rows)
+            elif not same(after.shape[axis], before.shape[axis]):
+                class_cuts.append(cut)
         elif after.ndim != before.ndim or not all(map(same, after.shape, before.shape)):
             require(
                 axis == rows.ndim - 1 and after.ndim and same(after.shape[-1], before.shape[-1])
             )
             rows, axis = rows.reshape(*after.shape[:-1], rows.shape[-1]), after.ndim - 1
     require(axis == class_axis)
-    return rows.movedim(axis, -1) if axis != rows.ndim - 1 else rows
+    return rows.movedim(axis, -1) if axis != rows.ndim - 1 else rows, class_cuts
 
 
-def _checked_rows(start: Tensor, logits: Tensor, labels: Tensor, **found: Any) -> Tensor:
+def _cut(x: Tensor, cuts: list[Call], axis: int) -> Tensor:
+    for cut in cuts:
+        x = cut(self=x, dim=axis)
+    return x
+
+
+def _options(steps: Steps, ignore_index: int, smoothing: Any = 0.0, **_: Any) -> dict[str, Any]:
+    require(isinstance(smoothing, int | float), "its label smoothing is not a constant")
+    require(0 <= smoothing <= 1, "its label smoothing is not between 0 and 1")
+    factors = [1.0]  # Before the tanh, and after it.
+    for step in steps:
+        require(step.get("divisor") != 0)
+        factors[-1] *= step.get("factor", 1) / step.get("divisor", 1)
+        factors += [1.0] if "tanh" in step else []
+    require(len(factors) <= 2 and all(math.isfinite(x) and x != 0 for x in factors))
+    scale, cap = (*factors, None)[:2]
+    return {"ignore_index": ignore_index, "smoothing": float(smoothing), "scale": scale, "cap": cap}
+
+
+def _checked_rows(
+    start: Tensor, logits: Tensor, labels: Tensor, **found: Any
+) -> tuple[Tensor, list[Call]]:
     require(logits.ndim and start.ndim)
     class_axis = min(1, logits.ndim - 1)
     require(found.get("axis", class_axis) % logits.ndim == class_axis)
     require(labels.dtype == torch.int64, "its targets are not int64 class indices")
     require(found["class_weights"] is None, "its classes are weighted")
-    smoothing = found.get("smoothing", 0)
-    require(isinstance(smoothing, int | float) and smoothing == 0, "its labels are smoothed")
     require_floats(logits, found["result"])
+    require(start.dtype in FLOATS)
     kept = found.get("logarithms", logits).dtype in (logits.dtype, torch.float32)
     require(kept, "the softmax rounds its logits first")
     return _rows_after(found["steps"], start, class_axis)
@@ -93,16 +126,19 @@ _layer = call(ops.linear, tensor("start"), tensor("weight"), argument("bias"))
 @rule(_loss_of(_layer), site="cross_entropy")
 def recognise_with_layer(**found: Any) -> Tensor:
     require(found["reduction"] != _NONE)
-    x, labels = _checked_rows(**found), found["labels"]
+    (x, cuts), labels = _checked_rows(**found), found["labels"]
     require(found["weight"].dtype == x.dtype)
     x = x.reshape(labels.numel(), x.shape[-1])
-    given = (found["weight"], found["bias"], labels.reshape(-1), found["ignore_index"])
-    return _reduced(ops.linear_cross_entropy(x, *given), **found).to(found["result"].dtype)
+    weight = _cut(found["weight"], cuts, 0)
+    bias = None if found["bias"] is None else _cut(found["bias"], cuts, 0)
+    total = ops.linear_cross_entropy(x, weight, bias, labels.reshape(-1), **_options(**found))
+    return _reduced(total, **found).to(found["result"].dtype)
 
 
 @rule(_loss_of(tensor("start")), site="cross_entropy")
 def recognise(**found: Any) -> Tensor:
-    losses = ops.cross_entropy(_checked_rows(**found), found["labels"], found["ignore_index"])
+    logits = _cut(*_checked_rows(**found), -1)
+    losses = ops.cross_entropy(logits, found["labels"], **_options(**found))
     if found["reduction"] != _NONE:
         losses = _reduced(losses.sum(), **found)
     return losses.to(found["result"].dtype)

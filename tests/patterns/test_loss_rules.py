@@ -39,7 +39,24 @@ def in_two_steps(logits, labels):
     return F.nll_loss(logits.flatten(0, 1).log_softmax(-1), labels.flatten())
 
 
+def smoothed(logits, labels):
+    return padded_labels(logits, labels, label_smoothing=0.2)
+
+
+def capped(logits, labels):
+    return smoothed(torch.tanh(logits * 3 / 2.0) * 2.0, labels)
+
+
+def scaled(logits, labels):
+    return padded_labels(logits.float() / -0.25, labels)
+
+
+def cut_vocabulary(logits, labels):
+    return transposed(logits[..., 1:][..., :41], labels.clamp(max=40))
+
+
 SPELLINGS = [padded_labels, cut_logits, transposed, in_two_steps]
+SPELLINGS += [smoothed, capped, scaled, cut_vocabulary]
 
 
 @pytest.mark.parametrize("loss", SPELLINGS)
@@ -67,6 +84,18 @@ def head(x, w, b, labels):
 def test_narrow_gradients_are_summed_accurately(t, monkeypatch, dtype, chunk_bytes):
     monkeypatch.setattr(losses, "_CHUNK_BYTES", chunk_bytes)
     t.run(lambda *args: head(*args) * 1024, *inputs(t, dtype, length=200))
+    assert t.ops == ["linear_cross_entropy"]
+
+
+def test_a_steep_scale_stays_within_float16(t):
+    t.run(lambda x, w, b, labels: scaled(F.linear(x, w, b), labels), *inputs(t, F16))
+    assert t.ops == ["linear_cross_entropy"]
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_classes_that_are_padded_change_nothing(t, monkeypatch, dtype):
+    monkeypatch.setattr(losses, "_missing_classes", lambda weight: -len(weight) % 8)
+    t.run(lambda x, w, b, labels: smoothed(F.linear(x, w, b), labels), *inputs(t, dtype))
     assert t.ops == ["linear_cross_entropy"]
 
 
@@ -104,8 +133,9 @@ def test_under_autocast(t):
     "model",
     [
         lambda x, w, b, labels: padded_labels(F.linear(x, w, b), labels, reduction="none"),
-        lambda x, w, b, labels: padded_labels(F.linear(x, w, b).tanh(), labels),
-        lambda x, w, b, labels: transposed(F.linear(x, w, b)[..., :40], labels.clamp(max=39)),
+        lambda x, w, b, labels: padded_labels(F.linear(x, w, b).sin(), labels),
+        lambda x, w, b, labels: capped((F.linear(x, w, b) * 2).tanh(), labels),
+        lambda x, w, b, labels: padded_labels(F.linear(x, w, b) * b, labels),
     ],
 )
 def test_only_the_loss_is_taken(t, model):
@@ -121,7 +151,6 @@ def test_classes_along_the_layers_tokens(t):
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [
-        (lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1), "smoothed"),
         (lambda x, labels: F.cross_entropy(x, labels, x[0].detach().exp()), "weighted"),
         (lambda x, labels: F.cross_entropy(x, x.detach().softmax(1)), "class indices"),
         (lambda x, labels: F.nll_loss(x.log_softmax(0), labels), None),

@@ -19,6 +19,21 @@ def test_losses_and_gradients(launches, dtype, classes):
     check(ops.cross_entropy_in_place, launches, KERNEL, logits, labels, gain=256.0)
 
 
+@pytest.mark.parametrize(
+    ("smoothing", "scale", "cap"), [(0.2, 1.0, None), (0.0, -0.5, None), (1.0, 0.25, 4.0)]
+)
+def test_smoothed_scaled_and_capped(launches, smoothing, scale, cap):
+    logits, labels = 4 * torch.randn(4, 1027), torch.tensor([0, 1026, -100, 1])
+    logits[3] = -1e30 if smoothing else logits[3]  # A sum of these logits would lose the loss.
+    x = logits.clone().requires_grad_()
+    adjusted = x * scale if cap is None else torch.tanh(x * scale) * cap
+    wanted = F.cross_entropy(adjusted, labels, reduction="none", label_smoothing=smoothing)
+    got = ops.cross_entropy_in_place(logits, labels, -100, smoothing, scale, cap, gain=8.0)
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(logits, *torch.autograd.grad(wanted.sum() * 8, x))
+    assert [launch.entry for launch in launches] == KERNEL
+
+
 def test_strided_logits_and_an_ignored_class(launches):
     logits, labels = misaligned(torch.randn(2, 9, 5)).mT, torch.randint(9, (5, 2)).T
     check(ops.cross_entropy, launches, KERNEL, logits, labels, int(labels[0, 0]))

@@ -1,0 +1,84 @@
+"""The rewrites of Inductor's joint graph that are sound.
+
+Inductor runs them in one pass with others that are not: those mistake near misses of attention for
+attention, drop casts, and move a scale out of a softmax.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import fx
+from torch._inductor import config
+from torch._inductor.fx_passes import joint_graph, pad_mm
+from torch._inductor.pattern_matcher import (
+    CallFunction,
+    KeywordArg,
+    Match,
+    PatternMatcherPass,
+    register_graph_pattern,
+    stable_topological_sort,
+)
+
+from fusedk.handover.functional import base_of
+from fusedk.lowering.graph.nodes import aten
+
+# By name, since a torch that lacks one loses only that.
+_SOUND = {
+    "bmm_to_mm",
+    "fix_iota_device",
+    "pointless_permute_pair",
+    "pointless_view",
+    "pointless_view_pair",
+    "scatter_upon_const_tensor",
+}
+
+
+def apply_sound_rewrites(graph: fx.Graph) -> None:
+    if sum(rewrites.apply(graph) for rewrites in (_sound_rewrites(), _padding())):
+        stable_topological_sort(graph)
+
+
+@cache
+def _sound_rewrites() -> PatternMatcherPass:
+    sound = PatternMatcherPass()
+    for stock in (getattr(joint_graph, "early_patterns", sound), *joint_graph.pass_patterns):
+        for root, entries in list(stock.patterns.items()):
+            sound.patterns[root] += [x for x in entries if _name_of(x) in _SOUND]
+    return sound
+
+
+def _name_of(entry: object) -> str:
+    return getattr(getattr(entry, "handler", None), "__name__", "")
+
+
+def _may_be_padded(gemm: fx.Node) -> bool:
+    """Its result then has other strides. The padded `addmm` takes no `alpha` or `beta`."""
+    by_strides = (
+        node
+        for op in (aten.as_strided.default, aten.as_strided_scatter.default)
+        for node in gemm.graph.find_nodes(op="call_function", target=op)
+    )
+    is_unscaled = all(x == 1 for x in gemm.kwargs.values())
+    return is_unscaled and all(base_of(x.all_input_nodes[0]) is not gemm for x in by_strides)
+
+
+@cache
+def _padding() -> PatternMatcherPass:
+    """Padding a GEMM's odd sizes where Inductor finds that faster: cuBLAS needs aligned rows."""
+    padding = PatternMatcherPass()
+
+    def add(op: Any, repays: Callable[[Match], bool], padded: Any, *operands: str) -> None:
+        def pad(match: Match, **nodes: fx.Node) -> None:
+            match.replace_by_example(lambda *args: padded(*args), [nodes[x] for x in operands])
+
+        def is_wanted(match: Match) -> bool:
+            return config.shape_padding and _may_be_padded(match.output_node()) and repays(match)
+
+        pattern = CallFunction(op, *map(KeywordArg, operands))
+        register_graph_pattern(pattern, is_wanted, pass_dict=padding)(pad)  # type: ignore[arg-type]
+
+    add(aten.mm.default, pad_mm.should_pad_mm, pad_mm.mm_replace, "mat1", "mat2")
+    add(aten.bmm.default, pad_mm.should_pad_bmm, pad_mm.bmm_replace, "mat1", "mat2")
+    add(aten.addmm.default, pad_mm.should_pad_addmm, pad_mm.addmm_replace, "input", "mat1", "mat2")
+    return padding

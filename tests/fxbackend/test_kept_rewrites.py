@@ -1,0 +1,52 @@
+"""Taking a graph must not cost Inductor the rewrites that it gets right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import metrics
+from torch._inductor.fx_passes import pad_mm
+from torch._inductor.utils import run_and_get_code
+
+pytestmark = [
+    pytest.mark.inductor,
+    pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled"),
+]
+
+
+@pytest.fixture(autouse=True)
+def uncached():
+    with torch._inductor.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.fixture
+def padding_repays(monkeypatch):
+    """Inductor finds that out by timing, on a GPU."""
+    monkeypatch.setattr(pad_mm, "should_pad", lambda *_, **__: True)
+
+
+@pytest.mark.usefixtures("padding_repays")
+@pytest.mark.parametrize(
+    ("f", "padded"),
+    [
+        (lambda x, w, b: F.linear(x, w), True),
+        (lambda x, w, b: F.linear(x, w, b).view(-1), True),
+        (lambda x, w, b: x.expand(2, -1, -1) @ w.T.expand(2, -1, -1), True),
+        (lambda x, w, b: torch.addmm(b, x, w.T, alpha=2, beta=3), False),
+        (lambda x, w, b: (x @ w.T).detach().as_strided((9,), (900,)) + 1, False),
+    ],
+)
+def test_odd_sizes_are_padded(t, f, padded):
+    args = t.randn(8, 16, grad=True), t.randn(1021, 16, grad=True), t.randn(1021, grad=True)
+    _, (forward, *_) = run_and_get_code(lambda: t.run(f, *args))
+    assert ("8, 1024)" in forward) == padded
+
+
+def test_one_hot_rows_are_not_stored(t):
+    before = metrics.num_matches_for_scatter_upon_const_tensor
+
+    def f(x, labels):
+        return x * torch.full_like(x, 0.5).scatter(1, labels, 2.0)
+
+    t.run(f, t.randn(4, 9), t.ints(9, 4, 1))
+    assert metrics.num_matches_for_scatter_upon_const_tensor == before + 1
