@@ -2,6 +2,7 @@
 
 from fusedk import extend, ops, templates, tuning
 from fusedk.explanation import explain, explain_with
+from fusedk.optimization import optimize
 from fusedk.report import Report
 
-__all__ = ["Report", "explain", "explain_with", "extend", "ops", "templates", "tuning"]
+__all__ = ["Report", "explain", "explain_with", "extend", "ops", "optimize", "templates", "tuning"]

@@ -19,6 +19,7 @@ from fusedk.lowering.torch_internals import guard_forward_mode
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout
+from fusedk.progress import shown_if_slow
 from fusedk.registry import USER_RULES
 from fusedk.report.wording import printable, refusals
 
@@ -37,10 +38,11 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse({"mode": mode or "default", **(options or {})})
     guard_forward_mode()
-    sites, exemption = find_sites(module, chosen)
-    runs_eagerly = exemption is not None and not exemption.has_inductor
-    if not runs_eagerly:
-        sites += lower(module, chosen.kernels, chosen.disable)
+    with shown_if_slow(f"fusedk is fusing a graph of {len(module.graph.nodes)} nodes"):
+        sites, exemption = find_sites(module, chosen)
+        runs_eagerly = exemption is not None and not exemption.has_inductor
+        if not runs_eagerly:
+            sites += lower(module, chosen.kernels, chosen.disable)
     _tell(sites, exemption, chosen.strict)
     if chosen.remainder == "aten" or runs_eagerly:
         return module.forward
@@ -48,7 +50,8 @@ def backend(
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
 
     for_inductor = replace(chosen, mode=mode_for_inductor(chosen.mode, module, sites))
-    compiled = compile_in_buckets(module, inputs, partial(hand_over, options=for_inductor))
+    with shown_if_slow("fusedk is compiling the rest of a graph with Inductor"):
+        compiled = compile_in_buckets(module, inputs, partial(hand_over, options=for_inductor))
     return tuned_on_first_call(compiled) if chosen.mode.startswith("max-autotune") else compiled
 
 

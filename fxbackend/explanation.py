@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusedk.compiled_methods import compiles_itself
 from fusedk.graph_breaks import graph_breaks
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.graph.nodes import graphs_in, tensors_in, value_of
 from fusedk.lowering.graph.sites import name_modules
 from fusedk.lowering.passes import lower
-from fusedk.lowering.runtime.targets import PLATFORMS, platform_of
+from fusedk.lowering.runtime.targets import GPUS, PLATFORMS, platform_named, platform_of
 from fusedk.lowering.torch_internals import (
     frame_owner,
     is_traceable_wrapper_subclass,
     without_innermost_mode,
 )
 from fusedk.options import Options
+from fusedk.remarks import collected_remarks
 from fusedk.report import Report
 from fusedk.report.costs import Meter
 from fusedk.report.launches import count_launches, count_lists
+from fusedk.report.lists import cuts_in, listed_launches
 from fusedk.report.module_paths import module_paths
 from fusedk.report.operations import Operation, note_late_sites, operations_in
 from fusedk.report.summary import Findings, Graph, summarise
@@ -38,30 +41,44 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 
 def explain_with(
-    *, options: Mapping[str, Any] | None = None, device: str | None = None, verify: bool = False
+    *,
+    options: Mapping[str, Any] | None = None,
+    device: str | None = None,
+    gpu: str | None = None,
+    verify: bool = False,
 ) -> Callable[..., Report]:
     """An `explain` with settings.
 
     `options` are the backend's. `device` is the platform whose kernels are reported, which need
-    not be present. `verify` compares each site with eager PyTorch.
+    not be present, and `gpu` names one card. `verify` compares each site with eager PyTorch.
     """
     chosen = Options.parse(options or {})
     if device is not None:
         expect_choice("device", device, PLATFORMS)
+    if gpu is not None:
+        expect_choice("gpu", gpu, GPUS)
+        expect(device in (None, platform_named(gpu)), f"the {gpu} is no {device} device")
+        expect(not verify, "verify runs this machine's kernels, so it takes no gpu")
 
     def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         if not callable(fn):
             raise TypeError(f"explain needs a model or a function, not {type(fn).__name__}")
         fn = getattr(fn, "_orig_mod", fn)
-        recorder = _Recorder(fn, chosen, device, Verdict() if verify else None)
+        recorder = _Recorder(fn, chosen, gpu or device, Verdict() if verify else None)
         torch.compiler.reset()
         try:
-            compiled = torch.compile(fn, backend=recorder)
-            with graph_breaks() as breaks, Meter() as outside_graphs:
+            compiled = fn if compiles_itself(fn) else torch.compile(fn, backend=recorder)
+            with (
+                # Parts of the model may have been compiled already, each with its own backend.
+                torch.compiler.set_stance(force_backend=recorder),
+                collected_remarks() as remarks,
+                graph_breaks() as breaks,
+                Meter() as outside_graphs,
+            ):
                 compiled(*args, **kwargs)
         finally:
             torch.compiler.reset()
-        return recorder.report(breaks, outside_graphs)
+        return recorder.report(breaks, outside_graphs, remarks)
 
     return explain
 
@@ -70,13 +87,14 @@ class _Recorder:
     """The fusedk backend without Inductor, keeping what a report needs."""
 
     def __init__(
-        self, fn: object, options: Options, platform: str | None, verdict: Verdict | None
+        self, fn: object, options: Options, target: str | None, verdict: Verdict | None
     ) -> None:
         from fusedk import backend  # It wraps Dynamo's DDPOptimizer, which `import fusedk` may not.
 
         self._backend = backend
         self._paths = module_paths(fn)
-        self._options, self._platform, self._verdict = options, platform, verdict
+        self._options, self._target, self._verdict = options, target, verdict
+        self._platform = target and platform_named(target)
         self._graphs: list[Graph] = []
         self._platforms: list[str] = []
 
@@ -91,10 +109,11 @@ class _Recorder:
         graph = Graph(sites, list(operations.values()), exemption.to_dict() if exemption else None)
         if verifier:
             verifier.prepare(module, self._options.kernels)
-        graph.sites += lower(module, self._options.kernels, self._options.disable, self._platform)
+        graph.sites += lower(module, self._options.kernels, self._options.disable, self._target)
         note_late_sites(operations)
         graph.launch_lists = count_lists(module)
         graph.launches = count_launches(module, self._options.kernels)
+        graph.cuts, graph.listed = cuts_in(module.graph), listed_launches(module.graph)
         # Dynamo may abandon a compilation and start again, so only a finished one is counted.
         self._graphs.append(graph)
         self._platforms += sorted(platforms)
@@ -120,7 +139,9 @@ class _Recorder:
         )
         return Verifier(module, self._verdict, self._options.precision == "fp8")
 
-    def report(self, breaks: list[dict[str, Any]], outside_graphs: Meter) -> Report:
+    def report(
+        self, breaks: list[dict[str, Any]], outside_graphs: Meter, remarks: list[str]
+    ) -> Report:
         findings = Findings(
             self._platform or next((name for name in self._platforms if name != "cpu"), "cpu"),
             self._options.disable,
@@ -129,6 +150,8 @@ class _Recorder:
             breaks,
             [Operation(name, cost=cost) for name, cost in outside_graphs.calls],
             self._verdict.to_dict() if self._verdict else None,
+            remarks,
+            self._target if self._target in GPUS else None,
         )
         operations = [op for graph in self._graphs for op in graph.operations]
         return Report(summarise(findings), operations)

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
+from fusedk.lowering.torch_internals import inductor_modes, inductor_option_names, inductor_settings
 from fusedk.registry import pattern_names
 
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -14,7 +15,6 @@ Precision = Literal["default", "fp8"]
 Strictness = bool | Literal["misses"]
 
 _CHOICES = {
-    "mode": get_args(Mode),
     "kernels": POLICIES,
     "precision": get_args(Precision),
     "remainder": ("inductor", "aten"),
@@ -49,20 +49,32 @@ class Options:
     remainder: str = "inductor"
     disable: tuple[str, ...] = ()
     strict: Strictness = field(default_factory=_default_strictness)
+    inductor: Mapping[str, Any] = field(default_factory=dict)  # Its own options, passed on.
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
-        known = [option.name for option in fields(Options)]
-        for name, value in given.items():
-            expect(name in known, f"fusedk has no option {name!r}; it has {known}")
-            if name in _CHOICES:
-                expect_choice(f"fusedk's option {name}", value, _CHOICES[name])
+        known = [option.name for option in fields(Options) if option.name != "inductor"]
+        ours = {name: value for name, value in given.items() if name in known}
+        theirs = {name: value for name, value in given.items() if name not in known}
+        for name in theirs:
+            is_theirs = str(name).replace("-", "_") in inductor_option_names()
+            expect(is_theirs, f"fusedk has no option {name!r}; it has {known}, and Inductor's")
+        for name in ours.keys() & _CHOICES:
+            expect_choice(f"fusedk's option {name}", ours[name], _CHOICES[name])
+        if ours.get("mode", "default") not in get_args(Mode):
+            expect_choice("fusedk's option mode", ours["mode"], inductor_modes())
         # The variable adds to the option, so that any program can be bisected from outside.
         disabled = _patterns_in("fusedk's option disable", given.get("disable", ()))
         disabled |= _patterns_in("FUSEDK_DISABLE", os.environ.get("FUSEDK_DISABLE", ""))
-        options = Options(**{**given, "disable": tuple(sorted(disabled))})
+        settings = inductor_settings(theirs) if theirs else {}
+        ours |= {"disable": tuple(sorted(disabled)), "inductor": settings}
+        options = Options(**ours)
         expect(
             options.remainder == "inductor" or options.mode == "default",
             f"the mode {options.mode!r} is Inductor's work, so it needs the remainder 'inductor'",
+        )
+        expect(
+            options.remainder == "inductor" or not theirs,
+            f"the options {list(theirs)} are Inductor's, so they need the remainder 'inductor'",
         )
         return options

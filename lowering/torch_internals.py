@@ -24,6 +24,7 @@ from torch._subclasses.fake_tensor import (
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.autograd import forward_ad
+from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -32,6 +33,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
+    "CacheArtifact",
+    "CacheArtifactFactory",
+    "CacheArtifactManager",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
@@ -116,6 +120,11 @@ def is_view_of_another(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Whether it came from `torch.compile`, or `Module.compile` was called on it."""
+    return "_orig_mod" in model._modules or model._compiled_call_impl is not None
+
+
 def local_shard(distributed: Any) -> Any:
     return distributed._local_tensor
 
@@ -140,6 +149,18 @@ def raw_stream(device_index: int) -> int:
 
 
 # Dynamo takes a second to import, so these import it when they are called.
+
+
+def mark_varying(tensor: Tensor, *axes: int) -> Tensor:
+    """Have these sizes traced as symbols from the first call on, where the code allows that."""
+    for axis in axes:
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    return tensor
+
+
+def mark_static(tensor: Tensor) -> None:
+    """Let a CUDA graph write to the tensor where it lies."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 def frame_owner() -> object:
@@ -170,3 +191,20 @@ def backend_failure() -> Any:
     from torch._dynamo.exc import BackendCompilerFailed
 
     return BackendCompilerFailed
+
+
+def inductor_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
+
+
+def inductor_option_names() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def inductor_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """The options as Inductor's own backend takes them. It raises if one has the wrong type."""
+    return dict(sorted(torch._TorchCompileInductorWrapper(None, options, None).config.items()))

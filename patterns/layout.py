@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.effects import all_writes, erase_unused, writes
+from fusedk.lowering.graph.effects import all_writes, erase_unused, exposed_storages, writes
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
 from fusedk.lowering.ops.definition import LIBRARY, OPS
 from fusedk.lowering.shapes import dense_in_order, same_strides
@@ -34,7 +34,7 @@ _LIKE_POINTWISE = (aten.to.dtype, aten.cat.default, ops.rms_norm.opaque)
 
 
 def drop_invisible_copies(graph: fx.Graph) -> None:
-    visible = all_writes(graph.nodes) | storages(graph.output_node().all_input_nodes)
+    visible = all_writes(graph.nodes) | exposed_storages(graph)
     for copy in graph.find_nodes(op="call_function", target=RELAYOUT):
         source = copy.all_input_nodes[0]
         values = _values_without(copy, value_of(source))

@@ -11,6 +11,7 @@ from fusedk.lowering.graph.effects import (
     Scopes,
     all_writes,
     erase_unused,
+    exposed_storages,
     is_pure,
     is_random,
     scopes_of,
@@ -130,7 +131,7 @@ def _drop_dead_ops(graph: fx.Graph) -> None:
 
 def _drop_identities(graph: fx.Graph, scopes: Scopes) -> None:
     written = all_writes(graph.nodes)
-    returned = storages(graph.output_node().all_input_nodes)
+    exposed = exposed_storages(graph)
     firsts: dict[Any, fx.Node] = {}
 
     def first_like(node: fx.Node) -> fx.Node | None:
@@ -155,7 +156,7 @@ def _drop_identities(graph: fx.Graph, scopes: Scopes) -> None:
         equal = first_like(node) if is_upcast else _copied_by(node)
         if equal and _same_tensor(node, equal, offset=False):
             changed = storages([node, equal, *node.all_input_nodes]) & written
-            if not changed and not storages([node]) & returned:
+            if not changed and not storages([node]) & exposed:
                 bypass(node, equal)
 
 

@@ -9,6 +9,7 @@ shrinks a program that fails, and `--emulate h100` runs the GPU's kernels in pla
 import traceback
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +44,11 @@ def fault_in(comparison, tally):
     try:
         comparison and comparison.check_fusedk()
     except Exception as error:
-        if isinstance(error, AssertionError) or not crashes_inductor(comparison):
+        raiser = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        is_wrong = isinstance(error, AssertionError) and raiser.is_relative_to(
+            Path(__file__).parent
+        )
+        if is_wrong or not crashes_inductor(comparison):
             return traceback.format_exc(limit=-4)
         tally["crashes Inductor too"] += 1
         print(traceback.format_exc(limit=-2))

@@ -79,7 +79,10 @@ def _devices() -> Iterator[_Check]:
 def _compilers() -> Iterator[_Check]:
     name = os.environ.get("CXX") or ("clang++" if platform.system() == "Darwin" else "g++")
     path = shutil.which(name)
-    remedy = f"Inductor needs {name} for CPU code; install it, or name another in CXX"
+    remedy = (
+        f"Inductor needs {name} for CPU code; install it, or name another in CXX. "
+        'The option remainder="aten" runs without one'
+    )
     yield _Check("C++ compiler", _OK if path else _PROBLEM, path or remedy)
     gpu = platform_of(default_device())
     if gpu in ("cuda", "hip"):

@@ -1,15 +1,18 @@
 """Targets that are Hugging Face models. Unless weights are asked for, only the config is read."""
 
+import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 
-from fusedk.cli.errors import Refusal, failing_as, refuse_unless
+from fusedk.cli.errors import NeedsValues, Refusal, failing_as, refuse_unless
 from fusedk.cli.example_inputs import add_example_inputs
 from fusedk.cli.workload import Request, Workload
 
@@ -50,8 +53,19 @@ def load_hugging_face(name: str, request: Request) -> Workload:
     if weights == "none":
         workload.fake_meta_tensors()
         workload.is_cheap_to_fill = _weight_bytes(model) < _CHEAP_BYTES
-    with failing_as(f"cannot make inputs for {name}"), workload.running(), device:
-        add_example_inputs(workload, request)
+    if weights != "pretrained" and (quantised := getattr(config, "quantization_config", None)):
+        method = quantised.get("quant_method", "bitsandbytes")
+        workload.caveats.append(
+            f"the checkpoint is quantised ({method}), but this is the model before that; "
+            "--weights pretrained reports it as it is loaded"
+        )
+    try:
+        with failing_as(f"cannot make inputs for {name}"), workload.running(), device:
+            add_example_inputs(workload, request)  # To decode, it runs the model on a prompt.
+    except NeedsValues:
+        if request.weights or not workload.is_cheap_to_fill:
+            raise
+        return load_hugging_face(name, replace(request, weights="random"))
     return workload
 
 
@@ -71,26 +85,38 @@ def _config(name: str, trusted: bool) -> Any:
             refuse_unless(kind, f"the config of {name} has no model_type")
             raise Refusal(f"transformers {transformers.__version__} has no model type {kind!r}")
         _check_depth(name, fields)
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+        if not folder.exists() or (trusted and "auto_map" in fields):
+            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+        with TemporaryDirectory() as copy:  # transformers reads only plain UTF-8.
+            Path(copy, "config.json").write_text(json.dumps(fields))
+            config = transformers.AutoConfig.from_pretrained(copy, trust_remote_code=False)
+        config.name_or_path = name
+        return config
 
 
 def _fields(name: str) -> dict[str, Any]:
-    no_object = f"the config of {name} is not a JSON object"
+    no_object, path = f"the config of {name} is not a JSON object", Path(name)
+    fields: dict[str, Any]
+    if path.exists():
+        fields = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
+    else:
+        fields = _fields_on_the_hub(name, no_object)
+    refuse_unless(isinstance(fields, dict), no_object)
+    return fields
+
+
+def _fields_on_the_hub(name: str, no_object: str) -> Any:
     try:
-        fields: dict[str, Any] = transformers.PreTrainedConfig.get_config_dict(name)[0]
+        return transformers.PreTrainedConfig.get_config_dict(name)[0]
     except TypeError as error:
         raise Refusal(no_object) from error
     except OSError as error:
-        if Path(name).exists():  # What transformers wraps says where in the file the fault is.
-            raise (error.__context__ or error) from None
         if isinstance(error.__cause__, GatedRepoError):
             raise Refusal(f"{name} is gated; accept its terms and run `hf auth login`") from error
         raise Refusal(
             f"{name} is no file or folder here, and the Hugging Face Hub has no such model "
             "or cannot be reached"
         ) from error
-    refuse_unless(isinstance(fields, dict), no_object)
-    return fields
 
 
 def _check_depth(name: str, fields: dict[str, Any]) -> None:

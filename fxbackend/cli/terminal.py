@@ -13,10 +13,10 @@ from threading import Timer
 import rich.table
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from fusedk.cli.errors import Refusal
+from fusedk.progress import shown_if_slow
 from fusedk.report.tables import Table, plain_text
 from fusedk.report.wording import printable
 
@@ -63,11 +63,7 @@ def tell(message: str) -> None:
 def progress(activity: str, quiet_seconds: float = 0) -> Iterator[None]:
     """A spinner in a terminal. A log gets a line instead, if the work outlasts `quiet_seconds`."""
     if sys.stderr.isatty():
-        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
-        with Progress(
-            *columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True
-        ) as display:
-            display.add_task(printable(activity), total=None)
+        with shown_if_slow(activity, quiet_seconds=0):
             yield
         return
     timer = Timer(quiet_seconds, tell, [f"{activity}..."])

@@ -49,6 +49,7 @@ class Workload:
     fake_mode: FakeTensorMode | None = None
     is_cheap_to_fill: bool = False  # With random weights, should fake ones not do.
     remark: str = ""
+    caveats: list[str] = field(default_factory=list)  # Where it differs from the real model.
     # Undoes what a call does to its inputs, so that the next call is the same.
     rewind: Callable[[], None] = lambda: None
 

@@ -5,16 +5,17 @@ three of its stages, and only while it compiles a graph of fusedk's:
 
 | Stage | Module | What would go wrong |
 |---|---|---|
-| Joint graph | `copies` | A copy is dropped though its source is written, or is an input |
-| Joint graph | `spellings` | A rewrite ignores an argument, such as `alpha` |
+| Joint graph | `copies` | A copy is dropped though its source is written, or lies otherwise |
+| Joint graph | `spellings` | A rewrite ignores `alpha`, or a value is compared unrounded |
+| Joint graph | `shared_outputs` | A view of a written input gets the strides of its new value |
 | Lowering | `write_order` | A value is computed from memory that has been overwritten |
 | Lowering | `shared_outputs` | Two outputs that are views of one value become copies |
 | Scheduling | `write_order` | A kernel runs before a write that it needs, or reads what it writes |
 | Scheduling | `allocation` | The results of two launch lists are alive at once |
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -22,14 +23,21 @@ from unittest.mock import patch
 import torch
 from torch import fx
 from torch._inductor import compile_fx, config, list_mode_options
+from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import get_donated_idxs
 
 from fusedk.handover.allocation import late_allocation
-from fusedk.handover.copies import copy_what_is_overwritten, outputs_kept_apart, snapshot_inputs
+from fusedk.handover.copies import (
+    addressed_values_kept,
+    copy_what_is_overwritten,
+    offsets_kept,
+    outputs_kept_apart,
+    snapshot_inputs,
+)
 from fusedk.handover.kept_rewrites import apply_sound_rewrites
 from fusedk.handover.second_derivatives import refusing_second_derivatives
-from fusedk.handover.shared_outputs import shared_outputs_in_order
+from fusedk.handover.shared_outputs import shared_outputs_in_order, take_views_from_inputs
 from fusedk.handover.size_asserts import fewer_size_asserts
 from fusedk.handover.spellings import respell_for_inductor
 from fusedk.handover.unknown_sizes import compiled_or_as_written
@@ -37,6 +45,9 @@ from fusedk.handover.write_order import reads_before_writes
 from fusedk.lowering.passes.outer_products import spell_outer_products
 from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.options import Options
+
+# The mode "lite" would skip the stages at which fusedk steps in, and at which its lists are lowered.
+_NEEDED = {"use_joint_graph_passes": True, "use_post_grad_passes": True}
 
 
 def hand_over(
@@ -52,8 +63,9 @@ def hand_over(
         donated = get_donated_idxs() if kwargs.get("is_backward") else None
         with (
             _tagged(f"{tag} {donated}"),
+            offsets_kept(),
             reads_before_writes(),
-            shared_outputs_in_order(part.graph),
+            shared_outputs_in_order(),
             late_allocation(),
             fewer_size_asserts(),
         ):
@@ -62,10 +74,12 @@ def hand_over(
 
     # Of Inductor's rewrites of the joint graph, only the sound ones run. The later ones, such as
     # online softmax, stay on, and only the inner compiler runs them.
-    rewrites = config.pattern_matcher
+    settings = {**list_mode_options(options.mode), **options.inductor}
+    rewrites = settings.get("pattern_matcher", config.pattern_matcher)
     inner = config.patch(pattern_matcher=rewrites)(compile_inner)
-    patches = {**list_mode_options(options.mode), "pattern_matcher": False}
+    patches = settings | _NEEDED | {"pattern_matcher": False}
     with (
+        _naming_the_way_without_a_compiler(),
         _tagged(tag),
         patch.object(compile_fx, "joint_graph_passes", partial(_joint_passes, rewrites)),
         # It takes a second to prepare those that are off. A torch without it loses only that.
@@ -81,7 +95,8 @@ def hand_over(
 def _joint_passes(
     rewrites: bool, module: fx.GraphModule, *args: Any, **kwargs: Any
 ) -> fx.GraphModule:
-    with outputs_kept_apart(module.graph):
+    take_views_from_inputs(module.graph)
+    with offsets_kept(), addressed_values_kept(module.graph), outputs_kept_apart(module.graph):
         joint_graph.joint_graph_passes(module, *args, **kwargs)
         if rewrites:
             apply_sound_rewrites(module.graph)
@@ -89,6 +104,19 @@ def _joint_passes(
     respell_for_inductor(module.graph)
     module.recompile()
     return module
+
+
+@contextmanager
+def _naming_the_way_without_a_compiler() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
+            raise
+        raise RuntimeError(
+            "Inductor found no working C++ compiler. Install one, or name it in CXX. "
+            'With options={"remainder": "aten"}, fusedk runs without one.'
+        ) from error
 
 
 def _tagged(tag: str) -> AbstractContextManager[None]:

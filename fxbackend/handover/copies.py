@@ -5,15 +5,20 @@ functional graph. But it then writes in place, and the copy's readers see the ne
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, TangentAOTInput
+from torch._inductor.fx_passes import post_grad
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusedk.handover.functional import (
+    LAYOUT_ONLY,
     SNAPSHOT,
     base_of,
     home_of,
@@ -24,9 +29,11 @@ from fusedk.handover.functional import (
     value_of,
     write_backs,
 )
+from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.shapes import same, same_layout
 
 _FOR_BACKWARD = "fusedk_for_backward"
+_have_same_layout = post_grad.same_meta
 
 
 @contextmanager
@@ -47,6 +54,40 @@ def outputs_kept_apart(graph: fx.Graph) -> Iterator[None]:
         else:
             taken.add(home)
             _bypass(snapshot)
+
+
+@contextmanager
+def addressed_values_kept(graph: fx.Graph) -> Iterator[None]:
+    """A value that `as_strided` or a write addresses keeps its layout, whatever replaces it."""
+    bases = sorted({base_of(x) for node in graph.nodes for x in _addressed_by(node)})
+    fresh = (x for x in bases if x.op == "call_function" and _is_like_its_clone(value_of(x)))
+    snapshots = {interpose(SNAPSHOT, x, x.next): x for x in fresh}
+    yield
+    for snapshot, original in snapshots.items():
+        if snapshot.all_input_nodes == [original]:
+            _bypass(snapshot)
+
+
+def _addressed_by(node: fx.Node) -> list[fx.Node]:
+    if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+        return node.all_input_nodes[:1]
+    return list(node.kwargs.get("_all_bases", ()))  # type: ignore[arg-type]
+
+
+def _is_like_its_clone(x: Any) -> bool:
+    return same(x.storage_offset(), 0) and is_non_overlapping_and_dense_or_false(x)
+
+
+def offsets_kept() -> AbstractContextManager[Any]:
+    """A copy is no idle op if its operand has another offset, since `as_strided` names that."""
+
+    def may_stand_for(a: fx.Node, b: fx.Node) -> bool:
+        if not _have_same_layout(a, b):
+            return False
+        x, y = value_of(a), value_of(b)
+        return x.layout != torch.strided or same(x.storage_offset(), y.storage_offset())
+
+    return patch.object(post_grad, "same_meta", may_stand_for)
 
 
 def snapshot_inputs(joint: fx.Graph) -> None:
@@ -81,7 +122,8 @@ def _unwrapped(description: Any) -> Any:
 
 def _reads(user: fx.Node) -> bool:
     """Whether the user wants its operand's values, and not a size or the tensor itself."""
-    return any(hasattr(x, "shape") for x in tree_leaves(value_of(user))) and not user.is_impure()
+    gives_tensors = any(hasattr(x, "shape") for x in tree_leaves(value_of(user)))
+    return gives_tensors and not user.is_impure() and LAYOUT_ONLY not in user.meta
 
 
 def copy_what_is_overwritten(module: fx.GraphModule) -> None:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._guards import detect_fake_mode
 from torch._inductor.lowering import lowerings, register_lowering
 from torch._ops import OpOverload
@@ -34,6 +35,7 @@ _SCATTERS = {
     aten.select_scatter.default,
     aten.slice_scatter.default,
 }
+LAYOUT_ONLY = "fusedk_layout_only"  # Marks a view whose values nothing reads.
 # What a new node shares with its neighbour: the pass that it is in, its stream and its origin.
 _INHERITED = ("partitioner_tag", "recompute", "ac_graph_id", "custom", "stack_trace")
 
@@ -51,14 +53,14 @@ def base_of(node: fx.Node) -> fx.Node:
 
     The example values cannot tell, since Inductor does not update them when it drops a copy.
     """
-    while _is_view(node):
+    while is_view(node):
         node = node.all_input_nodes[0]
     return node
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_view(node.all_input_nodes[0])
     is_op = isinstance(node.target, OpOverload)
     return is_op and (node.target.is_view or node.target is aten._unsafe_view.default)  # type: ignore[union-attr]
 
@@ -98,14 +100,25 @@ def write_backs(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return {node.args[0]: node for node in copies if node.args[0].op == "placeholder"}
 
 
-def insert_call(before: fx.Node, like: fx.Node, target: Any, *args: Any) -> fx.Node:
+def new_values_of_inputs(joint: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """What each written input becomes. One that needs a gradient is written after the graph."""
+    found: dict[fx.Node, Any] = {x: copy.args[1] for x, copy in write_backs(joint).items()}
+    output, inputs = joint.output_node(), joint.find_nodes(op="placeholder")
+    for result, description in zip(output.args[0], output.meta.get("desc", ()), strict=False):  # type: ignore[arg-type]
+        if isinstance(description, InputMutationAOTOutput):
+            written = (x for x in inputs if x.meta.get("desc") == description.mutated_input)
+            found |= dict.fromkeys(written, result)
+    return found
+
+
+def insert_call(before: fx.Node, like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A new node with its example value, in the same pass and stream as `like`."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, kwargs)
     node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
     values = fx.map_arg(args, value_of)
     with detect_fake_mode(values), enable_python_dispatcher():  # type: ignore[union-attr]
-        node.meta["val"] = target(*values)
+        node.meta["val"] = target(*values, **fx.map_arg(kwargs, value_of))
     return node
 
 

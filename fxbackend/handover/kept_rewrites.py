@@ -20,7 +20,6 @@ from torch._inductor.pattern_matcher import (
     stable_topological_sort,
 )
 
-from fusedk.handover.functional import base_of
 from fusedk.lowering.graph.nodes import aten
 
 # By name, since a torch that lacks one loses only that.
@@ -52,17 +51,6 @@ def _name_of(entry: object) -> str:
     return getattr(getattr(entry, "handler", None), "__name__", "")
 
 
-def _may_be_padded(gemm: fx.Node) -> bool:
-    """Its result then has other strides. The padded `addmm` takes no `alpha` or `beta`."""
-    by_strides = (
-        node
-        for op in (aten.as_strided.default, aten.as_strided_scatter.default)
-        for node in gemm.graph.find_nodes(op="call_function", target=op)
-    )
-    is_unscaled = all(x == 1 for x in gemm.kwargs.values())
-    return is_unscaled and all(base_of(x.all_input_nodes[0]) is not gemm for x in by_strides)
-
-
 @cache
 def _padding() -> PatternMatcherPass:
     """Padding a GEMM's odd sizes where Inductor finds that faster: cuBLAS needs aligned rows."""
@@ -73,10 +61,11 @@ def _padding() -> PatternMatcherPass:
             match.replace_by_example(lambda *args: padded(*args), [nodes[x] for x in operands])
 
         def is_wanted(match: Match) -> bool:
-            return config.shape_padding and _may_be_padded(match.output_node()) and repays(match)
+            is_unscaled = all(x == 1 for x in match.output_node().kwargs.values())
+            return config.shape_padding and is_unscaled and repays(match)
 
         pattern = CallFunction(op, *map(KeywordArg, operands))
-        register_graph_pattern(pattern, is_wanted, pass_dict=padding)(pad)  # type: ignore[arg-type]
+        register_graph_pattern(pattern, is_wanted, pass_dict=padding)(pad)
 
     add(aten.mm.default, pad_mm.should_pad_mm, pad_mm.mm_replace, "mat1", "mat2")
     add(aten.bmm.default, pad_mm.should_pad_bmm, pad_mm.bmm_replace, "mat1", "mat2")

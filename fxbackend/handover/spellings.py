@@ -22,6 +22,11 @@ LIBRARY.impl("resolved", torch.clone, "CompositeExplicitAutograd")
 _RESOLVED = torch.ops.fusedk.resolved.default
 _CAST = torch.ops.prims.convert_element_type.default
 _REDUCTIONS = {aten.sum.dim_IntList, aten.prod.dim_int, aten.amax.default, aten.amin.default}
+_EXTREMES = {aten.amax.default, aten.amin.default, aten.max.default, aten.min.default}
+_EXTREMES |= {aten.max.dim, aten.min.dim}
+_COMPARISONS = {getattr(aten, name).Tensor for name in ("eq", "ne", "ge", "gt", "le", "lt")}
+# What may stand between a value and its extreme, or its comparison with that.
+_EXACT = {_CAST, SNAPSHOT, aten.abs.default, aten.neg.default, aten.clone.default, operator.getitem}
 
 
 def respell_for_inductor(graph: fx.Graph) -> None:
@@ -32,12 +37,39 @@ def respell_for_inductor(graph: fx.Graph) -> None:
             _spell_alpha(node)
         elif node.target is aten.cat.default:
             _copy_parts(node)
+        elif node.target in _COMPARISONS and len(node.all_input_nodes) == 2:
+            _round_what_meets_its_extreme(*node.all_input_nodes)
 
 
 def _resolve_sign(given: fx.Node) -> None:
     """Inductor's kernels would read the view's memory, and miss its sign."""
     if given.users:
         interpose(_RESOLVED, given, min(given.users))
+
+
+def _round_what_meets_its_extreme(a: fx.Node, b: fx.Node) -> None:
+    """Inductor skips the rounding of 16-bit values within a kernel, but not that of their maximum.
+
+    So `x == x.amax()` would hold nowhere, and the gradient of `amax` would divide 0 by 0.
+    """
+    for values, bound in ((a, b), (b, a)):
+        if (extreme := _sources_of(bound)[-1]).target not in _EXTREMES:
+            continue
+        reduced = _sources_of(extreme.all_input_nodes[0])
+        shared = [x for x in _sources_of(values) if x in reduced and _is_16_bit(x)]
+        if shared and shared[-1].op == "call_function" and shared[-1].target is not _RESOLVED:
+            interpose(_RESOLVED, shared[-1], shared[-1].next)
+
+
+def _sources_of(node: fx.Node) -> list[fx.Node]:
+    """The node, and those that it follows from by views and exact ops."""
+    is_unit_power = node.target is aten.pow.Tensor_Scalar and node.args[1] == 1
+    is_exact = node.target in _EXACT or is_unit_power or base_of(node) is not node
+    return [node, *(_sources_of(node.all_input_nodes[0]) if is_exact else ())]
+
+
+def _is_16_bit(node: fx.Node) -> bool:
+    return is_tensor(node) and value_of(node).dtype in (torch.float16, torch.bfloat16)
 
 
 def _spell_alpha(node: fx.Node) -> None:

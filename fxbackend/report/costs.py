@@ -1,5 +1,6 @@
 """What an op costs: arithmetic and memory traffic, worked out from its shapes."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,9 @@ from torch.utils.flop_counter import flop_registry
 
 from fusedk.lowering.graph.nodes import aten, tensors_in
 from fusedk.lowering.torch_internals import (
+    HigherOrderOperator,
     OpOverload,
+    OpOverloadPacket,
     TorchDispatchMode,
     is_composite,
     run_composite,
@@ -25,15 +28,22 @@ _COPIES = {
     *(aten.index_copy_, aten.index_put_),
 }
 _WHOLE_LAYERS = {aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd}
+# Torch's own ops that do more than one operation for each element, and may have no formula.
+_COSTLY = re.compile(r"mm\b|mm_|rnn|lstm|linalg|fft|dist\b|dist_|conv(?!ert)|attention|trilinear")
+_PLAIN_NAMESPACES = re.compile(r"aten|prims?|fusedk|inductor|streams|profiler|_dtensor|_?c10d.*")
+# Higher-order ops whose bodies run any number of times, or cannot be read.
+_OPAQUE = re.compile(r"while_loop|scan|map_impl|triton_kernel|call_torchbind|flat_apply")
 
 
 @dataclass(frozen=True)
 class Cost:
     flops: int = 0
     bytes: int = 0
+    is_known: bool = True  # If not, the FLOPs are only those that could be seen.
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+        is_known = self.is_known and other.is_known
+        return Cost(self.flops + other.flops, self.bytes + other.bytes, is_known)
 
     @property
     def weight(self) -> int:
@@ -74,19 +84,44 @@ def _cost(func: Any, args: Any, kwargs: Any, result: Any) -> Cost:
         return Cost(0, 2 * _bytes(operands[1:] if schema_of(func).is_mutable else results))
     traffic = _bytes(operands + results)
     flops = _gemm_flops(func.overloadpacket, args, kwargs, result)
+    if flops is None and may_hide_work(func):
+        return Cost(0, traffic, is_known=False)
     if flops is None and any(x.is_floating_point() or x.is_complex() for x in operands):
         flops = max(x.numel() for x in operands + results)
     return Cost(int(flops or 0), traffic)
 
 
+def may_hide_work(target: Any) -> bool:
+    """Whether an op's shapes say nothing of its FLOPs, unless it has a formula."""
+    if isinstance(target, OpOverload):
+        target = target.overloadpacket
+    if not isinstance(target, OpOverloadPacket):
+        return isinstance(target, HigherOrderOperator) and bool(_OPAQUE.search(target.name()))
+    namespace, _, name = str(target).partition(".")
+    return not _PLAIN_NAMESPACES.fullmatch(namespace) or bool(_COSTLY.search(name))
+
+
+def higher_order_cost(name: str, args: Any) -> Cost:
+    """Beyond that of its bodies' nodes, which are counted themselves."""
+    if name == "flex_attention":
+        return Cost(_attention_flops(*args[:3]), _bytes([*args[:3], args[0]]))
+    return Cost(is_known=not _OPAQUE.search(name))
+
+
+def _attention_flops(query: Tensor, key: Tensor, value: Tensor) -> int:
+    """Torch 2.11's count refuses grouped-query attention."""
+    return 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+
+
 def _gemm_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """Torch's count of FLOPs, extended to the GEMMs that it does not know."""
     if op.__name__.startswith("_scaled_dot_product") and "backward" not in op.__name__:
-        query, key, value = args[:3]  # Torch 2.11's count refuses grouped-query attention.
-        return 2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+        return _attention_flops(*args[:3])
     if op in flop_registry:
         return flop_registry[op](*args, **kwargs, out_val=result)
     if "grouped_mm" in op.__name__ or op.__name__ == "ragged_product":
+        return 2 * result.numel() * args[0].shape[-1]
+    if op in (aten._int_mm, aten._weight_int8pack_mm, aten._weight_int4pack_mm):
         return 2 * result.numel() * args[0].shape[-1]
     if op in _WHOLE_LAYERS:
         x = args[0]

@@ -25,7 +25,7 @@ from fusedk.lowering.torch_internals import (
     tree_map_only,
     without_modes,
 )
-from fusedk.report.costs import Cost, Meter
+from fusedk.report.costs import Cost, Meter, higher_order_cost, may_hide_work
 
 # The arguments of fusedk's ops that stand for a neighbour which the op has absorbed.
 _ABSORBED = ("bias", "activation", "residual", "mask", "causal", "soft_cap", "sinks")
@@ -92,9 +92,9 @@ def _is_activation(value: Any) -> bool:
 
 
 def _does_work(node: fx.Node) -> bool:
-    if sites_at(node) or node.target in OPS:
+    if sites_at(node) or node.target in OPS or isinstance(node.target, HigherOrderOperator):
         return True
-    is_item = _name(node) == "getitem" and not isinstance(value_of(node.args[0]), Tensor)
+    is_item = name_of(node) == "getitem" and not isinstance(value_of(node.args[0]), Tensor)
     gives_tensors = bool(tensors_in(value_of(node)))
     return node.op.startswith("call") and gives_tensors and not is_item and not is_view(node)
 
@@ -103,7 +103,7 @@ def _operation(node: fx.Node, operands: list[Operation], cost: Cost) -> Operatio
     op = OPS.get(node.target)
     arguments = named_arguments(node) if op else {}
     return Operation(
-        op.name if op else _name(node),
+        op.name if op else name_of(node),
         module_of(node),
         source_of(node),
         cost,
@@ -119,7 +119,7 @@ def _operation(node: fx.Node, operands: list[Operation], cost: Cost) -> Operatio
     )
 
 
-def _name(node: fx.Node) -> str:
+def name_of(node: fx.Node) -> str:
     target = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
     return str(getattr(target, "__name__", target))
 
@@ -132,13 +132,15 @@ def _cost(node: fx.Node, known: dict[str, Cost]) -> Cost:
     """Run the call on shapes alone. Layers repeat, so most calls are `known`."""
     target: Any = node.target
     arguments = fx.map_arg((node.args, node.kwargs), value_of)
-    if isinstance(target, HigherOrderOperator) or not tensors_in(arguments):
-        return Cost()  # The nodes of a body are counted themselves.
+    if not tensors_in(arguments):
+        return Cost()
     if op := OPS.get(target):
         target = op.reference
     try:
         with without_modes():
             args, kwargs = tree_map_only((Tensor, *SYMBOLIC), in_example, arguments)
+            if isinstance(target, HigherOrderOperator):
+                return higher_order_cost(target.name(), args)
             key = repr((node.target, args, kwargs))
             if key not in known:
                 with Meter() as meter:
@@ -147,5 +149,5 @@ def _cost(node: fx.Node, known: dict[str, Cost]) -> Cost:
                     )
                 known[key] = sum((cost for _, cost in meter.calls), Cost())
     except Exception:  # Any call may stand in a graph, and one such as `nonzero` needs values.
-        return Cost()
+        return Cost(is_known=not may_hide_work(node.target))
     return known[key]

@@ -7,7 +7,9 @@ from typing import Any
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.registry import pattern_names
+from fusedk.report.advice import advice
 from fusedk.report.costs import Cost
+from fusedk.report.lists import Listed, typical_layer
 from fusedk.report.operations import Operation
 from fusedk.report.wording import folded, grouped, unnumbered
 
@@ -25,6 +27,8 @@ class Graph:
     launch_lists: int = 0  # In one run, as are the launches.
     launches: int = 0
     runs: int = 0
+    cuts: list[dict[str, Any]] = field(default_factory=list)
+    listed: list[Listed] = field(default_factory=list)
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Findings:
     graph_breaks: list[dict[str, Any]] = field(default_factory=list)
     uncompiled: list[Operation] = field(default_factory=list)
     verification: dict[str, Any] | None = None
+    remarks: Sequence[str] = ()
+    gpu: str | None = None
 
 
 def summarise(findings: Findings) -> dict[str, Any]:
@@ -53,10 +59,15 @@ def summarise(findings: Findings) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "device": findings.device,
+        "gpu": findings.gpu,
+        "advice": list(advice([*calls, *eager], len(findings.graph_breaks))),
+        "remarks": list(findings.remarks),
         "graphs": len(findings.graphs),
         "graph_breaks": findings.graph_breaks,
         "launch_lists": sum(graph.launch_lists * graph.runs for graph in findings.graphs),
-        "launches": sum(graph.launches * graph.runs for graph in findings.graphs),
+        "launches": sum(map(_launches, findings.graphs)),
+        "layer": typical_layer(max(findings.graphs, key=_launches).listed) if sites else None,
+        "cuts": [cut for graph in findings.graphs for cut in graph.cuts],
         "patterns": {
             name: _counts([site for site in sites if site.pattern == name])
             for name in pattern_names()
@@ -71,8 +82,15 @@ def summarise(findings: Findings) -> dict[str, Any]:
             "flops": flops["fused"] / flops["total"] if flops["total"] else None,
         },
         "leftovers": _costliest([op for op in calls if not op.is_fused] + eager),
+        "unknown_costs": [
+            _described(group) for group in _alike(x for x in calls + eager if not x.cost.is_known)
+        ],
         "verification": findings.verification,
     }
+
+
+def _launches(graph: Graph) -> int:
+    return graph.launches * graph.runs
 
 
 def _counts(sites: Sequence[Site]) -> dict[str, int]:
@@ -91,17 +109,19 @@ def _flops(operations: Iterable[Operation]) -> int:
     return _total(operations).flops
 
 
+def _alike(calls: Iterable[Operation]) -> list[list[Operation]]:
+    return grouped(calls, lambda op: (op.name, unnumbered(op.module), op.source))
+
+
+def _described(group: Sequence[Operation]) -> dict[str, Any]:
+    module = folded(op.module for op in group) or None
+    return {"op": group[0].name, "module": module, "source": group[0].source, "calls": len(group)}
+
+
 def _costliest(calls: Iterable[Operation]) -> list[dict[str, Any]]:
-    costly = (op for op in calls if op.cost.weight)
-    groups = grouped(costly, lambda op: (op.name, unnumbered(op.module), op.source))
+    groups = _alike(op for op in calls if op.cost.weight and op.cost.is_known)
     groups.sort(key=lambda group: -_total(group).weight)
     return [
-        {
-            "op": group[0].name,
-            "module": folded(op.module for op in group) or None,
-            "source": group[0].source,
-            "calls": len(group),
-            **asdict(_total(group)),
-        }
+        _described(group) | {"flops": _flops(group), "bytes": _total(group).bytes}
         for group in groups[:_LEFTOVERS_LISTED]
     ]

@@ -15,11 +15,12 @@ from fusedk.report.wording import (
     percent,
     place,
     printable,
+    unnumbered,
 )
 
 Data = dict[str, Any]
 _FIGURES = {
-    *("fused", "native", "missed", "sites", "calls", "FLOPs", "memory traffic"),
+    *("fused", "native", "missed", "sites", "calls", "cuts", "FLOPs", "memory traffic"),
     *("first call", "median", "speed-up", "tried", "before", "after"),
 }
 
@@ -45,13 +46,15 @@ def headlines(data: Data) -> list[str]:
     fused = sum(counts["fused"] for counts in data["patterns"].values())
     lines = [
         f"{data['target']}: {data['workload']}" if "target" in data else None,
-        f"Device {data['device']}, {counted(data['graphs'], 'graph')}, "
+        *data.get("advice", ()),  # A report that 0.1.0 saved lacks the keys that have defaults.
+        *(f"Note: {remark}." for remark in data.get("remarks", ())),
+        f"Device {data.get('gpu') or data['device']}, {counted(data['graphs'], 'graph')}, "
         f"{counted(len(data['graph_breaks']), 'graph break')}. "
         f"{fused} of {counted(len(data['sites']), 'site')} fused.",
         total
         and f"Of {amount(total, 'FLOP')}, {percent(flops['fused'] / total)} run in fusedk ops "
         f"and {percent(flops['native'] / total)} on its own kernels.",
-        "launches" in data  # A report that 0.1.0 saved has no such counts.
+        "launches" in data
         and f"One call runs {counted(data['launch_lists'], 'launch list')}, and "
         f"{counted(data['launches'], 'launch', 'es')} of fusedk's kernels in all.",
         flops["uncompiled"]
@@ -112,6 +115,16 @@ def _all_tables(data: Data) -> Iterator[Table]:
     for title, key in (("Graph breaks", "graph_breaks"), ("Graphs left alone", "untouched_graphs")):
         causes = ([each["source"], each["reason"]] for each in data[key])
         yield make_table(title, "source, cause", causes, alarming=True)
+    yield make_table(
+        "Ops of unknown cost",
+        "op, calls, module, source",
+        (
+            [op[key] for key in ("op", "calls", "module", "source")]
+            for op in data.get("unknown_costs", ())
+        ),
+        alarming=True,
+    )
+    yield from _list_tables(data.get("layer"), data.get("cuts", ()))
     fallbacks = (s for s in sites if s.op and not s.kernel and s.pattern != POINTWISE)
     yield make_table(
         "Fused, but not on fusedk's kernels",
@@ -149,6 +162,23 @@ def _all_tables(data: Data) -> Iterator[Table]:
                 for name, timing in bench["timings"].items()
             ),
         )
+
+
+def _list_tables(layer: Data | None, cuts: Iterable[Data]) -> Iterator[Table]:
+    if layer:
+        rows = ([launch["kernel"], ", ".join(launch["ops"])] for launch in layer["launches"])
+        yield make_table(printable(f"The launches of {layer['module']}"), "kernel, ops", rows)
+    yield make_table(
+        "Where a launch list is cut",
+        "by, cuts, module, source",
+        (
+            [
+                g[0]["op"] or "other sizes, or to save memory",
+                *(len(g), folded(cut["module"] for cut in g), g[0]["source"]),
+            ]
+            for g in grouped(cuts, lambda x: (x["op"], unnumbered(x["module"]), x["source"]))
+        ),
+    )
 
 
 def _pointwise_tables(sites: Sequence[Site]) -> Iterator[Table]:

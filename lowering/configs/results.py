@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedk.lowering.checks import expect_choice
-from fusedk.lowering.runtime.disk_cache import cache_directory, package_folder, publish
+from fusedk.lowering.runtime.disk_cache import cache_directory, note_use, package_folder, publish
 from fusedk.lowering.runtime.platform import Device
 
 _FORMAT, _VERSION = "fusedk tuning results", 1
@@ -111,7 +111,9 @@ def _read(path: Path, device: str) -> list[Result]:
     try:
         if path.stat().st_size > _MOST_FILE_BYTES:
             raise ValueError(f"it has over {_MOST_FILE_BYTES} bytes")
-        return _decoded_file(json.loads(path.read_bytes()), device)
+        results = _decoded_file(json.loads(contents := path.read_bytes()), device)
+        note_use(path, contents)
+        return results
     except (OSError, ValueError, RecursionError) as error:
         warnings.warn(f"fusedk ignores the tuning results in {str(path)!r}: {error}", stacklevel=1)
         return []

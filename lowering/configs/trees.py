@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusedk.lowering.runtime.disk_cache import note_use
+
 # Raise the version when a feature changes its meaning: trees fitted before would misread it.
 _FORMAT, _VERSION = "fusedk tuning predictor", 1
 _MOST_BYTES = 2**22  # Once unpacked.
@@ -68,7 +70,9 @@ def read_trees(path: Path) -> Trees:
         if len(contents) > _MOST_BYTES:
             raise ValueError(f"it unpacks to over {_MOST_BYTES} bytes")
         head, _, body = contents.partition(b"\n")
-        return _decoded(json.loads(head), body)
+        trees = _decoded(json.loads(head), body)
+        note_use(path, path.read_bytes())
+        return trees
     except (EOFError, RecursionError, zlib.error) as error:
         raise ValueError(f"it is damaged: {error}") from None
 

@@ -167,6 +167,13 @@ def reads(node: fx.Node) -> set[int]:
     return set() if is_view(node) or is_arithmetic(node) else storages(node.all_input_nodes)
 
 
+def exposed_storages(graph: fx.Graph) -> set[int]:
+    """The memory whose layout shows: the caller gets it, or `as_strided` names places in it."""
+    addressing = (node for node in graph.nodes if "as_strided" in str(node.target))
+    operands = (x for node in (graph.output_node(), *addressing) for x in node.all_input_nodes)
+    return storages(operands)
+
+
 def all_writes(nodes: Iterable[fx.Node]) -> set[int]:
     return {storage for node in nodes for storage in writes(node)}
 

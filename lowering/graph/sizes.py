@@ -1,13 +1,16 @@
 """Nodes for symbolic sizes, computed from the graph's inputs rather than read off a tensor."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusedk.lowering.graph.nodes import VALUE, value_of
 from fusedk.lowering.torch_internals import FloorDiv
@@ -55,3 +58,21 @@ class Sizes:
             return node
 
         return reduce(apply, [self._build(term) for term in terms])
+
+
+_ARE_STEADY = ContextVar("fusedk_steady_sizes", default=False)
+
+
+@contextmanager
+def steady_sizes() -> Iterator[None]:
+    """What is compiled within will run many times at each size, so it is lowered as if static."""
+    token = _ARE_STEADY.set(True)
+    try:
+        yield
+    finally:
+        _ARE_STEADY.reset(token)
+
+
+def changing_symbols(values: Any) -> frozenset[Any]:
+    """The symbolic sizes of the values that may be others at the next call."""
+    return frozenset() if _ARE_STEADY.get() else frozenset(free_symbols(values))

@@ -28,7 +28,7 @@ def lower(
 ) -> list[Site]:
     """Make every op in the module runnable, and note in its sites what became of it.
 
-    With a `platform`, choose as if the tensors were on such a device, which may be absent.
+    With a `platform`, or the name of a GPU, choose as if the tensors were on such a device.
     Returns the sites that only lowering finds.
     """
     sites: list[Site] = []

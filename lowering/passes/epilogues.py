@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cache
 
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusedk.lowering import ops
 from fusedk.lowering.expression.primitives import instructions
@@ -26,6 +25,7 @@ from fusedk.lowering.graph.nodes import (
     with_views,
 )
 from fusedk.lowering.graph.sites import Site, site_at
+from fusedk.lowering.graph.sizes import changing_symbols
 from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
@@ -94,7 +94,7 @@ class Epilogues:
         if node in self._taken or not self._is_pointwise(node):
             return False
         streams = [x.meta.get("custom", {}).get("stream") for x in (node, core)]
-        symbols = [free_symbols(value_of(x.all_input_nodes)) for x in (node, core)]
+        symbols = [changing_symbols(value_of(x.all_input_nodes)) for x in (node, core)]
         same_scope = self._scopes[node] == self._scopes[core]
         return same_scope and streams[0] == streams[1] and symbols[0] <= symbols[1]
 

@@ -8,6 +8,7 @@ from torch import fx
 
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
+from fusedk.lowering.graph.sites import module_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
 from fusedk.lowering.ops.definition import OPS
@@ -20,6 +21,7 @@ from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.torch_internals import is_erased
 
+MODULES = "fusedk_modules"  # On a launch list's node: the module of each launch's last op.
 _ALONE = "away from fusedk's products and attention, Inductor fuses it better"
 
 
@@ -60,6 +62,8 @@ def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
         outputs = [_allocation(node, sizes) for node in firsts]
         run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
     note_launches(run, launches)
+    modules = dict(zip(steps, map(module_of, region.ops), strict=True))
+    run.meta[MODULES] = [modules.get(launch.steps[-1]) for launch in launches]
     if "custom" in last.meta:  # This names the stream.
         for node in (*outputs, run):
             node.meta["custom"] = last.meta["custom"]

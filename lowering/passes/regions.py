@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import dependencies, is_barrier, writes
@@ -17,6 +16,7 @@ from fusedk.lowering.graph.nodes import (
     storages,
     value_of,
 )
+from fusedk.lowering.graph.sizes import changing_symbols
 from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
@@ -89,7 +89,7 @@ def _is_epilogue(node: fx.Node, region: Region) -> bool:
 def _attends_any_length(node: fx.Node) -> bool:
     """A list ends here, so that a model's layers have equal lists and a new prompt plans one."""
     attends = OPS[node.target] in (ops.attention, ops.attention_with_expression)
-    return attends and bool(free_symbols(value_of(node).size(2)))
+    return attends and bool(changing_symbols(value_of(node).size(2)))
 
 
 def pays(region: Region, policy: Policy) -> bool:
@@ -102,7 +102,7 @@ def pays(region: Region, policy: Policy) -> bool:
 
 def tokens_vary(region: Region) -> bool:
     """Whether the tokens of the region's GEMMs or attention vary. A growing cache is not that."""
-    return any(free_symbols(value_of(n)) for n in region.ops if is_anchor(OPS[n.target]))
+    return any(changing_symbols(value_of(n)) for n in region.ops if is_anchor(OPS[n.target]))
 
 
 def key_of(node: fx.Node) -> Any:
@@ -120,7 +120,7 @@ def key_of(node: fx.Node) -> Any:
         operands += [operand for layer in layers for operand in layer.all_input_nodes]
     tensors = [value_of(n) for n in operands if is_tensor(n)]
     stream = node.meta.get("custom", {}).get("stream")
-    return tensors[0].device, stream, frozenset(free_symbols(tensors))
+    return tensors[0].device, stream, changing_symbols(tensors)
 
 
 def _operand_bases(node: fx.Node) -> list[tuple[int, fx.Node]]:

@@ -30,7 +30,7 @@ from fusedk.lowering.passes.stored_weights import dequantise_weights, reads_stor
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
-from fusedk.lowering.runtime.targets import description_of, platform_of
+from fusedk.lowering.runtime.targets import description_of, platform_named, platform_of
 from fusedk.lowering.shapes import example_size
 from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
 from fusedk.lowering.training import FORMULAS
@@ -237,7 +237,7 @@ def example_key(value: Any) -> Any:
 
 
 def _select_user_kernel(node: fx.Node, op: UserOp[..., Any]) -> None:
-    platform = node.meta[_PLATFORM] or platform_of(_tensors_device(node))
+    platform = platform_named(node.meta[_PLATFORM] or platform_of(_tensors_device(node)))
     if kernel := op.kernels.get(platform):
         node.target = uncached(op.external)
         note_kernel(node, f"user/{kernel.__name__}")

@@ -24,6 +24,7 @@ from fusedk.lowering.regions.placement import placed
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.tuning_sessions import SESSIONS, Session, current_session
 from fusedk.lowering.runtime.controls import CONTROLS, Planning
+from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.lowering.runtime.platform import (
     Device,
     KernelError,
@@ -106,14 +107,15 @@ class Program:
     def text(self) -> str:
         """JSON in single quotes, and percent-encoded: Inductor puts it into C++ unescaped."""
         calls = [[_name(call.target), call.args, call.kwargs] for call in self.instructions]
-        parts = [calls, self.outputs, self.policy, self.tokens_vary]
+        parts = [calls, self.outputs, self.policy, self.tokens_vary, _edition()]
         plain = json.dumps(parts, default=_encode, separators=(",", ":"))
         return quote(plain, safe='"[]{}:,$+').replace('"', "'")
 
     @staticmethod
     @lru_cache(4096)
     def parse(text: str) -> "Program":
-        calls, *others = json.loads(unquote(text.replace("'", '"')), object_hook=_decode)
+        calls, *others, edition = json.loads(unquote(text.replace("'", '"')), object_hook=_decode)
+        expect(edition == _edition(), "another version of fusedk compiled this; compile it again")
         return Program([Instruction(_target(name), *rest) for name, *rest in calls], *others)
 
     def plan(
@@ -223,6 +225,11 @@ class Program:
             else:
                 values.append(call.target(*args, **kwargs))
         return values
+
+
+def _edition() -> str:
+    """A saved function outlives the code that wrote its programs, whose ops may then differ."""
+    return sources_digest("fusedk.lowering")[:8]
 
 
 def _resolved(item: Any, values: Sequence[Any]) -> Any:

@@ -9,12 +9,23 @@ from fusedk.lowering.runtime.platform import Device, runtime_for
 
 Platform = Literal["cuda", "hip", "mps", "cpu"]
 PLATFORMS: tuple[Platform, ...] = get_args(Platform)
-# What an absent device is taken to be.
-_TYPICAL = {
-    "cuda": cuda.describe((9, 0), multiprocessors=132),  # An H100.
-    "hip": hip.describe(multiprocessors=304),  # An MI300X.
-    "mps": metal.describe(cores=40),  # An M3 Max.
+Gpu = Literal["h100", "a100", "l4", "rtx4090", "rtx5090", "b200", "mi300x", "m3-max"]
+GPUS: dict[str, Device] = {
+    "h100": cuda.describe((9, 0), multiprocessors=132),
+    "a100": cuda.describe((8, 0), multiprocessors=108),
+    "l4": cuda.describe((8, 9), multiprocessors=58),
+    "rtx4090": cuda.describe((8, 9), multiprocessors=128),
+    "rtx5090": cuda.describe((12, 0), multiprocessors=170),
+    "b200": cuda.describe((10, 0), multiprocessors=148),
+    "mi300x": hip.describe(multiprocessors=304),
+    "m3-max": metal.describe(cores=40),
 }
+_TYPICAL = {"cuda": "h100", "hip": "mi300x", "mps": "m3-max"}  # For a device that is absent.
+
+
+def platform_named(target: str) -> str:
+    """A target is a platform, or one of `GPUS`."""
+    return GPUS[target].platform if target in GPUS else target
 
 
 def platform_of(device: torch.device) -> str:
@@ -35,9 +46,9 @@ def find_device(platform: str) -> torch.device | None:
     return next((device for device in devices if platform_of(device) == platform), None)
 
 
-def description_of(platform: str) -> Device:
-    """This machine's device of that platform, or a typical one if it has none."""
-    present = find_device(platform)
-    if present is None and platform in _TYPICAL:
-        return _TYPICAL[platform]
-    return runtime_for(present or torch.device(platform)).device
+def description_of(target: str) -> Device:
+    """That GPU; or this machine's device of that platform, or a typical one if it has none."""
+    present = find_device(target)
+    if present is None and (gpu := _TYPICAL.get(target, target)) in GPUS:
+        return GPUS[gpu]
+    return runtime_for(present or torch.device(target)).device

@@ -1,5 +1,7 @@
 """Second and forward-mode derivatives are right, or are refused."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,3 +62,34 @@ def test_forward_mode_through_a_function_that_was_compiled_without_it(t):
         results = t.call(f, dual), ops.linear(dual, w).sin(), f(dual)
         compiled, direct, eager = (forward_ad.unpack_dual(y).tangent for y in results)
     torch.testing.assert_close([compiled, direct], [eager, eager])
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [
+        lambda y: y.amax(-1),
+        lambda y: y.amin(0, keepdim=True),
+        lambda y: y.max(),
+        lambda y: torch.linalg.vector_norm(y, torch.inf, -1),
+    ],
+    ids=["amax", "amin", "max", "norm"],
+)
+def test_the_gradient_of_a_rounded_extreme_finds_its_element(t, extreme):
+    """Inductor would compare the rounded extreme with elements that it has not rounded."""
+
+    def f(x, w, shift):
+        y = (x @ w + shift) * shift
+        return extreme(y), (y - extreme(y).sum()) @ w
+
+    x, w, shift = (t.randn(*s, dtype=torch.bfloat16, grad=True) for s in [(6, 16), (16, 16), (16,)])
+    found = [torch.autograd.grad(g(x, w, shift)[0].sum(), x) for g in (partial(t.call, f), f)]
+    torch.testing.assert_close(*found, atol=0.1, rtol=0.05)
+
+
+def test_a_rounded_maximum_equals_one_of_its_elements(t):
+    def f(x, scale):
+        y = x * scale
+        return (y >= y.amax(-1, keepdim=True)).any(-1), (y == y.min()).any()
+
+    found = t.call(f, *t.randns(2, 9, 33, dtype=torch.bfloat16))
+    assert all(x.all() for x in found)

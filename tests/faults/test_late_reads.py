@@ -287,3 +287,48 @@ def test_a_view_of_a_temporary_is_read_as_it_was_before_a_write(t, f):
         cache, order = embedded(t.randn(2, rows, 16), offset=0, gap=8), t.ints(2, 2)
         torch.compiler.reset()
         t.run(f, t.randn(3, 8), t.randn(8, 8), cache, order)
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        lambda x, other: other.copy_(x[1:, :8]),
+        lambda x, other: x[1:].clone(),
+        lambda x, other: x[1:, ::2] * 1,
+        lambda x, other: x[:, 1:] + 0,
+    ],
+    ids=["copied", "cloned", "times one", "plus zero"],
+)
+def test_a_copy_that_is_addressed_by_its_strides_keeps_them(t, idle):
+    """Inductor drops the idle op, and its operand has another offset or other strides."""
+
+    def f(x, other):
+        written = idle(x, other)
+        advance(written[1:])
+        return written * 2, idle(x + 0, other.clone()).as_strided((5,), (3,), 1) * 2
+
+    t.run(f, embedded(t.randn(5, 8)), t.randn(4, 8))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("layout", [{"offset": 0, "gap": 3}, {"offset": 5}], ids=str)
+def test_a_view_of_a_written_input_is_returned_with_its_strides(t, layout, grad):
+    def f(x, step):
+        view = x[None].expand(2, *x.shape)
+        x.add_(step)
+        return view, x.split(2)[1].mT
+
+    values, step = t.randn(4, 6), t.randn(6, grad=grad)
+    calls = (lambda *args: t.call(f, *args, dynamic=True)), f
+    got, wanted = (call(embedded(values, **layout), step) for call in calls)
+    torch.testing.assert_close(got, wanted, check_stride=True)
+
+
+def test_two_views_of_a_value_that_was_written_share_it(t):
+    def f(x, w):
+        y = x @ w
+        heads, columns = y.unflatten(-1, (-1, 8)).transpose(1, 2).mT, y.mT
+        columns[..., -1] = 0.5
+        return heads, columns
+
+    t.run(f, t.randn(40, 2, 16), t.randn(16, 16))

@@ -37,9 +37,10 @@ def test_the_dictionary_has_the_documented_format():
     data = data_of(*sound())
     assert json.loads(json.dumps(data, allow_nan=False)) == data
     assert list(data) == [
-        *("version", "device", "graphs", "graph_breaks", "launch_lists", "launches", "patterns"),
+        *("version", "device", "gpu", "advice", "remarks", "graphs", "graph_breaks"),
+        *("launch_lists", "launches", "layer", "cuts", "patterns"),
         *("sites", "untouched_graphs", "disabled", "precision", "flops", "coverage", "leftovers"),
-        "verification",
+        *("unknown_costs", "verification"),
     ]
     assert (data["version"], data["device"], data["graphs"]) == (1, "cpu", 1)
     assert data["patterns"]["attention"] == {"fused": LAYERS, "native": LAYERS, "missed": 0}

@@ -140,3 +140,20 @@ def test_a_known_architecture_ignores_the_code_and_kernels_that_its_config_names
     Path(folder(config), "own.py").write_text(REMOTE_CODE)
     assert fused(cli("report", "model", "--json"))["attention"] == 2
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_an_editor_saved_it(cli, encoding):
+    clean = cli("report", folder(VIT), "--json")
+    Path("model/config.json").write_text(json.dumps(VIT, indent=1), encoding, newline="\r\n")
+    assert cli("report", "model", "--json").out == clean.out and fused(clean)
+
+
+def test_a_decoder_that_reads_values_gets_random_weights(cli):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+    assert fused(cli("report", folder(LLAMA | rope), "--decode", "--json"))["attention"] == 2
+
+
+def test_a_quantised_config_says_that_it_is_not_reported_so(cli):
+    quantised = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
+    assert "quantised (gptq)" in cli("report", folder(VIT | quantised)).out

@@ -33,7 +33,7 @@ def padding_repays(monkeypatch):
         (lambda x, w, b: F.linear(x, w, b).view(-1), True),
         (lambda x, w, b: x.expand(2, -1, -1) @ w.T.expand(2, -1, -1), True),
         (lambda x, w, b: torch.addmm(b, x, w.T, alpha=2, beta=3), False),
-        (lambda x, w, b: (x @ w.T).detach().as_strided((9,), (900,)) + 1, False),
+        (lambda x, w, b: (x @ w.T).detach().as_strided((9,), (900,)) + 1, True),
     ],
 )
 def test_odd_sizes_are_padded(t, f, padded):

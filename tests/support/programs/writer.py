@@ -23,7 +23,7 @@ LAYOUTS = [
 DISTURBANCES = [
     "{v}.mul_(0.5)",
     "{v}.mul_(-1)",
-    "{v}.add_({u}.flatten()[0], alpha=-0.25)",
+    "{v}.add_({u}.flatten()[0].clone(), alpha=-0.25)",
     "{v}[0].add_(1)",
     "{v}[..., -1] = {u}.flatten()[0] * 0.5",
     "{v}.mT[..., :1].zero_()",
