@@ -96,13 +96,12 @@ def _config(name: str, trusted: bool) -> Any:
 
 def _fields(name: str) -> dict[str, Any]:
     no_object, path = f"the config of {name} is not a JSON object", Path(name)
-    fields: dict[str, Any]
     if path.exists():
         fields = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
     else:
         fields = _fields_on_the_hub(name, no_object)
     refuse_unless(isinstance(fields, dict), no_object)
-    return fields
+    return dict(fields)
 
 
 def _fields_on_the_hub(name: str, no_object: str) -> Any:

@@ -46,7 +46,7 @@ from fusedk.lowering.passes.outer_products import spell_outer_products
 from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.options import Options
 
-# The mode "lite" would skip the stages at which fusedk steps in, and at which its lists are lowered.
+# The mode "lite" would skip the stages at which fusedk steps in, and at which lists are lowered.
 _NEEDED = {"use_joint_graph_passes": True, "use_post_grad_passes": True}
 
 

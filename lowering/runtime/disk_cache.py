@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import stat
 import tempfile
 import time
@@ -13,13 +12,6 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from fusedk.lowering.checks import expect
-from fusedk.lowering.torch_internals import (
-    CacheArtifact,
-    CacheArtifactFactory,
-    CacheArtifactManager,
-)
-
 _FORMAT = "v1"  # An entry is the SHA-256 of its contents, then the contents.
 _DIGEST_BYTES = 32
 _ENTRY_NAME = "[0-9a-f]" * 64
@@ -27,8 +19,8 @@ _MOST_BYTES = 2**30
 _HEADROOM = _MOST_BYTES // 64  # What a process may store before it measures the cache again.
 _DRAFT_PREFIX = ".fusedk-draft-"
 _ABANDONED_SECONDS = 3600
-_FILE_KEY = re.compile(r"(kernels|tuning)(/[\w-]+)+(\.json|\.trees)?")
 
+LISTENERS: list[Callable[[str, bytes], None]] = []
 _room: dict[Path, int] = {}  # What is left of this process's headroom, in each cache.
 
 
@@ -74,24 +66,10 @@ def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
     return contents
 
 
-@CacheArtifactFactory.register
-class _CacheFile(CacheArtifact):
-    """One of the cache's files, among those that `torch.compiler.save_cache_artifacts` gives."""
-
-    @staticmethod
-    def type() -> str:
-        return "fusedk"
-
-    def populate_cache(self) -> None:
-        expect(_FILE_KEY.fullmatch(self.key), f"{self.key!r} is no file of fusedk's cache")
-        publish(cache_directory() / self.key, self.content)
-
-
 def note_use(path: Path, contents: bytes) -> None:
-    """Have `save_cache_artifacts` carry the file, unless it is one that ships with fusedk."""
-    if path.is_relative_to(cache_directory()):
-        key = path.relative_to(cache_directory()).as_posix()
-        CacheArtifactManager.record_artifact(_CacheFile.type(), key, contents)
+    """Tell the listeners of a file that was read or written, unless it ships with fusedk."""
+    for listener in LISTENERS if path.is_relative_to(cache_directory()) else ():
+        listener(path.relative_to(cache_directory()).as_posix(), contents)
 
 
 def publish(path: Path, contents: bytes) -> None:
