@@ -44,8 +44,8 @@ def explain_with(
     *,
     options: Mapping[str, Any] | None = None,
     device: str | None = None,
-    gpu: str | None = None,
     verify: bool = False,
+    gpu: str | None = None,
 ) -> Callable[..., Report]:
     """An `explain` with settings.
 

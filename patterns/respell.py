@@ -36,6 +36,7 @@ _SEVERAL_OPS = (
     operator.setitem,
     operator.truediv,
     F.multi_head_attention_forward,
+    F.softsign,
     F.tanhshrink,
 )
 # Dynamo applies these to the example value itself, which then misdescribes earlier nodes.

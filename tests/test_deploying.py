@@ -23,6 +23,7 @@ from fusedk.lowering.runtime import disk_cache
 def f(x, w):
     return F.linear(F.rms_norm(x, (64,)), w)
 
+torch._dynamo.config.enable_aot_compile = True
 way, device = sys.argv[1:]
 args = torch.randn(2, 64, device=device), torch.randn(64, 64, device=device)
 if way == "save":

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _DIGIT_BITS, _KEY_BITS = 10, 30  # A float32 from 0 to 1 is ordered as its 30 low bits are.
@@ -54,12 +55,20 @@ class TopP(Stage):
         budget = (total * (1 - self.p)).long().minimum(total - 1)  # One token always stays.
         least, below = _least_kept(keys, masses, budget)
         ties = keys == least
-        is_spare = ties & (below + ties.cumsum(-1) * masses <= budget)
+        is_spare = ties & (below + _running_counts(ties) * masses <= budget)
         return scores.masked_fill((keys < least) | is_spare, -math.inf)
 
 
 def _relative_weights(scores: Tensor) -> Tensor:
     return (scores - scores.amax(-1, keepdim=True)).exp()
+
+
+def _running_counts(flags: Tensor) -> Tensor:
+    """`cumsum`, in blocks. On a GPU, Inductor fails to fuse one long scan with its neighbours."""
+    size = flags.shape[1]
+    blocks = F.pad(flags, (0, -size % _BUCKETS)).unflatten(1, (-1, _BUCKETS))
+    totals = blocks.sum(-1, keepdim=True)
+    return (blocks.cumsum(-1) + totals.cumsum(1) - totals).flatten(1)[:, :size]
 
 
 def _least_kept(keys: Tensor, masses: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:

@@ -96,7 +96,7 @@ def _joint_passes(
     rewrites: bool, module: fx.GraphModule, *args: Any, **kwargs: Any
 ) -> fx.GraphModule:
     take_views_from_inputs(module.graph)
-    with offsets_kept(), addressed_values_kept(module.graph), outputs_kept_apart(module.graph):
+    with offsets_kept(), outputs_kept_apart(module.graph), addressed_values_kept(module.graph):
         joint_graph.joint_graph_passes(module, *args, **kwargs)
         if rewrites:
             apply_sound_rewrites(module.graph)

@@ -42,18 +42,24 @@ def outputs_kept_apart(graph: fx.Graph) -> Iterator[None]:
     written = write_backs(graph)
     outputs = filter(is_tensor, graph.output_node().all_input_nodes)
     homes = sorted({home_of(node, written) for node in outputs})
-    snapshots = [interpose(SNAPSHOT, x, x.next) for x in homes if x.op == "call_function"]
+    snapshots = {interpose(SNAPSHOT, x, x.next): x for x in homes if x.op == "call_function"}
     yield
     taken: set[fx.Node] = set()
-    for snapshot in snapshots:
+    for snapshot, original in snapshots.items():
         (source,) = snapshot.all_input_nodes
         home = home_of(source, written)
-        is_padded = home is not source and not same_layout(value_of(source), value_of(snapshot))
-        if home.op != "call_function" or home in taken or is_padded:
+        has_moved = source is not original and not _lies_alike(source, snapshot)
+        if home.op != "call_function" or home in taken or has_moved:
             taken.add(snapshot)
         else:
             taken.add(home)
             _bypass(snapshot)
+
+
+def _lies_alike(source: fx.Node, copy: fx.Node) -> bool:
+    """The example value of a view is stale once its base is padded, so that is looked at too."""
+    view, whole, wanted = map(value_of, (source, base_of(source), copy))
+    return same_layout(view, wanted) and same(whole.numel(), wanted.numel())
 
 
 @contextmanager

@@ -332,3 +332,21 @@ def test_two_views_of_a_value_that_was_written_share_it(t):
         return heads, columns
 
     t.run(f, t.randn(40, 2, 16), t.randn(16, 16))
+
+
+def test_a_copy_between_two_writes_is_returned_apart(t):
+    def f(x):
+        advance(x)
+        between = x.clone()
+        x[0] = 0.5
+        advance(x)
+        return between
+
+    def twice(x):
+        advance(x)
+        between = x.clone()
+        advance(x)
+        return between
+
+    for function in (f, twice):
+        t.run(function, t.randn(3, 4))

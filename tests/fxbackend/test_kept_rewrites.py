@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import metrics
-from torch._inductor.fx_passes import pad_mm
+from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.utils import run_and_get_code
 
 pytestmark = [
@@ -23,6 +23,7 @@ def uncached():
 def padding_repays(monkeypatch):
     """Inductor finds that out by timing, on a GPU."""
     monkeypatch.setattr(pad_mm, "should_pad", lambda *_, **__: True)
+    monkeypatch.setattr(joint_graph, "check_device", lambda *_: True)  # For `bmm` as `mm`.
 
 
 @pytest.mark.usefixtures("padding_repays")
@@ -33,6 +34,7 @@ def padding_repays(monkeypatch):
         (lambda x, w, b: F.linear(x, w, b).view(-1), True),
         (lambda x, w, b: x.expand(2, -1, -1) @ w.T.expand(2, -1, -1), True),
         (lambda x, w, b: torch.addmm(b, x, w.T, alpha=2, beta=3), False),
+        (lambda x, w, b: (x[None] @ w.T[None]).mT, True),
         (lambda x, w, b: (x @ w.T).detach().as_strided((9,), (900,)) + 1, True),
     ],
 )

@@ -26,7 +26,7 @@ def given(queries=20, dtype=BF16, batch=1):
 
 
 def distances(query, key, first=0):
-    keys = torch.arange(first, first + key.shape[2])
+    keys = torch.arange(first, first + key.shape[2], device=key.device)
     return keys[None] - keys[-query.shape[2] :, None]
 
 
@@ -51,7 +51,7 @@ def causal_and_logarithmic(query, key, value, slopes):
 
 
 def cut_from_a_table(query, key, value, slopes):
-    positions = torch.arange(64)
+    positions = torch.arange(64, device=key.device)
     table = slopes[:, None, None] * (positions - positions[:, None]).clamp(-9, 3)
     return written_out(query, key, value, table[:, 5 : 5 + query.shape[2], 2 : 2 + KEYS])
 
@@ -123,7 +123,7 @@ def test_integers_that_may_be_large_are_subtracted_as_integers(lists, launches, 
     def model(query, key, value, slopes, positions):
         if source != "given":
             first = 2**25 if source == "large" else 0
-            positions = torch.arange(first, first + KEYS)
+            positions = torch.arange(first, first + KEYS, device=key.device)
         if source == "written":
             positions[:] += 2**25
         apart = positions[None] - positions[-2:, None]
@@ -143,11 +143,13 @@ def as_large_as_its_input(query, key, value, slopes, table):
 
 
 def shared_by_the_queries(query, key, value, slopes, table):
-    return written_out(query, key, value, slopes[:, None, None] * torch.arange(KEYS))
+    return written_out(
+        query, key, value, slopes[:, None, None] * torch.arange(KEYS, device=key.device)
+    )
 
 
 def only_a_mask(query, key, value, slopes, table):
-    positions = torch.arange(KEYS)
+    positions = torch.arange(KEYS, device=key.device)
     bias = (positions > positions[:16, None]) * -1e9
     return written_out(query.repeat(1, 1, 8, 1), key, value, bias)
 

@@ -84,7 +84,8 @@ def of_three_layers(x, first, second, third):
 
 
 def masked(x, first, second):
-    lengths = torch.arange(x.shape[1])[:, None] < torch.tensor([2, 3])[:, None, None]
+    places, ends = (torch.arange(*span, device=x.device) for span in [x.shape[1:2], (2, 4)])
+    lengths = places[:, None] < ends[:, None, None]
     return F.linear(F.linear(x, first).masked_fill(lengths, 0) * lengths.long().cumsum(1), second)
 
 
