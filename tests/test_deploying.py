@@ -41,6 +41,7 @@ else:
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it saves only its own backends' functions")
 def test_a_saved_function_runs_with_empty_caches(tmp_path, device):
     (tmp_path / "script.py").write_text(SCRIPT)
     for way in ("save", "load"):

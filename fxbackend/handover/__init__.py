@@ -5,7 +5,8 @@ three of its stages, and only while it compiles a graph of fusedk's:
 
 | Stage | Module | What would go wrong |
 |---|---|---|
-| Joint graph | `copies` | A copy is dropped though its source is written, or lies otherwise |
+| Joint graph | `copies` | A copy is dropped though its source is written |
+| Joint graph | `layouts` | An output, or a value that strides address, gets another layout |
 | Joint graph | `spellings` | A rewrite ignores `alpha`, or a value is compared unrounded |
 | Joint graph | `shared_outputs` | A view of a written input gets the strides of its new value |
 | Lowering | `write_order` | A value is computed from memory that has been overwritten |
@@ -28,14 +29,9 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import get_donated_idxs
 
 from fusedk.handover.allocation import late_allocation
-from fusedk.handover.copies import (
-    addressed_values_kept,
-    copy_what_is_overwritten,
-    offsets_kept,
-    outputs_kept_apart,
-    snapshot_inputs,
-)
+from fusedk.handover.copies import copy_what_is_overwritten, snapshot_inputs
 from fusedk.handover.kept_rewrites import apply_sound_rewrites
+from fusedk.handover.layouts import addressed_values_kept, offsets_kept, outputs_kept_apart
 from fusedk.handover.second_derivatives import refusing_second_derivatives
 from fusedk.handover.shared_outputs import shared_outputs_in_order, take_views_from_inputs
 from fusedk.handover.size_asserts import fewer_size_asserts

@@ -127,3 +127,8 @@ def interpose(target: Any, operand: fx.Node, before: fx.Node) -> fx.Node:
     node = insert_call(before, operand, target, operand)
     operand.replace_all_uses_with(node, lambda user: user is not node)
     return node
+
+
+def bypass(snapshot: fx.Node) -> None:
+    snapshot.replace_all_uses_with(snapshot.all_input_nodes[0])
+    snapshot.graph.erase_node(snapshot)

@@ -105,7 +105,7 @@ def test_layers_that_add_a_mask_to_alibi_share_a_summary(lists, launches, comput
         batch = len(query)
         positions = ((present.cumsum(-1) - 1) * present)[:, None]
         by_key = (slopes[:, None] * positions).reshape(batch * HEADS, 1, KEYS)
-        keep = window(KEYS, KEYS, KEYS) & present.bool()[:, None, None]
+        keep = window(KEYS, KEYS, KEYS).to(key.device) & present.bool()[:, None, None]
         mask = torch.where(keep, query.new_zeros(()), torch.finfo(BF16).min)
         for _ in range(2):
             flat = query.flatten(0, 1), key.flatten(0, 1).mT
