@@ -68,7 +68,8 @@ def _running_counts(flags: Tensor) -> Tensor:
     size = flags.shape[1]
     blocks = F.pad(flags, (0, -size % _BUCKETS)).unflatten(1, (-1, _BUCKETS))
     totals = blocks.sum(-1, keepdim=True)
-    return (blocks.cumsum(-1) + totals.cumsum(1) - totals).flatten(1)[:, :size]
+    counts: Tensor = blocks.cumsum(-1) + totals.cumsum(1) - totals
+    return counts.flatten(1)[:, :size]
 
 
 def _least_kept(keys: Tensor, masses: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:

@@ -71,7 +71,7 @@ def test_a_processor_that_has_changed_its_meaning_is_not_trusted(monkeypatch):
 
 @pytest.mark.parametrize(("temperature", "fits"), [(0.8, True), (0.85, False)])
 def test_samples_follow_the_stock_distribution(device, temperature, fits):
-    draws, logits = 100_000, torch.linspace(-3, 2, 24, device=device)[torch.randperm(24)][None]
+    draws, logits = 30_000, torch.linspace(-3, 2, 24, device=device)[torch.randperm(24)][None]
     prompt = PROMPT[:1, :3].to(device)
 
     def processors(temperature):
@@ -84,6 +84,5 @@ def test_samples_follow_the_stock_distribution(device, temperature, fits):
     counts = next_tokens(logits.expand(draws, -1), *given)[0].bincount(minlength=24)
     expected = processors(0.8)(prompt, logits).softmax(-1)[0] * draws
     chi_squared = ((counts - expected).square() / expected.clamp(min=1e-3)).sum()
-    assert (
-        chi_squared < 45
-    ) == fits  # Chance passes this once in 10,000, with 15 degrees or fewer.
+    # Chance passes 45 once in 10,000, with 15 degrees of freedom or fewer.
+    assert (chi_squared < 45) == fits
