@@ -14,7 +14,7 @@ from fusedk.patterns.rules.cache import absorb_slot_counters
 from fusedk.patterns.rules.grouped_products import note_missed_products
 from fusedk.patterns.rules.prenorm import join_products_and_squares
 from fusedk.patterns.shards import respell_sharded_layers
-from fusedk.patterns.sharing import share_quantised
+from fusedk.patterns.sharing import share_equal_work
 
 
 def rewrite(
@@ -34,7 +34,7 @@ def rewrite(
         normalise(graph)
         for rules in (*PHASES, user_rules, precision.IN_FP8 if fp8 else (), quantising.ABSORB):
             apply_rules(graph, [rule for rule in rules if rule.site not in disabled])
-            share_quantised(graph)
+            share_equal_work(graph)
         note_missed_products(graph, disabled)
         if "kv_write" not in disabled:
             absorb_slot_counters(graph)

@@ -165,7 +165,8 @@ def _rewrite(
     if old.requires_grad:
         _check_kept(operands, root, last_writes)
     place = several or second or root
-    added = emit(calls, (node for node in operands if node is not root), place, sizes)
+    given = (node for node in operands if node is not root)
+    added = emit(calls, given, place, sizes, unpacks_last=second is not None)
     if several:
         added.append(_take_results(added[-1], root, siblings))
     elif second:

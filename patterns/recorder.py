@@ -89,7 +89,11 @@ def record(
 
 
 def emit(
-    calls: list[Recorded], operands: Iterable[fx.Node], before: fx.Node, sizes: Sizes
+    calls: list[Recorded],
+    operands: Iterable[fx.Node],
+    before: fx.Node,
+    sizes: Sizes,
+    unpacks_last: bool = False,
 ) -> list[fx.Node]:
     """Add a node for each call. Their inputs are `operands`, sizes, and each other."""
     nodes = {_key(value_of(node)): node for node in operands}
@@ -119,7 +123,9 @@ def emit(
             for call in calls:
                 args, kwargs = map_aggregate((call.args, call.kwargs), node_for)
                 node = add(call.target, args, kwargs, call.result)
-                if isinstance(call.result, list | tuple) and call is not calls[-1]:
+                if isinstance(call.result, list | tuple) and (
+                    unpacks_last or call is not calls[-1]
+                ):
                     for index, part in enumerate(call.result):
                         add(operator.getitem, (node, index), {}, part)
     except Inexpressible:

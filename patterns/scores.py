@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -61,34 +61,63 @@ def as_stored(number: float, scores: Tensor) -> float:
     return -math.inf if number < limits.min * (1 + limits.eps / 4) else number
 
 
+T = TypeVar("T")
+
+
+def queries_moved(axes: Sequence[T], query_axis: int) -> list[T]:
+    """The sizes or the labels of the scores' axes, with the queries' second to last."""
+    moved = list(axes)
+    if query_axis != -2:
+        moved.insert(-1, moved.pop(query_axis))
+    return moved
+
+
 @dataclass(frozen=True)
 class Heads:
-    """The batch and head sizes that stand for the leading axes of the scores."""
+    """The batch and head sizes that stand for the scores' axes other than queries and keys."""
 
     sizes: Sequence[Any]
+    query_axis: int = -2
 
     @staticmethod
-    def of(stages: Sequence[Tensor]) -> "Heads":
-        leading = next((x for x in stages if x.ndim == 4), stages[0]).shape[:-2]
+    def of(stages: Sequence[Tensor], query_axis: int = -2, head_axes: int = 1) -> "Heads":
+        scores = stages[0] if head_axes > 1 else next((x for x in stages if x.ndim == 4), stages[0])
+        leading = queries_moved(scores.shape, query_axis)[:-2]
         if len(leading) < 2:
-            return Heads([math.prod(leading), 1])
-        return Heads([math.prod(leading[:-1]), leading[-1]])
+            return Heads([math.prod(leading), 1], query_axis)
+        return Heads([math.prod(leading[:-head_axes]), math.prod(leading[-head_axes:])], query_axis)
 
-    def operand(self, x: Tensor, scores: Tensor, broadcast_heads: bool = False) -> Tensor:
-        """A tensor that broadcasts over the leading axes of `scores`, with four axes."""
-        leading, sizes = list(scores.shape[:-2]), list(self.sizes)
-        one_head = x.ndim < 3 or same(x.shape[-3], 1)
-        if broadcast_heads and one_head and leading and same(leading[-1], sizes[-1]):
-            leading[-1] = sizes[-1] = 1
+    def leading(self, scores: Tensor) -> list[Any]:
+        return queries_moved(scores.shape, self.query_axis)[:-2]
+
+    def operand(self, x: Tensor, scores: Tensor, grouped: bool = False) -> Tensor:
+        """A tensor that broadcasts over the leading axes of `scores`, with four axes.
+
+        If `grouped`, the heads along the last of those axes share it.
+        """
+        leading, sizes = self.leading(scores), list(self.sizes)
+        if grouped and leading and not same(leading[-1], 0) and same(sizes[-1] % leading[-1], 0):
+            leading[-1], sizes[-1] = 1, sizes[-1] // leading[-1]
+            x = x if x.ndim < 3 or same(x.shape[-3], 1) else x.narrow(-3, 0, 1)
         if not same_shape(x.shape[:-2], leading):
             x = x.expand(*leading, *x.shape[-2:])
         return as_shape(x, [*sizes, *x.shape[-2:]])
 
     def addend(self, x: Tensor, scores: Tensor) -> Tensor:
         """A mask or a bias, so that it broadcasts to the four axes of the scores."""
-        if x.ndim <= 2 or same_shape(scores.shape[:-2], self.sizes):
+        if self.query_axis != -2:
+            x = as_shape(x, [1] * (scores.ndim - x.ndim) + list(x.shape))
+            x = x.permute(queries_moved(range(x.ndim), self.query_axis))
+        leading = self.leading(scores)
+        if x.ndim <= 2 or same_shape(leading, self.sizes):
             return x
-        return self.operand(x, scores, broadcast_heads=True)
+        for_all_heads = same(x.shape[-3], 1) and same(leading[-1], self.sizes[-1])
+        return self.operand(x, scores, for_all_heads)
+
+
+def is_shared_by_heads(x: Tensor) -> bool:
+    """Whether keys or values are the same all along the axis before their tokens."""
+    return x.ndim < 3 or same(x.shape[-3], 1) or (same(x.stride(-3), 0) and not x.requires_grad)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Layers that quantise one tensor alike share the result."""
+"""Equal work that rules have added for several sites is done once."""
 
 from typing import Any
 
@@ -6,15 +6,20 @@ from torch import fx
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes, erase_unused, is_barrier, writes
-from fusedk.lowering.graph.nodes import is_view, storages
+from fusedk.lowering.graph.nodes import aten, base_of, is_tensor, is_view, storages
 from fusedk.lowering.torch_internals import is_erased
 from fusedk.patterns.recorder import bypass
 
 _QUANTISERS = (ops.quantise.opaque, ops.quantise_rows.opaque)
+_TABLE_MAKERS = (aten.neg.default, aten.stack.default)
 
 
-def share_quantised(graph: fx.Graph) -> None:
-    if not any(graph.find_nodes(op="call_function", target=target) for target in _QUANTISERS):
+def share_equal_work(graph: fx.Graph) -> None:
+    """That is the quantising of one tensor for several layers, and the making of rotary tables."""
+    shareable = _rotary_table_makers(graph).union(
+        *(graph.find_nodes(op="call_function", target=target) for target in _QUANTISERS)
+    )
+    if len(shareable) < 2:
         return
     visible = all_writes(graph.nodes) | storages(graph.output_node().all_input_nodes)
     firsts: dict[Any, fx.Node] = {}
@@ -25,20 +30,37 @@ def share_quantised(graph: fx.Graph) -> None:
             firsts.clear()
         elif written := writes(node):
             firsts = {k: n for k, n in firsts.items() if not storages(n.all_input_nodes) & written}
-        elif node.target in _QUANTISERS and not storages([node]) & visible:
-            first = firsts.setdefault(_key(node), node)
+        elif node in shareable and not storages([node]) & visible:
+            first = firsts.setdefault(_call_key(node), node)
             if first is not node:
                 _merge(node, first)
 
 
-def _key(item: Any) -> Any:
+def _rotary_table_makers(graph: fx.Graph) -> set[fx.Node]:
+    rotations = graph.find_nodes(op="call_function", target=ops.rotary.opaque)
+    pending = [table for node in rotations for table in node.args[1:3] if is_tensor(table)]
+    found = set()
+    for node in map(base_of, pending):
+        if node.target in _TABLE_MAKERS and node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _call_key(node: fx.Node) -> Any:
     """Equal for two calls of one op on the same views of the same tensors."""
-    if isinstance(item, fx.Node) and (item.target in _QUANTISERS or is_view(item)):
-        return item.target, _key(item.args), _key(sorted(item.kwargs.items()))
+    return node.target, _key(node.args), _key(sorted(node.kwargs.items()))
+
+
+def _key(item: Any) -> Any:
+    if isinstance(item, fx.Node) and is_view(item):
+        return _call_key(item)
     return tuple(map(_key, item)) if isinstance(item, list | tuple) else item
 
 
 def _merge(node: fx.Node, first: fx.Node) -> None:
+    if is_tensor(node):
+        return bypass(node, first)
     results = {user.args[1]: user for user in first.users}
     for user in list(node.users):
         if (result := results.get(user.args[1])) is not None and result < user:

@@ -18,8 +18,9 @@ from fusedk.lowering.graph.nodes import (
     storages,
     value_of,
 )
+from fusedk.lowering.graph.sites import origin_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
-from fusedk.lowering.shapes import axis_order, example_size, same, same_layout, same_strides
+from fusedk.lowering.shapes import axis_order, example_size, same, same_shape, same_strides
 from fusedk.lowering.torch_internals import OpOverload
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import adopt, below_autograd, emit, record, replay, set_requires_grad
@@ -38,6 +39,7 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     aten.relu_.default: aten.relu.default,
     aten.rsqrt_.default: aten.rsqrt.default,
     aten.scatter_.src: aten.scatter.src,
+    aten.scatter_.value: aten.scatter.value,
     aten.sigmoid_.default: aten.sigmoid.default,
     aten.silu_.default: aten.silu.default,
     aten.sqrt_.default: aten.sqrt.default,
@@ -45,14 +47,15 @@ _OUT_OF_PLACE: dict[Any, Any] = {
     aten.tanh_.default: aten.tanh.default,
 }
 # With other indices these may write to a cache, whose rules want them in place.
-_ONLY_TO_UNSORT = (aten.index_copy_.default, aten.scatter_.src)
-_SORTS = (aten.sort.default, aten.sort.stable)
+_ONLY_BY_RANK = (aten.index_copy_.default, aten.scatter_.src, aten.scatter_.value)
+_ARGSORTS = (aten.argsort.default, aten.argsort.stable)
+_RANKINGS = (aten.sort.default, aten.sort.stable, aten.topk.default)
 
 
 def drop_writes_to_temporaries(graph: fx.Graph) -> None:
     scopes, sizes = scopes_of(graph), Sizes(graph)
     for node in list(graph.nodes):
-        if node.target in _OUT_OF_PLACE and (node.target not in _ONLY_TO_UNSORT or _unsorts(node)):
+        if node.target in _OUT_OF_PLACE and (node.target not in _ONLY_BY_RANK or _by_rank(node)):
             _spell_out_of_place(node, scopes)
     for node in list(graph.nodes):
         if is_tensor(node) and (is_factory(node) or node.target is aten.clone.default):
@@ -72,9 +75,11 @@ def _spell_out_of_place(node: fx.Node, scopes: Scopes) -> None:
     node.target = _OUT_OF_PLACE[in_place]
     node.meta[VALUE] = written
     result = replay(node, written.fake_mode)
-    if not same_layout(result, written):
+    if not (same_shape(result.shape, written.shape) and same_strides(result, written)):
         node.target = in_place
         return
+    if result.dtype != written.dtype:
+        node, result = _rounded(node, result, scopes)
     target.replace_all_uses_with(node, lambda user: user > node)
     # Later views share the written value's storage, so that value goes to the new result.
     made = value_of(views[0])
@@ -89,6 +94,17 @@ def _spell_out_of_place(node: fx.Node, scopes: Scopes) -> None:
         maker.meta[VALUE] = tuple(fresh if x is made else x for x in value_of(maker))
     for view in views[1:]:
         view.meta[VALUE] = replay(view, written.fake_mode)
+
+
+def _rounded(node: fx.Node, wide: Tensor, scopes: Scopes) -> tuple[fx.Node, Tensor]:
+    """A write rounds to the dtype of its target, where the plain op would promote."""
+    written = value_of(node)
+    with node.graph.inserting_after(node):
+        cast = node.graph.call_function(aten.to.dtype, (node, written.dtype))
+    node.replace_all_uses_with(cast, lambda user: user is not cast)
+    cast.meta, node.meta[VALUE] = origin_of(node) | {VALUE: written}, wide
+    scopes[cast] = scopes[node]
+    return cast, replay(cast, written.fake_mode)
 
 
 def _private_views(tensor: fx.Node, write: fx.Node) -> list[fx.Node]:
@@ -107,18 +123,19 @@ def _private_views(tensor: fx.Node, write: fx.Node) -> list[fx.Node]:
 
 def _is_fresh(node: fx.Node, write: fx.Node) -> bool:
     if is_factory(node):  # A cache or an assembly starts so too, and has its own rules.
-        return not value_of(node).is_floating_point() or _unsorts(write)
+        return not value_of(node).is_floating_point() or _by_rank(write)
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
     twins = [] if maker is node else [user for user in maker.users if user is not node]
     others = storages([*maker.all_input_nodes, *twins])
     return isinstance(maker.target, OpOverload) and not storages([node]) & others
 
 
-def _unsorts(write: fx.Node) -> bool:
-    """Whether the write's indices are the order that a sort gave."""
-    operands = (base_of(n) for n in write.all_input_nodes[1:] if is_tensor(n))
+def _by_rank(write: fx.Node) -> bool:
+    """Whether the write's indices are those that a sort or a `topk` gave."""
+    operands = [base_of(n) for n in write.all_input_nodes[1:] if is_tensor(n)]
     seconds = (n for n in operands if n.target is operator.getitem and n.args[1] == 1)
-    return any(n.all_input_nodes[0].target in _SORTS for n in seconds)
+    is_paired = any(n.all_input_nodes[0].target in _RANKINGS for n in seconds)
+    return is_paired or any(n.target in _ARGSORTS for n in operands)
 
 
 def _spell_assembly(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> None:

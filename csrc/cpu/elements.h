@@ -3,13 +3,13 @@
 #include "vector.h"
 
 // As lowering/kernels/cpu/operands.py numbers them.
-enum class Dtype : Index { float32, float16, bfloat16, boolean, int32, int64, uint8 };
+enum class Dtype : Index { float32, float16, bfloat16, boolean, int32, int64, uint8, int8 };
 
 enum class Float16 : std::uint16_t {};
 enum class BFloat16 : std::uint16_t {};
 
 inline Index size_of(Dtype dtype) {
-  constexpr Index SIZES[] = {4, 2, 2, 1, 4, 8, 1};
+  constexpr Index SIZES[] = {4, 2, 2, 1, 4, 8, 1, 1};
   return SIZES[Index(dtype)];
 }
 

@@ -4,28 +4,20 @@
 // are read once, in place. Each thread sorts the rows for itself.
 #pragma once
 #include "gemv.h"
-#include "mxfp4.h"
 #include "routing.h"
 
-// [experts, N, K]. With scales, a row of the weight is bytes of MXFP4.
+// [experts, N, K].
 struct ExpertWeights {
   Weight weight;
-  Index weight_stride, bias_stride;  // From one expert to the next.
-  Row scales;
-  Index scale_stride, scale_output_stride;
+  Index weight_stride, bias_stride, scale_stride;  // From one expert to the next.
 
-  void apply(Index expert, Panel x, Index rows, Index depth, Index output, Index count, Panel y,
-             float* spare) const {
-    const Weight chosen = {weight.first.moved(expert * weight_stride), weight.output_stride,
-                           weight.bias.moved(expert * bias_stride)};
-    if (!scales) return chosen.apply(x, rows, depth, output, count, y, spare);
-    const auto bytes = [](Row row) { return reinterpret_cast<const std::uint8_t*>(row.data); };
-    const Mxfp4Matrix matrix = {
-        bytes(chosen.first.moved(output * weight.output_stride)),
-        bytes(scales.moved(expert * scale_stride + output * scale_output_stride)),
-        weight.output_stride, scale_output_stride};
-    multiply_mxfp4(x, rows, matrix, count, depth, y);
-    chosen.add_bias(rows, output, count, y, spare);
+  Weight of(Index expert) const {
+    Weight chosen = weight;
+    chosen.first = weight.first.moved(expert * weight_stride);
+    chosen.bias = weight.bias.moved(expert * bias_stride);
+    chosen.quantisation.scales.first =
+        weight.quantisation.scales.first.moved(expert * scale_stride);
+    return chosen;
   }
 };
 
@@ -62,7 +54,7 @@ class ExpertLayer {
  public:
   ExpertLayer(const ExpertParams& p, Worker& worker)
       : p_(p),
-        x_(worker, p.unit_rows, p.depth),
+        x_(worker, p.unit_rows, p.first.weight.arranged_width(p.depth)),
         y_(worker, p.unit_rows, 2 * p.most_outputs),
         up_(worker, p.unit_rows, p.most_outputs),
         spare_(worker.scratch(padded(2 * p.most_outputs))) {}
@@ -74,9 +66,9 @@ class ExpertLayer {
     } else {
       stage(rows, row_count);
       const Index parts = 1 + p_.interleaved;
-      p_.first.apply(expert, x_, row_count, p_.depth, parts * output, parts * count, y_, spare_);
+      p_.first.of(expert).apply(x_, row_count, p_.depth, parts * output, parts * count, y_, spare_);
       if (p_.up.weight.first)
-        p_.up.apply(expert, x_, row_count, p_.depth, output, count, up_, spare_);
+        p_.up.of(expert).apply(x_, row_count, p_.depth, output, count, up_, spare_);
       for (Index i = 0; i < row_count; ++i) activate(y_[i], up_[i], count);
     }
     for (Index i = 0; i < row_count; ++i)
@@ -88,7 +80,7 @@ class ExpertLayer {
     if (std::exchange(staged_, rows) == rows) return;
     for (Index i = 0; i < row_count; ++i) {
       p_.x.at(p_.shape.place_of(rows[i])).read(p_.depth, x_[i]);
-      if (p_.first.scales) order_as_nibbles(x_[i], p_.depth);
+      p_.first.weight.arrange(x_[i], p_.depth);
     }
   }
 

@@ -6,38 +6,7 @@
 #pragma once
 #include "functions.h"
 #include "norm.h"
-#include "tiles.h"
-
-// [N, K], contiguous along one of the two.
-struct Weight {
-  Row first;  // Its step is along K.
-  Index output_stride;
-  Row bias;
-
-  // y = x @ weight.T + bias, for `count` outputs from `output` on. `spare` has room for as many.
-  void apply(Panel x, Index tokens, Index depth, Index output, Index count, Panel y,
-             float* spare) const {
-    const Row corner = first.moved(output * output_stride);
-    if (first.step == 1) {
-      multiply_transposed(x, tokens, {corner, output_stride}, count, depth, y);
-    } else {
-      // With few tokens memory is the limit, and it is read best a few rows at a time.
-      const Index rows = tokens <= 4 ? ROWS_AHEAD : 64;
-      for (Index k = 0; k < depth; k += rows) {
-        multiply(x.from(0, k), tokens, {corner.from(k), first.step}, count,
-                 std::min(rows, depth - k), y, k ? Sums::added : Sums::fresh);
-      }
-    }
-    add_bias(tokens, output, count, y, spare);
-  }
-
-  void add_bias(Index tokens, Index output, Index count, Panel y, float* spare) const {
-    for (Index i = 0; i < tokens; ++i) {
-      std::fill(y[i] + count, y[i] + padded(count), 0.0f);
-      if (bias) add_row(bias.from(output), count, spare, y[i]);
-    }
-  }
-};
+#include "weights.h"
 
 // The outputs of the unit just taken and of those that follow it for this worker, up to `most`.
 inline Index take_outputs(Worker& worker, Index unit_outputs, Index most) {
@@ -63,7 +32,8 @@ struct GemvParams {
 
 inline void few_rows(const GemvParams& p, Worker& worker) {
   const Normaliser normalise(p.norm, p.depth, worker);
-  const Panel x(worker, p.unit_tokens, p.depth);
+  const Weight& format = p.layers[0].weight;  // All have the same.
+  const Panel x(worker, p.unit_tokens, format.arranged_width(p.depth));
   const Panel y(worker, p.unit_tokens, p.most_outputs), up(worker, p.unit_tokens, p.most_outputs);
   float* spare = worker.scratch(padded(p.most_outputs));
   const bool gated = bool(p.up.first);
@@ -74,6 +44,7 @@ inline void few_rows(const GemvParams& p, Worker& worker) {
     for (Index i = 0; staged != token && i < tokens; ++i) {
       p.x.at(p.shape.place_of(token + i)).read(p.depth, x[i]);
       normalise(x[i]);
+      format.arrange(x[i], p.depth);
     }
     staged = token;
 

@@ -22,6 +22,7 @@ constexpr Kernel named(const char* name, Costs costs = Costs::even) {
 constexpr Kernel KERNELS[] = {
     named<AttentionParams, attention>("attention", Costs::uneven),
     named<AttentionParams, merge_attention>("merge_attention"),
+    named<ChoiceParams, choose_experts>("choose_experts"),
     named<ClaimParams, claim_slots>("claim_slots"),
     named<CombineParams, combine_rows>("combine_rows"),
     named<CopyParams, copy_slots>("copy_slots"),

@@ -3,6 +3,7 @@
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * LANES)));
+using Integers = std::int32_t __attribute__((vector_size(4 * LANES)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * LANES)));
 
 constexpr float INF = std::numeric_limits<float>::infinity();
@@ -20,6 +21,8 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index padded(Index count) { return ceil_div(count, LANES) * LANES; }
 
 inline Vec splat(float x) { return x - Vec{}; }
+
+inline Vec from_integers(Bits x) { return __builtin_convertvector(Integers(x), Vec); }
 
 // These two ignore a NaN in `b`.
 inline Vec larger(Vec a, Vec b) { return b > a ? b : a; }

@@ -1,8 +1,8 @@
 // The K highest of each row's scores, from the highest down, with their softmax.
 //
-// A block takes a row, and a thread a score. Its rank is the number of scores that beat it, so the
-// ids are distinct whatever the scores are.
+// A block takes a row, and a thread a score.
 // Constants: T, Out, Id, EXPERTS, K, NORMALISES, RANK, THREADS.
+#include "portable/routing/ranks.h"
 #include "portable/rows.h"
 
 static_assert(THREADS >= EXPERTS && THREADS % 32 == 0);
@@ -19,12 +19,6 @@ struct Shared {
   float sorted[EXPERTS];
 };
 
-// Orders floats as whole numbers, with NaN highest, and -0 equal to 0. No key is 0.
-FK_FUNCTION u32 key_of(float score) {
-  const u32 bits = float_as_bits(score), size = bits & 0x7fffffffu;
-  return size > 0x7f800000u ? 0xffffffffu : 0x80000000u + (bits == size ? size : 0u - size);
-}
-
 FK_KERNEL(top_k, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const int expert = thread_index(), lane = expert % 32;
@@ -36,15 +30,7 @@ FK_KERNEL(top_k, THREADS, 1) {
   const u32 key = key_of(score);
   shared.keys[expert] = expert < EXPERTS ? key : 0;
   barrier();
-  int rank = 0;
-  for (int first = 0; first < THREADS; first += 32) {
-    FK_UNROLL
-    for (int i = 0; i < 32; i += 4) {
-      const auto others = load<4>(shared.keys + first + i);
-      FK_UNROLL  // An earlier score also wins a tie.
-      for (int j = 0; j < 4; ++j) rank += others.words[j] > key - (first + i + j < expert);
-    }
-  }
+  const int rank = rank_among<THREADS>(shared.keys, key, expert);
   if (expert < EXPERTS) shared.sorted[rank] = score;
   barrier();
 

@@ -37,6 +37,11 @@ def routed_tokens(x: Tensor, scores: Tensor, weight: Tensor) -> None:
     ops.combine_experts(x, rows, weights, ids, offsets, rank)
 
 
+@sample(shares=(5, 24), bias=(24,))
+def experts_in_best_groups(shares: Tensor, bias: Tensor) -> Any:
+    return ops.choose_experts(shares, 3, bias, groups=4, kept_groups=2, group_terms=2, scale=2.5)
+
+
 @sample(x=(2, 64), ids=_ids(2), weights=(2, 2), up=(4, 64, 96), down=(4, 64, 48))
 def experts_of_few_tokens(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Any:
     return ops.experts(x, ids, weights, up.mT, down, **_CLAMPED)

@@ -94,6 +94,16 @@ def quantised_weights(x: Tensor, fp8: Tensor, int8: Tensor, scales: Tensor) -> A
 
 
 @sample(
+    x=(2, 128),
+    nibbles=lambda: torch.randint(256, (24, 64), dtype=torch.uint8),
+    scales=_scales(24, 2),
+    zeros=lambda: torch.randint(16, (24, 2), dtype=torch.uint8),
+)
+def packed_weights(x: Tensor, nibbles: Tensor, scales: Tensor, zeros: Tensor) -> Any:
+    return ops.scaled_linear(x, None, nibbles, scales, zeros=zeros, packing="nibbles")
+
+
+@sample(
     _BF16,
     x=_numbers(20, 144),
     sx=_scales(20, 1),

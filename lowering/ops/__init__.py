@@ -7,6 +7,7 @@ from fusedk.lowering.ops.concatenation import concatenate
 from fusedk.lowering.ops.contraction import einsum
 from fusedk.lowering.ops.dense import einsum_into, gemm, vendor_gemm
 from fusedk.lowering.ops.elementwise import add, fill, multiply
+from fusedk.lowering.ops.expert_choice import choose_experts
 from fusedk.lowering.ops.expressions import map_expression, reduce_expression
 from fusedk.lowering.ops.gradients import (
     apply_gate,
@@ -56,6 +57,7 @@ __all__ = [
     "cache_append",
     "cache_roll",
     "cache_write",
+    "choose_experts",
     "chosen_linear",
     "claim_slots",
     "combine_experts",

@@ -14,8 +14,8 @@ from fusedk.lowering.checks import (
     expect_rows,
     expect_tensor,
 )
-from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.products import ACTIVATIONS, weight_dtypes
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK, rounded_to_fp8
 from fusedk.lowering.ops.ragged import ends_reached, has_grouped_kernel, ragged_product
@@ -43,13 +43,17 @@ def _outputs(
 ) -> Any:
     """Check one layer of the experts, and return its number of rows."""
     if scales is None:
-        dtypes = weight_dtypes(x)
-        expect_tensor(f"{prefix}weight", weight, [experts, "outputs", depth], dtypes)
+        expect_tensor(f"{prefix}weight", weight, [experts, "outputs", depth], weight_dtypes(x))
+        bias_dtype = weight.dtype
     else:
-        expect_dtype("beside MXFP4 weights, x", x.dtype, [torch.bfloat16, torch.float32])
-        mxfp4.check(prefix, weight, scales, [experts, "outputs"], depth)
+        narrow = NarrowWeight(weight, scales)
+        if narrow.is_mxfp4:
+            expect_dtype("beside MXFP4 weights, x", x.dtype, [torch.bfloat16, torch.float32])
+        narrow.check(prefix, [experts, "outputs"], depth)
+        by_row = scales.shape[1] == weight.shape[1]
+        expect(by_row, f"{prefix}scales has {scales.shape[1]} rows, expected {weight.shape[1]}")
+        bias_dtype = torch.bfloat16 if narrow.is_mxfp4 else x.dtype
     expect(weight.shape[0] > 0, f"{prefix}weight has no experts")
-    bias_dtype = weight.dtype if scales is None else torch.bfloat16
     expect_tensor(f"{prefix}bias", bias, weight.shape[:2], [bias_dtype])
     return weight.shape[1]
 
@@ -105,6 +109,8 @@ def _sorted_linear(
     owned = (expert < weight.shape[0])[:, None]
     if has_grouped_kernel(x, weight):  # It leaves the other rows, and their gradients, unwritten.
         y = grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())
+    elif scales is not None and scales.requires_grad:
+        y = ragged_product(x, offsets, NarrowWeight(weight, scales).values(x.dtype), None)
     else:
         y = ragged_product(x, offsets, weight, scales)
     if bias is not None:
@@ -142,26 +148,28 @@ def expert_linear(
 
     With a `gate` the product has the parts `g` and `up`, and the result is
     `activation(min(g, limit)) * (clamp(up, -limit, limit) + up_offset)`.
-    With `scales` the weight is MXFP4. Rows outside the offsets have undefined results.
+    With `scales` the weight is MXFP4, int8 or fp8. Rows outside the offsets have undefined results.
     """
     h = _sorted_linear(x, offsets, weight, bias, scales)
     return activated(h, gate, activation, limit, up_offset)
 
 
-def _chosen_layout(x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _chosen_layout(x: Tensor, ids: Tensor, **layer: Any) -> Tensor:
     expect_rows("x", x)
     expect_dtype("ids", ids.dtype, INDICES)
     expect(x.ndim == ids.ndim + 1, f"x has {x.ndim} axes, expected one more than ids")
     expect_broadcasts("x", x, [*ids.shape, x.shape[-1]])
-    return x.new_empty(*ids.shape, _outputs(x, x.shape[-1], "experts", weight, bias))
+    return x.new_empty(*ids.shape, _outputs(x, x.shape[-1], "experts", **layer))
 
 
 @op(_chosen_layout)
-def chosen_linear(x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def chosen_linear(
+    x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
     """Each row of `x` through the linear layer `weight[id]`, `bias[id]`. Negative ids wrap."""
     offsets, order, rows = sort_by_expert(checked(ids, weight.shape[0], True), weight.shape[0])
     x = x.expand(*ids.shape, -1).reshape(ids.numel(), x.shape[-1])
-    return _sorted_linear(x[order], offsets, weight, bias, None)[rows.view(ids.shape)]
+    return _sorted_linear(x[order], offsets, weight, bias, scales)[rows.view(ids.shape)]
 
 
 def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Tensor:
@@ -169,8 +177,8 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
     expect_tensor("ids", ids, [*x.shape[:-1], "k"], INDICES)
     expect_tensor("weights", weights, ids.shape)
     expect_choice("out_of_range", given["out_of_range"], OUT_OF_RANGE)
-    stored = given["up_scales"] is not None or given["down_scales"] is not None
-    expect(not (given["fp8"] and stored), "MXFP4 weights cannot be quantised to fp8")
+    stored = any(given[f"{name}_scales"] is not None for name in ("up", "gate", "down"))
+    expect(not (given["fp8"] and stored), "weights with scales cannot be quantised to fp8")
 
     def layer(name: str, depth: Any, experts: Any) -> Any:
         parts = (given.get(f"{name}_{part}") for part in ("weight", "bias", "scales"))
@@ -182,9 +190,10 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
         given["gate_weight"],
     )
     if separate is None:
-        expect(given["gate_bias"] is None, "gate_bias is given without gate_weight")
+        for name in ("gate_bias", "gate_scales"):
+            expect(given[name] is None, f"{name} is given without gate_weight")
     else:
-        expect(given["up_scales"] is None, "MXFP4 weights must have their gate packed")
+        expect(up.dtype != torch.uint8, "MXFP4 weights must have their gate packed")
         expect_tensor("gate_weight", separate, up.shape, [up.dtype])
         layer("gate", x.shape[-1], up.shape[0])
     options = (given[name] for name in ("gate", "activation", "limit", "up_offset"))
@@ -216,6 +225,7 @@ def experts(
     out_of_range: str = "error",
     dtype: torch.dtype | None = None,
     fp8: bool = False,
+    gate_scales: Tensor | None = None,
 ) -> Tensor:
     """Each token through its experts `ids`, times their `weights`, summed, plus `residual`.
 
@@ -233,7 +243,7 @@ def experts(
         return _sorted_linear(rows, offsets, weight, bias, scales)
 
     h = layer(sorted_x, up_weight, up_bias, up_scales)
-    g = None if gate_weight is None else layer(sorted_x, gate_weight, gate_bias, None)
+    g = None if gate_weight is None else layer(sorted_x, gate_weight, gate_bias, gate_scales)
     h = activated(h, gate, activation, limit, up_offset, g).to(x.dtype)
     z = layer(h, down_weight, down_bias, down_scales).to(x.dtype)
     y = weighted_sum(z[rows.view(ids.shape)], weights)

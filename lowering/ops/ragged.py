@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.ops import mxfp4
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 
 # These read the offsets on the host, which a CUDA graph cannot.
 _TAGS = [torch.Tag.cudagraph_unsafe]
@@ -33,7 +33,7 @@ def ragged_product(x: Tensor, offsets: Tensor, weight: Tensor, scales: Tensor | 
     """`x @ weight[e].T` for the rows from `offsets[e]` to `offsets[e + 1]`; elsewhere zeros."""
     y = x.new_zeros(len(x), weight.shape[1])
     for e, rows in _runs(offsets, len(x)):
-        matrix = weight[e] if scales is None else mxfp4.dequantise(weight[e], scales[e], x.dtype)
+        matrix = weight[e] if scales is None else NarrowWeight(weight[e], scales[e]).values(x.dtype)
         torch.mm(x[rows], matrix.to(x.dtype).T, out=y[rows])
     return y
 
@@ -54,7 +54,7 @@ def _product_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, offsets, weight, scales = ctx.saved_tensors
     of_x = of_weight = None
     if ctx.needs_input_grad[0]:
-        dense = weight if scales is None else mxfp4.dequantise(weight, scales, x.dtype)
+        dense = weight if scales is None else NarrowWeight(weight, scales).values(x.dtype)
         of_x = ragged_product(gradient, offsets, dense.mT, None)
     if ctx.needs_input_grad[2]:
         of_weight = _ragged_outer(gradient, x, offsets).to(weight.dtype)

@@ -12,9 +12,9 @@ from fusedk.lowering.checks import (
     expect_dtype,
     expect_tensor,
 )
-from fusedk.lowering.ops import mxfp4
-from fusedk.lowering.ops.blocks import FP4, FP8, Scaled, block_of
+from fusedk.lowering.ops.blocks import FP8, Scaled, block_of
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.products import ACTIVATIONS, linear
 from fusedk.lowering.ops.ragged import ragged_product
 
@@ -37,42 +37,36 @@ def _check_rows(x: Tensor, x_scales: Tensor) -> None:
     block_of("x_scales", x.shape[-1], x_scales.shape[-1])
 
 
-def _check_weight(prefix: str, weight: Tensor, scales: Tensor, shape: list[Any], fp8: bool) -> None:
-    if weight.dtype == FP4 and not fp8:
-        return mxfp4.check(prefix, weight, scales, shape[:-1], shape[-1])
-    expect_tensor(f"{prefix}weight", weight, shape, [FP8] if fp8 else [FP8, torch.int8])
-    expect_tensor(f"{prefix}scales", scales, [*weight.shape[:-2], "blocks", "blocks"])
-    expect(not fp8 or scales.dtype == torch.float32, f"{prefix}scales must be float32")
-    as_scaled(f"{prefix}scales", weight, scales)
+def _check_weight(prefix: str, given: dict[str, Any], rows: list[Any], depth: Any) -> None:
+    weight = NarrowWeight.of(given, prefix)
+    if given["x_scales"] is not None:
+        expect_dtype(f"beside x_scales, {prefix}weight", weight.data.dtype, [FP8])
+        expect(weight.scales.dtype == torch.float32, f"{prefix}scales must be float32")
+    weight.check(prefix, rows, depth)
 
 
-def _linear_layout(x: Tensor, x_scales: Tensor | None, weight: Tensor, **given: Any) -> Tensor:
+def _linear_layout(x: Tensor, **given: Any) -> Tensor:
     expect(x.ndim > 0, "x has no axes, expected at least one")
-    dtype, fp8 = given["dtype"] or x.dtype, x_scales is not None
+    dtype, x_scales = given["dtype"] or x.dtype, given["x_scales"]
     expect_dtype("the result's dtype", dtype)
     if x_scales is None:
         expect(dtype == x.dtype, "without x_scales, dtype must be that of x")
     else:
         _check_rows(x, x_scales)
-    _check_weight("", weight, given["scales"], ["outputs", x.shape[-1]], fp8)
-    shape = [*x.shape[:-1], weight.shape[0]]
-    if (gate := given["gate_weight"]) is None:
-        expect(given["gate_scales"] is given["gate_bias"] is None, "gate_weight is missing")
+    _check_weight("", given, ["outputs"], x.shape[-1])
+    shape = [*x.shape[:-1], given["weight"].shape[0]]
+    if given["gate_weight"] is None:
+        others = (given[f"gate_{name}"] for name in ("scales", "zeros", "bias"))
+        expect(all(x is None for x in others), "gate_weight is missing")
     else:
         expect(given["gate_scales"] is not None, "gate_scales is missing")
         expect(given["residual"] is None, "a gated layer takes no residual")
-        _check_weight("gate_", gate, given["gate_scales"], [shape[-1], x.shape[-1]], fp8)
+        _check_weight("gate_", given, shape[-1:], x.shape[-1])
     for name in ("bias", "gate_bias"):
         expect_tensor(name, given[name], shape[-1:], [dtype])
     expect_choice("activation", given["activation"], ACTIVATIONS)
     expect_tensor("residual", given["residual"], shape, [dtype])
     return x.new_empty(shape, dtype=dtype)
-
-
-def _dequantised(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if weight.dtype == FP4:
-        return mxfp4.dequantise(weight, scales, dtype)
-    return as_scaled("scales", weight, scales).values().to(dtype)
 
 
 @op(_linear_layout)
@@ -89,34 +83,37 @@ def scaled_linear(
     gate_scales: Tensor | None = None,
     gate_bias: Tensor | None = None,
     torch_summing: str | None = None,
+    zeros: Tensor | None = None,
+    gate_zeros: Tensor | None = None,
+    zero_point: int = 0,
+    packing: str | None = None,
+    adds_zeros: bool = False,
 ) -> Tensor:
-    """`linear`, or with `gate_weight` `gated_linear`, of weights that are fp8, int8 or MXFP4.
+    """`linear`, or with `gate_weight` `gated_linear`, of weights that are each a `NarrowWeight`.
 
-    An axis has one scale, or one for each block of a power of two. With `x_scales`, which
-    broadcast over the tokens, `x` and the weights are fp8 and the result has `dtype`.
-    `torch_summing`, "fast" or "precise", says that `torch._scaled_mm` takes these operands.
+    With `x_scales`, which broadcast over the tokens, `x` and the weights are fp8 and the result has
+    `dtype`. `torch_summing`, "fast" or "precise", says that `torch._scaled_mm` takes them.
     """
+    given = dict(locals())
     rows = x if x_scales is None else _rows(x, x_scales)
 
-    def layer(weight: Tensor, scales: Tensor, bias: Tensor | None, activation: Any) -> Tensor:
+    def layer(prefix: str, bias: Tensor | None, activation: str | None) -> Tensor:
+        values = NarrowWeight.of(given, prefix).values(rows.dtype)
         bias = None if bias is None else bias.to(rows.dtype)
-        return linear.reference(rows, _dequantised(weight, scales, rows.dtype), bias, activation)
+        return linear.reference(rows, values, bias, activation)
 
-    if gate_weight is None or gate_scales is None:
-        y = layer(weight, scales, bias, activation)
+    if gate_weight is None:
+        y = layer("", bias, activation)
     else:
-        y = layer(gate_weight, gate_scales, gate_bias, activation)
-        y = y * layer(weight, scales, bias, None)
+        y = layer("gate_", gate_bias, activation) * layer("", bias, None)
     return (y if residual is None else residual + y).to(dtype or x.dtype)
 
 
-def _experts_layout(
-    x: Tensor, x_scales: Tensor, offsets: Tensor, weight: Tensor, scales: Tensor, **given: Any
-) -> Tensor:
-    dtype = given["dtype"]
+def _experts_layout(x: Tensor, offsets: Tensor, dtype: torch.dtype, **given: Any) -> Tensor:
+    weight = given["weight"]
     expect_tensor("x", x, ["rows", "channels"], [FP8])
-    _check_rows(x, x_scales)
-    _check_weight("", weight, scales, ["experts", "outputs", x.shape[1]], fp8=True)
+    _check_rows(x, given["x_scales"])
+    _check_weight("", given, ["experts", "outputs"], x.shape[1])
     expect(weight.shape[0] > 0, "weight has no experts")
     expect_tensor("offsets", offsets, [weight.shape[0] + 1], [torch.int32])
     expect_dtype("dtype", dtype)

@@ -112,7 +112,7 @@ def expected(
 
 def _compute(op: Op[..., Any], arguments: Arguments, results: Sequence[Tensor]) -> None:
     """Where an op's contract leaves a choice, stock ops must not be held against the kernel."""
-    if op is ops.top_k_routing:
+    if op in (ops.top_k_routing, ops.choose_experts):
         arguments = arguments | {"stable": True}  # The kernel always breaks ties this way.
     if arguments.get("round_scores") and not _has_bias(arguments):
         arguments = arguments | {"round_scores": False}  # The kernel rounds only beside a bias.

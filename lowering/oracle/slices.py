@@ -69,7 +69,7 @@ def _by_tiles(given: Arguments, results: Results) -> Slices:
     outputs, depth = len(given[weights[0]]), given["x"].shape[-1]
     blocks = {
         name: block_of(name, outputs, len(given[name]))
-        for name in ("scales", "gate_scales")
+        for name in ("scales", "gate_scales", "zeros", "gate_zeros")
         if given.get(name) is not None
     }
     unit = max([1, *blocks.values()])

@@ -1,36 +1,25 @@
 """Where no kernel of ours reads a quantised weight, it is dequantised for a plain layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import VALUE, named_arguments, value_of
 from fusedk.lowering.graph.sites import origin_of
-from fusedk.lowering.ops import mxfp4
-from fusedk.lowering.ops.blocks import FP4
 from fusedk.lowering.ops.definition import LIBRARY, OPS
-from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.shapes import same
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 
 
-def _dequantise(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Dequantise as cheaply as a model would: no wider than need be, with no scale repeated."""
-    if weight.dtype == FP4:
-        return mxfp4.dequantise(weight, scales, dtype)
-    if weight.stride(0) == 1 != weight.stride(1):
-        return _dequantise(weight.t(), scales.t(), dtype).t()
-    scaled = as_scaled("scales", weight, scales)
-    (rows, depth), (down, across) = weight.shape, scales.shape
-    if not all(
-        same(n % (block or 1), 0) for n, block in zip((rows, depth), scaled.block, strict=True)
-    ):
-        return scaled.values().to(dtype)
-    numbers = weight.to(torch.promote_types(dtype, scales.dtype))
-    blocks = numbers.reshape(down, rows // down, across, depth // across) * scales[:, None, :, None]
-    return blocks.to(dtype).reshape(rows, depth)
+def _dequantise(dtype: torch.dtype, *parts: Any) -> Tensor:
+    return NarrowWeight(*parts).values(dtype)
 
 
-LIBRARY.define("dequantise_weight(Tensor weight, Tensor scales, ScalarType dtype) -> Tensor")
+LIBRARY.define(
+    "dequantise_weight(ScalarType dtype, Tensor weight, Tensor scales, Tensor? zeros, "
+    "int zero_point, str? packing, bool adds_zeros) -> Tensor"
+)
 LIBRARY.impl("dequantise_weight", _dequantise, "CompositeImplicitAutograd")
 _DEQUANTISE = torch.ops.fusedk.dequantise_weight.default
 
@@ -44,7 +33,7 @@ def dequantise_weights(node: fx.Node) -> None:
     given, dtype = named_arguments(node), value_of(node).dtype
 
     def dequantised(prefix: str) -> fx.Node:
-        arguments = (given[f"{prefix}weight"], given[f"{prefix}scales"], dtype)
+        arguments = (dtype, *vars(NarrowWeight.of(given, prefix)).values())
         with node.graph.inserting_before(node):
             weight = node.graph.call_function(_DEQUANTISE, arguments)
         with value_of(node).fake_mode, torch.no_grad():

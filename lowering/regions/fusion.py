@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.cache import writes
-from fusedk.lowering.kernels.cpu.gemv import plan_gemvs
+from fusedk.lowering.kernels.cpu.gemv import LAYERS, plan_gemvs
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
 from fusedk.lowering.kernels.layouts import is_same_view
 from fusedk.lowering.kernels.norm import forward
@@ -277,4 +277,4 @@ _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
     ops.scaled_linear: _gemms,
 }
 # A launch costs a CPU next to nothing, so only GEMVs gain from sharing one.
-_CPU_FINDERS = dict.fromkeys((ops.gated_linear, ops.linear), _cpu_gemvs)
+_CPU_FINDERS = dict.fromkeys(LAYERS, _cpu_gemvs)

@@ -1,6 +1,8 @@
 """Softmax attention, stock or written out, and the copies and scalings in front of it."""
 
 import math
+from collections.abc import Sequence
+from itertools import dropwhile
 from typing import Any, NoReturn
 
 import torch
@@ -23,11 +25,19 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import Miss, require, rule
-from fusedk.patterns.scores import NEUTRAL_STEP, SCORE_STEP, Heads, Scores
+from fusedk.patterns.scores import (
+    NEUTRAL_STEP,
+    SCORE_STEP,
+    Heads,
+    Scores,
+    is_shared_by_heads,
+    queries_moved,
+)
 from fusedk.patterns.spellings import (
     as_dtype,
     as_shape,
     channels,
+    expanded,
     item,
     joined_last,
     require_floats,
@@ -130,15 +140,22 @@ def recognise_written_out(
         assert transposed_key is not None
         require(transposed_key.ndim > 1, "the keys are a vector")
         key = transposed_key.mT
+    query_axis, restore = -2, None
     if score_equation is not None:
-        query, key = _score_operands(score_equation, query, key)
-    restore = None
+        query, key, query_axis = _score_operands(score_equation, query, key)
+    if query_axis != -2:
+        kept_shape = all(same_shape(x.shape[:-1], product.shape[:-1]) for x in stages)
+        require(kept_shape and output_equation, "the scores' axes of queries and heads are mixed")
     if output_equation is not None:
-        value, restore = _value_operand(output_equation, weights, value, weights_first)
+        value, restore = _value_operand(output_equation, weights, value, weights_first, query_axis)
     require(min(query.ndim, value.ndim) > 1, "the queries or values are a vector")
-    require(_spans(weights, value), "the values have more heads or batches than the scores")
 
-    heads = Heads.of(stages)
+    heads = Heads.of(stages, query_axis)
+    if sinks is not None:
+        require(kept.are(0, product.shape[-1]), "the sink's column is not the one dropped")
+        heads, sinks = _heads_with_sinks(sinks, stages[len(steps)], query_axis)
+    spans = _spans(heads.leading(weights), value)
+    require(spans, "the values have more heads or batches than the scores")
     scores = Scores(heads.operand(as_dtype(query, product.dtype), product), heads)
     if baddbmm is not None:
         scores.multiply(specialised(baddbmm["alpha"], query.shape[-1]), product)
@@ -146,13 +163,9 @@ def recognise_written_out(
             scores.add(baddbmm["self"] if beta == 1 else baddbmm["self"] * beta, product)
     for step in steps:
         scores.follow(step)
-    if sinks is not None:
-        per_head = product.ndim == 4 and same_shape(sinks.shape[-3:], [product.shape[1], 1, 1])
-        require(per_head and same(sinks.numel(), product.shape[1]), "the sinks are not one a head")
-        require(kept.are(0, product.shape[-1]), "the sink's column is not the one dropped")
-        sinks = sinks.reshape(-1)
 
-    grouped = all(x.ndim < 3 or same(x.shape[-3], 1) for x in (key, value))
+    grouped = is_shared_by_heads(key) and is_shared_by_heads(value)
+    grouped &= same_shape(heads.leading(product)[-1:], heads.leading(weights)[-1:])
     key = heads.operand(as_dtype(key, product.dtype), product, grouped)
     value = heads.operand(as_dtype(value, result.dtype), weights, grouped)
     # Scores may be float32 beside 16-bit values; `absorb_upcasts` then takes these casts back.
@@ -171,29 +184,42 @@ def recognise_written_out(
         round_scores=dtype != torch.float32 and not scores.widened,
         wide_softmax=result.requires_grad and dtype != softmax.result.dtype == torch.float32,
     )
-    output = as_shape(as_dtype(output, result.dtype), [*weights.shape[:-1], value.shape[-1]])
+    shape = [*queries_moved(weights.shape, query_axis)[:-1], value.shape[-1]]
+    output = as_shape(as_dtype(output, result.dtype), shape)
     return output if restore is None else Labelled(output, restore[0]).arranged(restore[1])
 
 
-def _spans(scores: Tensor, x: Tensor) -> bool:
-    """Whether the leading axes of `x` broadcast to those of `scores`."""
-    sizes = zip(reversed(x.shape[:-2]), reversed(scores.shape[:-2]), strict=False)
-    return x.ndim <= scores.ndim and all(same(n, 1) or same(n, m) for n, m in sizes)
+def _spans(leading: Sequence[Any], x: Tensor) -> bool:
+    """Whether the leading axes of `x` broadcast to these."""
+    sizes = zip(reversed(x.shape[:-2]), reversed(leading), strict=False)
+    return x.ndim - 2 <= len(leading) and all(same(n, 1) or same(n, m) for n, m in sizes)
 
 
-def _score_operands(equation: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries and keys as `[..., tokens, width]`."""
+def _heads_with_sinks(sinks: Tensor, scores: Tensor, query_axis: int) -> tuple[Heads, Tensor]:
+    """Every axis along which the sinks vary counts among the heads."""
+    *own, queries, _ = queries_moved([1] * (scores.ndim - sinks.ndim) + [*sinks.shape], query_axis)
+    require(same(queries, 1), "each query has a sink of its own")
+    axes = max(len(list(dropwhile(lambda size: same(size, 1), own))), 1)
+    heads = Heads.of([scores], query_axis, axes)
+    sizes = heads.leading(scores)[-axes:] if len(own) > 1 else [1]
+    require(len(own) > 1 or same(sinks.numel(), 1), "the sinks are not one a head")
+    return heads, expanded(as_shape(sinks, own[-axes:]), sizes).reshape(-1)
+
+
+def _score_operands(equation: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Queries and keys as `[..., tokens, width]`, and the queries' axis in the scores."""
     first, second, width, output = parse(equation, a, b)
     require(len(output) > 1, "the scores are a vector")
     queries, keys = (second, first) if output[-1] in first.labels else (first, second)
-    leading = output[:-2]
-    return queries.arranged(leading + output[-2] + width), keys.arranged(
-        leading + output[-1] + width
-    )
+    own = (axis for axis in range(-2, -len(output) - 1, -1) if output[axis] not in keys.labels)
+    axis = next(own, -2)
+    order = "".join(queries_moved(output, axis))
+    arranged_keys = keys.arranged(order[:-2] + order[-1] + width)
+    return queries.arranged(order[:-1] + width), arranged_keys, axis
 
 
 def _value_operand(
-    equation: str, weights: Tensor, value: Tensor, weights_first: bool
+    equation: str, weights: Tensor, value: Tensor, weights_first: bool, query_axis: int
 ) -> tuple[Tensor, tuple[str, str]]:
     """Values as `[..., keys, width]`, and the labels of the product and of the einsum's result."""
     operands = (weights, value) if weights_first else (value, weights)
@@ -202,7 +228,8 @@ def _value_operand(
     require(scores.labels[-1] == keys, "the values are not summed over the softmax's axis")
     width = "".join(label for label in output if label not in scores.labels)
     require(len(width) == 1, "the values do not have one axis of channels")
-    return values.arranged(scores.labels[:-2] + keys + width), (scores.labels[:-1] + width, output)
+    order = "".join(queries_moved(scores.labels, query_axis))
+    return values.arranged(order[:-2] + keys + width), (order[:-1] + width, output)
 
 
 _any_weights = chain(
@@ -240,7 +267,8 @@ def recognise_stock(stock: Call, result: Tensor, casts_mask: bool = False) -> Te
     heads = Heads.of([result])
     query, key, value = (as_dtype(x, result.dtype) for x in (query, key, value))
     if not (stock["enable_gqa"] and result.ndim == 4):
-        require(all(_spans(result, x) for x in (key, value)), "grouped heads need four axes")
+        spans = all(_spans(result.shape[:-2], x) for x in (key, value))
+        require(spans, "grouped heads need four axes")
         grouped = all(x.ndim < 3 or same(x.shape[-3], 1) for x in (key, value))
         key, value = (heads.operand(x, result, grouped) for x in (key, value))
     mask = None if stock["attn_mask"] is None else heads.addend(stock["attn_mask"], result)

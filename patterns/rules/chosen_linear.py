@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.checks import INDICES
+from fusedk.lowering.checks import FLOATS, INDICES
 from fusedk.lowering.graph.nodes import aten, value_of
+from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.shapes import example_size, same, same_shape
 from fusedk.patterns.equations import parse
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.spellings import as_dtype, require_floats, reshaped, transposed
+from fusedk.patterns.packed_integers import converted
+from fusedk.patterns.spellings import as_dtype, maybe_cast, require_floats, reshaped, transposed
 
 x, equation = tensor("x"), argument("equation")
 ids = tensor("ids").where(lambda node: value_of(node).dtype in INDICES)
@@ -28,12 +31,14 @@ def _has_experts(node: Any) -> bool:
     return table.ndim == 3 and 0 < (example_size(table.shape[0]) or 0) <= MOST_EXPERTS
 
 
-_picked = indexed(tensor("table").where(_has_experts), ids)
+_stored = tensor("table").where(_has_experts)
+_bytes = _stored.where(lambda node: value_of(node).dtype in (torch.int8, FP8))
+_picked = indexed(_stored, ids) | converted(indexed(_bytes, ids), *FLOATS)
 _matrices = _picked.meaning("flipped", False) | transposed(_picked).meaning("flipped", True)
 
 
 def _layer(x: Tensor, ids: Tensor, weight: Tensor, result: Tensor) -> Tensor:
-    require_floats(x, weight)
+    require_floats(x, weight if weight.itemsize > 1 else result)
     require(x.ndim == ids.ndim + 1 and same(x.shape[-1], weight.shape[2]))
     require(all(same(n, 1) or same(n, m) for n, m in zip(x.shape, ids.shape, strict=False)))
     return ops.chosen_linear(as_dtype(x, result.dtype), ids, as_dtype(weight, result.dtype))
@@ -92,7 +97,18 @@ def absorb_squeeze(layer: Call, result: Tensor) -> Any:
 @rule(_plain + indexed(tensor("bias"), ids))
 def absorb_bias(layer: Call, bias: Tensor, result: Tensor) -> Any:
     require(same_shape(bias.shape, layer["weight"].shape[:2]), "the bias has another shape")
-    return layer(bias=as_dtype(bias, layer["weight"].dtype))
+    return layer(bias=as_dtype(bias, layer["x"].dtype))
 
 
-RECOGNISE = (recognise_einsum, recognise_product, absorb_squeeze, absorb_bias)
+_widened_table = converted(_bytes, *FLOATS).shared()
+_unscaled = call(ops.chosen_linear, ids=ids, weight=_widened_table, bias=None, keep="layer")
+
+
+@rule(_unscaled * maybe_cast(indexed(tensor("scales"), ids)).named("factor"), site="dequantise")
+def recognise_scales(layer: Call, table: Tensor, scales: Tensor, factor: Tensor) -> Any:
+    require(same_shape(scales.shape, table.shape[:2]) and scales.dtype in FLOATS)
+    require(factor.dtype == layer.result.dtype)
+    return layer(weight=table, scales=scales.unsqueeze(-1))
+
+
+RECOGNISE = (recognise_einsum, recognise_product, absorb_squeeze, absorb_bias, recognise_scales)

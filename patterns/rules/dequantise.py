@@ -1,4 +1,6 @@
-"""A linear layer whose weight is stored in fp8 or int8, and multiplied by its scales."""
+"""A linear layer whose weight is stored in fp8 or as small integers, and is dequantised."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -7,6 +9,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten, is_tensor, value_of
 from fusedk.lowering.ops.blocks import FP8, block_of, count_of
+from fusedk.lowering.ops.narrow_weights import PACKINGS, ZERO_DTYPES
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import (
     ANYTHING,
@@ -23,13 +26,16 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.packed_integers import converted, unpacked
 from fusedk.patterns.repetition import Repetition
 from fusedk.patterns.spellings import (
     as_shape,
     cast,
+    expanded,
     maybe_cast,
     maybe_upcast,
     reordered_nowhere,
+    specialised,
     transposed,
 )
 
@@ -41,18 +47,48 @@ def _is_narrow(node: fx.Node) -> bool:
 SAME_NUMBERS = cast(PREVIOUS) | reordered_nowhere(PREVIOUS)
 _stored = tensor("stored").where(_is_narrow)
 _widened = call(aten.to.dtype, _stored, ANYTHING).where(lambda n: value_of(n).dtype in FLOATS)
-_numbers = chain("widening", _widened | _stored, SAME_NUMBERS)
+_WIDE = (torch.int16, torch.int32, torch.int64, *FLOATS)
+
+
+def _keeps_integers(node: fx.Node) -> bool:
+    before, after = value_of(node.args[0]), value_of(node)
+    widens = after.is_floating_point() or after.itemsize >= before.itemsize
+    return widens and not before.is_floating_point()
+
+
+_EXACT = SAME_NUMBERS | converted(PREVIOUS, *_WIDE).where(_keeps_integers)
+_unpacked = unpacked(torch.int8, *_WIDE)
+_in_int8 = converted(chain("narrowing", _unpacked, reordered_nowhere(PREVIOUS)), torch.int8)
+# Unpacked numbers are bytes too, so the bytes that they come from are tried first.
+_numbers = one_of(
+    chain("widening", _unpacked | _in_int8.named("narrowed"), _EXACT),
+    chain("widening", _widened | _stored, _EXACT),
+)
 _spreading = one_of(
     SAME_NUMBERS,
     call(aten.expand.default, PREVIOUS, ANYTHING).meaning("broadcasts", True),
     call(aten.repeat_interleave.self_int, PREVIOUS, number("times"), argument("axis")),
 )
-_spread = longest_chain("spreading", tensor("scales"), _spreading)
 _start = ANYTHING.where(lambda start: start in (0, None))
 _cut = cast(PREVIOUS) | call(aten.slice.Tensor, PREVIOUS, ANYTHING, _start, ANYTHING)
-_repeated = _spread.where(lambda node: node.target is aten.repeat_interleave.self_int)
-_factor = (chain("cutting", _repeated, _cut) | _spread).named("factor")
-_product = (_numbers * _factor).named("product")
+
+
+def _for_each_block(name: str, step: Pattern) -> Pattern:
+    spread = longest_chain(f"{name}_spreading", tensor(name), step)
+    repeated = spread.where(lambda node: node.target is aten.repeat_interleave.self_int)
+    return (chain(f"{name}_cutting", repeated, _cut) | spread).named(f"spread_{name}")
+
+
+_scales = _for_each_block("scales", _spreading)
+_widened_byte = converted(PREVIOUS.where(_is_narrow), *_WIDE)
+_zeros = _for_each_block("zeros", _spreading | _widened_byte)
+_less_constant = (_numbers - number("zero_point")).named("difference")
+_centred = chain("centring", _less_constant, _EXACT) | _numbers
+_less_zeros = chain("centring", (_numbers - _zeros).named("difference"), _EXACT)
+_dequantised = one_of(
+    ((_centred | _less_zeros) * _scales).named("product"),
+    ((_centred * _scales).named("product") + _zeros).named("sum"),
+)
 
 
 def spread_from(scales: Pattern) -> Pattern:
@@ -75,9 +111,9 @@ def layer_of(dequantised: Pattern) -> Pattern:
     return call(ops.linear, weight=_turned(matrix), keep="layer")
 
 
-def reading(layer: Call, weight: Tensor, scales: Tensor) -> Tensor:
+def reading(layer: Call, weight: Tensor, scales: Tensor, **integers: Any) -> Tensor:
     rest = (layer[name] for name in ("bias", "activation", "residual"))
-    return ops.scaled_linear(layer["x"], None, weight, scales, *rest)
+    return ops.scaled_linear(layer["x"], None, weight, scales, *rest, **integers)
 
 
 def require_no_coarser(layer: Call, steps: Steps, *harmless: torch.dtype) -> None:
@@ -90,7 +126,8 @@ def require_no_coarser(layer: Call, steps: Steps, *harmless: torch.dtype) -> Non
 
 def _require_stored(stored: Tensor) -> None:
     name = str(stored.dtype).removeprefix("torch.")
-    require(stored.dtype in (FP8, torch.int8), f"the weight is {name}, not float8_e4m3fn or int8")
+    is_known = stored.dtype in (FP8, torch.int8, torch.uint8, torch.int32)
+    require(is_known, f"the weight is {name}, not float8_e4m3fn or integers")
     require(stored.numel() > 0)
 
 
@@ -125,28 +162,55 @@ def scale_counts(
     return counts
 
 
-@rule(layer_of(_product), site="dequantise")
-def recognise_scaled_weight(
-    layer: Call,
-    stored: Tensor,
-    scales: Tensor,
-    product: Tensor,
-    matrix: Tensor,
-    factor: Tensor,
-    spreading: Steps,
-    shaping: Steps,
-    turning: Steps,
-    cutting: Steps = (),
-) -> Tensor:
+def _by_block(name: str, shaped: Tensor, layer: Call, found: dict[str, Any]) -> Tensor:
+    """The scales or the zeros as a matrix. They are applied to the weight when it is `shaped`."""
+    x, spreading = found[name], found[f"{name}_spreading"]
+    steps = [*spreading, *found.get(f"{name}_cutting", ())]
+    require_no_coarser(layer, [s for s in steps if s["result"].is_floating_point()], x.dtype)
+    require(x.device == shaped.device, f"the {name} are on another device")
+    return as_shape(x, scale_counts(x, spreading, found[f"spread_{name}"], shaped, found["matrix"]))
+
+
+def _zero_arguments(layer: Call, scales: Tensor, packing: str | None, found: dict[str, Any]) -> Any:
+    zero_point, difference = specialised(found.get("zero_point", 0)), found.get("difference")
+    require(zero_point.is_integer(), "the zero point is no whole number")
+    arguments: dict[str, Any] = {"zero_point": int(zero_point), "adds_zeros": "sum" in found}
+    if difference is not None and difference.is_floating_point():
+        require_no_coarser(layer, [{"result": difference}, *found["centring"]])
+    elif difference is not None and difference.itemsize == 1:
+        is_small = PACKINGS[packing] == 4 and "zero_point" in found and abs(zero_point) <= 16
+        require(is_small and difference.is_signed(), "subtracting the zero point may wrap around")
+    if "zeros" in found:
+        zeros = _by_block("zeros", found["sum" if "sum" in found else "difference"], layer, found)
+        alike = same(zeros.numel(), 1) or same_shape(zeros.shape, scales.shape)
+        require(alike, "the zeros and the scales stand for different blocks")
+        # Wider integers have no kernel, and there are few of them.
+        zeros = zeros if zeros.dtype in ZERO_DTYPES else zeros.float()
+        arguments["zeros"] = expanded(zeros, scales.shape)
+    return arguments
+
+
+@rule(layer_of(_dequantised), site="dequantise")
+def recognise_scaled_weight(layer: Call, stored: Tensor, **found: Any) -> Tensor:
+    matrix, turning = found["matrix"], found["turning"]
     _require_stored(stored)
-    require(scales.dtype in FLOATS, "the scales are not float32, float16 or bfloat16")
-    require(stored.numel() == matrix.numel(), "the weight is broadcast")
-    require_no_coarser(layer, [{"result": product}, *shaping, *turning])
-    require_no_coarser(layer, [*spreading, *cutting], scales.dtype)
-    require(scales.device == stored.device, "the scales are on another device")
-    weight = as_shape(stored, matrix.shape)
-    scales = as_shape(scales, scale_counts(scales, spreading, factor, product, matrix))
-    return reading(layer, *(x.t() if is_flipped(turning) else x for x in (weight, scales)))
+    packing = found.get("packing", "bytes" if stored.dtype == torch.uint8 else None)
+    require("narrowed" not in found or PACKINGS[packing] == 4, "int8 does not hold its bytes")
+    per_element = 8 * stored.itemsize // PACKINGS[packing]
+    require(found["scales"].dtype in FLOATS, "the scales are not float32, float16 or bfloat16")
+    require(stored.numel() * per_element == matrix.numel(), "the weight is broadcast")
+    results = [{"result": found[name]} for name in ("product", "sum") if name in found]
+    require_no_coarser(layer, [*results, *found["shaping"], *turning])
+    along_k = per_element == 1 or (not is_flipped(turning) and matrix.shape[1] % per_element == 0)
+    require(along_k, "the numbers are not packed along the rows of the weight")
+    parts = {
+        "weight": as_shape(stored, [matrix.shape[0], matrix.shape[1] // per_element]),
+        "scales": _by_block("scales", found["product"], layer, found),
+    }
+    parts |= _zero_arguments(layer, parts["scales"], packing, found)
+    if is_flipped(turning):
+        parts = {name: x.t() if isinstance(x, Tensor) else x for name, x in parts.items()}
+    return reading(layer, packing=packing, **parts)
 
 
 _plain = call(
@@ -168,7 +232,9 @@ def recognise_scaled_result(
     require(scales.device == result.device and all(same(n, 1) for n in scales.shape[:-1]))
     _require_stored(stored)
     require_no_coarser(layer, [{"result": factor}], scales.dtype)
-    return reading(layer, stored.t() if is_flipped(turning) else stored, scales.reshape(-1, 1))
+    weight = stored.t() if is_flipped(turning) else stored
+    packing = "bytes" if stored.dtype == torch.uint8 else None
+    return reading(layer, weight, scales.reshape(-1, 1), packing=packing)
 
 
 RECOGNISE = (recognise_scaled_weight, recognise_scaled_result)

@@ -11,7 +11,6 @@ from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.equations import parse
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, number, tensor
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.permutations import gathered
 from fusedk.patterns.rules import sorted_rows
 from fusedk.patterns.rules.gates import first_layers, gate_arguments
 from fusedk.patterns.spellings import (
@@ -32,11 +31,12 @@ x, ids, weights = tensor("x"), tensor("ids"), tensor("weights")
 def _experts(x: Tensor, ids: Tensor, weights: Tensor, result: Tensor, **found: Any) -> Tensor:
     require_floats(x, weights, result)
     return ops.experts(
-        as_dtype(x, found["up_weight"].dtype),
+        as_dtype(x, found["up_weight"].dtype if found.get("up_scales") is None else x.dtype),
         ids,
         weights,
         down_weight=found["down_weight"],
         down_bias=found.get("down_bias"),
+        down_scales=found.get("down_scales"),
         out_of_range=found["out_of_range"],
         dtype=result.dtype,
         **gate_arguments(found),
@@ -63,6 +63,12 @@ def _contracted(outputs: Pattern) -> Pattern:
     return in_order | call(ops.einsum, equation, factors[::-1]).meaning("order", -1)
 
 
+def _multiplied(outputs: Pattern) -> Pattern:
+    """Weighted and summed by a product with a row of weights for each token."""
+    factors = (weights, maybe_cast(_in_any_shape(maybe_upcast(outputs))))
+    return call(aten.bmm.default, *factors) | call(aten.matmul.default, *factors)
+
+
 def _routes(terms: Tensor, ids: Tensor, weights: Tensor, **found: Any) -> dict[str, Tensor]:
     """The ids and the weights, with the axes that the terms of the sum have."""
     width = found["down_weight"].shape[1]
@@ -87,8 +93,17 @@ def _routes_of_einsum(equation: str, order: int, **found: Any) -> dict[str, Tens
     return _routes(outputs, **found)
 
 
+def _routes_of_product(**found: Any) -> dict[str, Tensor]:
+    require(found["outputs"].ndim > 1)
+    *tokens, k, _ = found["outputs"].shape
+    require(
+        same_shape(found["weights"].shape, [*tokens, 1, k]), "the weights are not one for each id"
+    )
+    return _routes(found["outputs"], **found)
+
+
 def _chosen(name: str, rows: Pattern) -> Pattern:
-    parts = (tensor(f"{name}_weight"), argument(f"{name}_bias"))
+    parts = (tensor(f"{name}_weight"), argument(f"{name}_bias"), argument(f"{name}_scales"))
     return call(ops.chosen_linear, rows, ids, *parts)
 
 
@@ -125,11 +140,19 @@ def recognise_einsum(**found: Any) -> Tensor:
     return _chosen_experts(_routes_of_einsum(**found), **found)
 
 
-_sorted_outputs = sorted_rows.layer(
-    "down", maybe_cast(first_layers(lambda name: sorted_rows.layer(name, sorted_rows.TOKENS)))
-)
+@rule(_multiplied(_outputs), site="moe")
+def recognise_product(result: Tensor, **found: Any) -> Tensor:
+    routes = _routes_of_product(**found)
+    return as_shape(_chosen_experts(routes, result=result, **found), result.shape)
+
+
+def _sorted_layers(rows: Pattern) -> Pattern:
+    hidden = first_layers(lambda name: sorted_rows.layer(name, rows))
+    return sorted_rows.layer("down", maybe_cast(hidden))
+
+
+_sorted_outputs = _sorted_layers(sorted_rows.TOKENS)
 _unsorted_outputs = sorted_rows.unsorted(maybe_upcast(_sorted_outputs))
-_sorted_weights = gathered(weights, sorted_rows.ORDER)
 
 
 def _sorted_experts(routes_of: Callable[..., dict[str, Tensor]], **found: Any) -> Tensor:
@@ -140,9 +163,7 @@ def _sorted_experts(routes_of: Callable[..., dict[str, Tensor]], **found: Any) -
     return _experts(**found | routes)
 
 
-_weighted_while_sorted = maybe_upcast(_sorted_outputs).named("outputs") * (
-    reshaped(_sorted_weights) | _sorted_weights
-).named("column")
+_weighted_while_sorted = maybe_upcast(_sorted_outputs).named("outputs") * sorted_rows.WEIGHT_COLUMN
 
 
 @rule(_summed(sorted_rows.unsorted(maybe_cast(_weighted_while_sorted))), site="moe")
@@ -162,6 +183,28 @@ def recognise_unsorted_then_einsum(**found: Any) -> Tensor:
     return _sorted_experts(_routes_of_einsum, **found)
 
 
+@rule(_multiplied(_unsorted_outputs), site="moe")
+def recognise_unsorted_then_product(result: Tensor, **found: Any) -> Tensor:
+    return as_shape(_sorted_experts(_routes_of_product, result=result, **found), result.shape)
+
+
+_weighted_tokens = maybe_cast(maybe_upcast(sorted_rows.TOKENS) * sorted_rows.WEIGHT_COLUMN)
+_of_weighted_tokens = _sorted_layers(_weighted_tokens.named("rows")).named("outputs")
+
+
+@rule(_summed(sorted_rows.unsorted(maybe_upcast(_of_weighted_tokens))), site="moe")
+def recognise_weighted_tokens(weights: Tensor, column: Tensor, result: Tensor, **found: Any) -> Any:
+    """Each of a token's experts has an input of its own, so to the op each is a token."""
+    found |= sorted_rows.layers_in(found)
+    require(same(weights.shape[0], found["ids"].shape[0]), "the weights are not one for each id")
+    routes = _routes_of_sum(weights=as_shape(weights, column.shape), **found)
+    x, ids, weights = found["x"], routes["ids"].unsqueeze(-1), routes["weights"].unsqueeze(-1)
+    tokens = [x.shape[0], found["repeats"], 1]
+    require(same_shape(ids.shape, tokens), "the tokens are not one for each row of ids")
+    alone = {"x": x.unsqueeze(1) * weights, "ids": ids, "weights": weights.new_ones(ids.shape)}
+    return _experts(result=result, **found | alone).sum(1)
+
+
 def _mixture(**arguments: Any) -> Pattern:
     return call(ops.experts, keep="mixture", residual=None, **arguments)
 
@@ -177,14 +220,17 @@ def absorb_residual(mixture: Call, sum: Tensor, addend: Tensor) -> Any:
     return as_shape(mixture(residual=as_shape(addend, mixture.result.shape)), sum.shape)
 
 
-_routed = item(call(ops.top_k_routing, keep="router").shared(), 1).shared().named("ids")
+_router = call(ops.top_k_routing, tensor("scores"), keep="_") | call(
+    ops.choose_experts, tensor("scores"), keep="_"
+)
+_routed = item(_router.shared(), 1).shared().named("ids")
 _clamped = call(aten.clamp.default, reshaped(_routed) | _routed, 0, number("highest")).shared()
 
 
 @rule(_mixture(ids=reshaped(_clamped) | _clamped))
-def drop_clamp(mixture: Call, router: Call, ids: Tensor, highest: Any) -> Any:
+def drop_clamp(mixture: Call, scores: Tensor, ids: Tensor, highest: Any) -> Any:
     """A router's ids are in range. Left to Inductor, the clamp would cut the launch list."""
-    require(same(router["scores"].shape[-1], highest + 1))
+    require(same(scores.shape[-1], highest + 1))
     return mixture(ids=as_shape(ids, mixture["ids"].shape))
 
 
@@ -192,6 +238,8 @@ SORTED = (
     recognise_weighted_then_unsorted,
     recognise_unsorted_then_weighted,
     recognise_unsorted_then_einsum,
+    recognise_unsorted_then_product,
+    recognise_weighted_tokens,
 )
-RECOGNISE = (recognise_weighted_sum, recognise_einsum, *SORTED)
+RECOGNISE = (recognise_weighted_sum, recognise_einsum, recognise_product, *SORTED)
 ABSORB = (drop_clamp, absorb_cast, absorb_residual)

@@ -10,6 +10,8 @@ from fusedk.patterns.matcher import require
 from fusedk.patterns.rules.activation import activated
 from fusedk.patterns.spellings import channels, specialised, square
 
+_TENSORS = ("weight", "bias", "scales")
+
 
 def _gate(gate: Pattern, up: Pattern) -> Pattern:
     limit = number("gate_limit")
@@ -35,8 +37,8 @@ def first_layers(layer: Callable[[str], Pattern]) -> Pattern:
 
 def gate_arguments(found: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `ops.experts` for the captures of `first_layers`."""
-    names = ("up_weight", "up_bias", "gate_weight", "gate_bias", "activation")
-    arguments = {name: found.get(name) for name in names}
+    names = [f"{layer}_{kind}" for layer in ("up", "gate") for kind in _TENSORS]
+    arguments = {name: found.get(name) for name in (*names, "activation")}
     limits = [
         specialised(found[name]) for name in ("limit", "gate_limit", "lowest") if name in found
     ]
@@ -57,6 +59,6 @@ def _packing(found: dict[str, Any]) -> dict[str, Any]:
     return {
         f"{name}_{kind}": part.of(packed.transpose(0, 1)).transpose(0, 1)
         for name, part in (("gate", gate), ("up", up))
-        for kind in ("weight", "bias")
+        for kind in _TENSORS
         if (packed := found.get(f"up_{kind}")) is not None
     }

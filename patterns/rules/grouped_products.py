@@ -19,7 +19,7 @@ _PATTERNS = {
     "scaled_grouped_mm": "linear",
 }
 _OTHER_SCALED = "the scaled grouped product is not torch._scaled_grouped_mm of plain tensors"
-_OTHER_GROUPS = "the grouped product's offsets are not the cumsum of a histc of sorted ids"
+_OTHER_GROUPS = "the grouped product's offsets are not the cumsum of a histc of the ids"
 _OTHER_MIXTURE = (
     "the grouped product is not one of two layers around a known gate, "
     "whose rows are then unsorted, weighted and summed"

@@ -136,7 +136,9 @@ def _gated_pair(gate: Call, up: Call, activation: str) -> Any:
     if gate.target is ops.linear.opaque:
         weights = (gate["weight"], up["weight"], gate["bias"], up["bias"])
         return ops.gated_linear(gate["x"], *weights, activation)
-    parts = {f"gate_{name}": gate[name] for name in ("weight", "scales", "bias")}
+    parts = {f"gate_{name}": gate[name] for name in ("weight", "scales", "zeros", "bias")}
+    alike = all(gate[name] == up[name] for name in ("zero_point", "packing", "adds_zeros"))
+    require(alike, "the gate and the up projection are stored differently")
     return up(activation=activation, **parts)
 
 
@@ -152,7 +154,8 @@ def _part(layer: Call, part: Channels) -> Call:
     elif scales is not None and (block := block_of("", layer["weight"].shape[0], scales.shape[0])):
         whole = part.step == 1 and part.start % block == 0 and part.count % block == 0
         require(block == 1 or whole, "the gate and the up projection share a block of scales")
-        changes["scales"] = Channels(part.start // block, part.count // block, part.step).of(scales)
+        blocks = Channels(part.start // block, part.count // block, part.step)
+        changes |= {n: blocks.of(layer[n]) for n in ("scales", "zeros") if layer[n] is not None}
     return replace(layer, arguments=layer.arguments | changes)
 
 

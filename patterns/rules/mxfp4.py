@@ -10,7 +10,6 @@ from fusedk.lowering.ops.blocks import FP4
 from fusedk.lowering.ops.mxfp4 import BLOCK, MAGNITUDES
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import (
-    ANYTHING,
     PREVIOUS,
     Call,
     Pattern,
@@ -21,6 +20,7 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.packed_integers import converted, high_nibble, low_bits, stored_as
 from fusedk.patterns.rules.dequantise import (
     SAME_NUMBERS,
     is_flipped,
@@ -36,24 +36,12 @@ _NUMBERS = [*MAGNITUDES, *(-x for x in MAGNITUDES)]
 _BIAS = 127
 
 
-def _bytes(name: str) -> Pattern:
-    return tensor(name).where(lambda node: value_of(node).dtype == FP4)
-
-
 def _is_table(node: fx.Node) -> bool:
     """Only a table that is made in the graph is known to hold these numbers on every call."""
     literal = node.target is torch.tensor and node.args and not node.all_input_nodes
     if not literal or not isinstance(node.args[0], list | tuple) or list(node.args[0]) != _NUMBERS:
         return False
     return not storages([node]) & all_writes(node.graph.nodes)
-
-
-def _widened(x: Pattern, *dtypes: torch.dtype) -> Pattern:
-    return call(aten.to.dtype, x, ANYTHING).where(lambda node: value_of(node).dtype in dtypes)
-
-
-def _low(x: Pattern) -> Pattern:
-    return call(aten.__and__.Scalar, x, 15) | call(aten.bitwise_and.Scalar, x, 15)
 
 
 def _looked_up(nibbles: Pattern) -> Pattern:
@@ -64,26 +52,23 @@ def _looked_up(nibbles: Pattern) -> Pattern:
 
 
 def _as_indices(name: str, x: Pattern) -> Pattern:
-    return chain(name, x, _widened(PREVIOUS, *INDICES) | reordered_nowhere(PREVIOUS))
+    return chain(name, x, converted(PREVIOUS, *INDICES) | reordered_nowhere(PREVIOUS))
 
 
 def _maybe_wide(x: Pattern) -> Pattern:
-    return x | _widened(x, *INDICES)
+    return x | converted(x, *INDICES)
 
 
-_blocks = _maybe_wide(_bytes("blocks"))
-_shifted = call(aten.__rshift__.Scalar, _blocks, 4) | call(
-    aten.bitwise_right_shift.Tensor_Scalar, _blocks, 4
-)
-_nibbles = [_maybe_wide(_low(_blocks)), _maybe_wide(_shifted | _low(_shifted))]
+_blocks = _maybe_wide(stored_as("blocks", FP4))
+_nibbles = [_maybe_wide(low_bits(_blocks)), _maybe_wide(high_nibble(_blocks))]
 _pairs = joined_last(list(map(_looked_up, _nibbles)), stack=True) | _looked_up(
     _as_indices("indexing", joined_last(_nibbles, stack=True))
 )
 _numbers = chain("widening", _pairs, SAME_NUMBERS)
 
 # In bytes, the subtraction would wrap around.
-_signed = _widened(PREVIOUS, *INDICES, *FLOATS) | reordered_nowhere(PREVIOUS)
-_exponents = (chain("signing", _bytes("exponents"), _signed) - _BIAS).where(
+_signed = converted(PREVIOUS, *INDICES, *FLOATS) | reordered_nowhere(PREVIOUS)
+_exponents = (chain("signing", stored_as("exponents", FP4), _signed) - _BIAS).where(
     lambda node: is_tensor(node) and value_of(node).dtype != FP4
 )
 _reshaped = chain("arranging", _exponents, _signed)

@@ -8,12 +8,13 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, value_of
 from fusedk.lowering.shapes import same_shape
-from fusedk.patterns.language import Call, Pattern, call, one_of, tensor
+from fusedk.patterns.language import ANYTHING, Call, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import (
     Channels,
     cast,
     channels,
+    is_last,
     joined_last,
     maybe_cast,
     maybe_upcast,
@@ -117,6 +118,26 @@ def recognise_complex_product(x: Tensor, pairs: Tensor, phases: Tensor, result: 
     return _rotary(x, table[..., 0], table[..., 1], "adjacent", 1, result)
 
 
+def _column(of: Pattern, index: int) -> Pattern:
+    last = call(aten.select.int, of, ANYTHING, index)
+    return last.where(lambda node: is_last(node.args[1], value_of(node.args[0])))
+
+
+_pairs, _matrices = reshaped(maybe_upcast(x)) | upcast(reshaped(x)), tensor("matrices")
+_first_term = _column(_pairs.named("pairs"), 0) * _column(_matrices, 0)
+
+
+@rule(reshaped(_first_term + _column(tensor("pairs"), 1) * _column(_matrices, 1)), site="rotary")
+def recognise_matrix_product(x: Tensor, pairs: Tensor, matrices: Tensor, result: Tensor) -> Tensor:
+    """Each pair times a 2 x 2 matrix. Tables with an entry for each channel hold any matrix."""
+    require(x.ndim and same_shape(pairs.shape[:-3], x.shape[:-1]))
+    half = int(x.shape[-1]) // 2  # Like the comparisons below, this fixes symbolic sizes.
+    require(tuple(pairs.shape[-3:]) == (half, 1, 2) and tuple(matrices.shape[-3:]) == (half, 2, 2))
+    m00, m01, m10, m11 = (matrices.select(-2, i).select(-1, j) for i in (0, 1) for j in (0, 1))
+    cos, sin = (torch.stack(pair, -1).flatten(-2) for pair in ((m00, m11), (-m01, m10)))
+    return _rotary(x, cos, sin, "adjacent", 1, result)
+
+
 @rule(call(ops.rotary, keep="rotary", x=upcast(x)))
 def absorb_upcast(rotary: Call, x: Tensor, result: Tensor) -> Any:
     return rotary(x=x, dtype=result.dtype)
@@ -138,5 +159,10 @@ def absorb_unrotated_rest(rotary: Call, x: Tensor, a: Channels, b: Channels, res
     return rotary(x=x, width=width, dtype=result.dtype)
 
 
-RECOGNISE = (recognise_quarter_turn, recognise_two_products, recognise_complex_product)
+RECOGNISE = (
+    recognise_quarter_turn,
+    recognise_two_products,
+    recognise_complex_product,
+    recognise_matrix_product,
+)
 ABSORB = (absorb_upcast, absorb_downcast, absorb_unrotated_rest)

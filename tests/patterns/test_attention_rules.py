@@ -308,3 +308,39 @@ def test_multi_head_attention_module(t, kind, dynamic, need_weights):
     layer = nn.MultiheadAttention(16, 2, batch_first=True, device=t.device, dtype=kind["dtype"])
     t.run(f, layer, t.randn(3, 5, 16, **kind), ~t.keep_mask(5, 5), dynamic=dynamic)
     assert t.fused == {"linear": 2, "attention": 1}
+
+
+@in_both_settings
+def test_scores_with_heads_after_queries(t, kind, dynamic):
+    def attend(q, k, v, bias, keep):
+        scores = torch.einsum("nqhc,nkhc->nqhk", q, k) * 0.2 + bias
+        weights = scores.masked_fill(~keep[:, None], -torch.inf).softmax(-1)
+        return torch.einsum("nqhk,nkhc->nqhc", weights, v)
+
+    # With as many heads as queries, only the values tell if the axes are mistaken.
+    q, (k, v) = t.randn(2, 4, 4, 16, **kind), t.randns(2, 2, 7, 4, 16, **kind)
+    t.run(attend, q, k, v, t.randn(4, 7, **kind), t.keep_mask(4, 7), dynamic=dynamic)
+    assert t.fused["attention"] == 1 and t.ops == ["attention"]
+
+
+@in_both_settings
+@pytest.mark.parametrize("sinks", [(2, 3), (2, 1), (3,), ()])
+def test_sinks_along_any_axes(t, sinks, kind, dynamic):
+    def attend(q, k, v, bias, sinks):
+        scores = q @ k.expand_as(q).mT + bias
+        column = sinks[..., None, None].expand(*scores.shape[:-1], 1)
+        return torch.cat((scores, column), -1).softmax(-1)[..., :-1] @ v
+
+    q, (k, v) = t.randn(4, 2, 3, 6, 16, scale=0.3, **kind), t.randns(2, 4, 2, 1, 6, 16, **kind)
+    t.run(attend, q, k, v, t.randn(2, 1, 6, 6, **kind), t.randn(*sinks, **kind), dynamic=dynamic)
+    assert t.fused == ONE
+
+
+def test_a_wider_mask_added_in_place(t):
+    def attend(q, k, v, mask):
+        scores = q @ k.mT
+        scores += mask
+        return scores.softmax(-1) @ v
+
+    t.run(attend, *t.randns(3, 2, 3, 6, 16, dtype=BF16, scale=0.5), t.randn(6, 6))
+    assert t.fused == ONE and set(t.others) <= {"relayout"}

@@ -105,7 +105,7 @@ def test_a_weight_that_is_also_returned(t):
 
 MISSES = {
     "no power of two": (FP8, (N, 8), lambda x, w, s: layer(x, w, repeated(s, 1, 48))),
-    "not float8_e4m3fn or int8": (torch.float8_e5m2, (N, 1), layer),
+    "not float8_e4m3fn or integers": (torch.float8_e5m2, (N, 1), layer),
     "do not stand for blocks": (
         FP8,
         (N, 1, 32),
@@ -145,7 +145,7 @@ def test_a_write_to_the_weight_after_decoding_is_respected(t):
     assert t.ops == ["linear"]
 
 
-def test_a_cpu_decodes_the_weight_for_its_own_kernel(recorded):
+def test_a_cpu_decodes_fp8_for_its_own_kernel(recorded):
     x, w, s = torch.randn(1, K), torch.randn(N, K).to(FP8), torch.rand(N, 1)
     got = torch.compile(layer, backend="fusedk", options={"remainder": "aten"})(x, w, s)
     torch.testing.assert_close(got, layer(x, w, s), atol=1e-4, rtol=1e-4)

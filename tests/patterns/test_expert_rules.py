@@ -308,7 +308,7 @@ def rows_returned_too(z, order, weights):
 
 
 @each(
-    other_bins=({"bins": 1}, ["not counted by expert"]),
+    other_bins=({"bins": 2}, ["not counted by expert"]),
     other_gate=({"gate": lambda h: halves(h).cumsum(-1)}, ["a known gate"] * 2),
     left_in_order=({"combine": weights_left_in_order}, ["unsorted, weighted"] * 2),
     by_channel=({"combine": weights_by_channel}, ["not one for each id"]),
@@ -356,3 +356,25 @@ def test_a_scaled_grouped_product_with_recipes_is_a_miss(t):
 def test_a_large_table_of_matrices_stays(t):
     t.run(lambda w, i, x: w[i] @ x, t.randn(2000, 2, 2), t.ints(2000, 3), t.randn(3, 2, 1))
     assert t.ops == []
+
+
+def by_argsort(x, ids, weights, up, down, top=4, weigh_first=False):
+    """It counts the ids unsorted, and sums with a product or weighs the tokens."""
+    order = ids.flatten().argsort(stable=True)
+    ends = torch.histc(ids.flatten().float(), 4, 0, top).cumsum(0).int()
+    rows = x[order // 2] * weights.flatten()[order, None] if weigh_first else x[order // 2]
+    z = torch._grouped_mm(F.silu(torch._grouped_mm(rows, up.mT, ends)), down.mT, ends)
+    z = z[order.argsort()].view(len(x), 2, -1)
+    return z.sum(1) if weigh_first else torch.bmm(weights.float()[:, None], z.float())[:, 0]
+
+
+def for_argsort(t, ids_below=4):
+    x, weights = t.randn(8, 32, dtype=BF16), t.randn(8, 2, dtype=BF16)
+    return x, t.ints(ids_below, 8, 2), weights, *t.randns(2, 4, 32, 32, dtype=BF16, scale=0.2)
+
+
+@pytest.mark.parametrize(("top", "weigh_first"), [(3, False), (4, False), (4, True)])
+def test_sorting_by_argsort(t, top, weigh_first):
+    """With `top` at 4, the last bin also takes an id of 4."""
+    t.run(lambda *given: by_argsort(*given, top, weigh_first), *for_argsort(t, top + 1))
+    assert (t.ops, t.fused, t.missed) == (["experts"], {"moe": 1}, [])

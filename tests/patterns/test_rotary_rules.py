@@ -129,3 +129,23 @@ def test_float32_tables_beside_16_bit_rows(t):
 def test_other_shuffles_are_not_fused(t, row):
     t.run(row, *t.randns(4, 8, 8))
     assert t.fused == {}
+
+
+def by_matrices(x, matrices, second=1):
+    pairs = x.float().reshape(*x.shape[:-1], -1, 1, 2)
+    y = matrices[..., 0] * pairs[..., 0] + matrices[..., second] * pairs[..., 1]
+    return y.reshape(x.shape).type_as(x)
+
+
+@in_both_settings
+def test_any_matrix_for_each_pair_with_tables_made_once(t, kind, dynamic):
+    def both(q, k, matrices):
+        return by_matrices(q, matrices), by_matrices(k, matrices)
+
+    t.run(both, *t.randns(2, 2, 3, 5, 16, **kind), t.randn(5, 8, 2, 2), dynamic=dynamic)
+    assert (t.fused, sorted(t.others)) == ({"rotary": 2}, ["neg", "stack", "stack"])
+
+
+def test_one_column_of_the_matrices_used_twice_stays(t):
+    t.run(lambda x, m: by_matrices(x, m, 0), t.randn(3, 5, 16), t.randn(5, 8, 2, 2))
+    assert t.ops == []

@@ -78,3 +78,83 @@ def test_near_misses_stay(t, row):
     width, function = row
     t.run(function, t.randn(4, width))
     assert t.ops == []
+
+
+def gathered(shares, scores, k=2):
+    ids = scores.topk(k).indices
+    return shares.gather(-1, ids), ids
+
+
+def renormalised(weights, ids, total=lambda x: x):
+    return weights / total(weights.sum(-1, keepdim=True)), ids
+
+
+def as_transformers_does(logits, bias, fill=-INF):
+    shares = logits.sigmoid()
+    scores = shares + bias
+    totals = scores.view(-1, 4, 4).topk(2, dim=-1)[0].sum(dim=-1)
+    kept = torch.zeros_like(totals)
+    kept.scatter_(1, totals.topk(2, sorted=False)[1], 1)
+    kept = kept.unsqueeze(-1).expand(-1, 4, 4).reshape(-1, 16)
+    ids = scores.masked_fill(~kept.bool(), fill).topk(3)[1]
+    weights = shares.gather(1, ids)
+    weights /= weights.sum(dim=-1, keepdim=True) + 1e-2
+    return weights * 2.5, ids
+
+
+def with_groups_shut(shares, scores, reduce, shut=True, fill=-INF):
+    groups = scores.unflatten(-1, (4, 4))
+    best = reduce(groups).topk(2).indices
+    blank = (torch.ones_like if shut else torch.zeros_like)(groups[..., 0], dtype=torch.bool)
+    masked = groups.masked_fill(blank.scatter(-1, best, not shut)[..., None], fill).flatten(-2)
+    return tuple(masked.topk(3)) if shares is None else gathered(shares, masked, 3)
+
+
+def by_peak(groups):
+    return groups.max(-1).values
+
+
+@each(
+    sigmoid=lambda x, b: tuple(x.sigmoid().topk(2)),
+    gathered_sigmoid=lambda x, b: renormalised(*gathered(s := x.sigmoid(), s)),
+    biased_softmax=lambda x, b: gathered(s := x.softmax(-1), s + b[None]),
+    clamped_sum=lambda x, b: renormalised(
+        *gathered(s := x.sigmoid(), b + s), lambda total: total.clamp(min=1.4)
+    ),
+    other_shares=lambda x, b: gathered(s := x.exp().log1p().sqrt(), s + b),
+    best_two_of_each_group=as_transformers_does,
+    filled_with_zero=lambda x, b: as_transformers_does(x, b, fill=0.0),
+    whole_groups=lambda x, b: with_groups_shut(s := x.sigmoid(), s + b, lambda g: g.sum(-1)),
+    peaks=lambda x, b: with_groups_shut(s := x.softmax(-1), s, lambda g: g.amax(-1)),
+    masked_values=lambda x, b: with_groups_shut(None, x.softmax(-1), by_peak, fill=0.0),
+)
+def test_choosing_by_shares(t, row):
+    t.run(row, t.randn(9, 16, grad=True), t.randn(16, scale=0.1))
+    assert (t.ops, t.fused, t.missed) == (["choose_experts"], {"router": 1}, [])
+    assert set(t.others) <= {"sigmoid", "softmax", "exp", "log1p", "sqrt"}
+
+
+@pytest.mark.inductor
+def test_a_router_with_its_layer_and_dynamic_tokens(t):
+    def router(x, weight, bias):
+        return as_transformers_does(torch.nn.functional.linear(x, weight), bias)
+
+    for tokens in (3, 5):
+        t.run(router, t.randn(tokens, 32), t.randn(16, 32, scale=0.2), t.randn(16, scale=0.1))
+    assert (t.ops, t.others) == (["linear", "choose_experts"], [])
+
+
+def test_probabilities_that_are_gathered(t):
+    t.run(lambda x: gathered(s := x.softmax(-1), s), t.randn(5, 8, grad=True))
+    assert (t.ops, t.others) == (["top_k_routing"], [])
+
+
+@each(
+    noise=lambda x, b: gathered(s := x.sigmoid(), s + x.flip(0)),
+    other_weights=lambda x, b: gathered(x.tanh(), x.sigmoid() + b),
+    best_groups_shut=lambda x, b: with_groups_shut(s := x.sigmoid(), s, by_peak, shut=False),
+    fill_that_wins=lambda x, b: with_groups_shut(None, x.sigmoid(), by_peak, fill=2.0)[0],
+)
+def test_other_choices_stay(t, row):
+    t.run(row, t.randn(5, 16), t.randn(16))
+    assert t.ops == []

@@ -1,7 +1,7 @@
 """Plans for cpu/experts.h and cpu/routing.h."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,42 +12,29 @@ from fusedk.lowering.kernels.cpu.gemv import (
     activation_code,
     output_blocking,
     staged_tokens,
-    weight_params,
 )
-from fusedk.lowering.kernels.cpu.operands import launch, launch_over_rows, row_of, rows_of
+from fusedk.lowering.kernels.cpu.operands import (
+    dtype_code,
+    launch,
+    launch_over_rows,
+    row_of,
+    rows_of,
+)
+from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
+from fusedk.lowering.kernels.gemm.formats import Weight
 from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.kernels.moe.routing import choice_numbers
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
-from fusedk.lowering.ops.mixture import unpacked
+from fusedk.lowering.ops.expert_choice import score_dtype
 from fusedk.lowering.ops.routing import OUT_OF_RANGE
 from fusedk.lowering.runtime.platform import Device
 
 
-class _Weights(NamedTuple):
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    scales: Tensor | None = None
-
-    def halves(self) -> list["_Weights"]:
-        parts = ((None, None) if x is None else unpacked(x, "halves", 1) for x in self)
-        return [_Weights(*half) for half in zip(*parts, strict=True)]
-
-    def params(self) -> dict[str, Any]:
-        weight, bias, scales = self
-        if weight is not None and scales is not None:
-            dense = weight[0, 0].is_contiguous() and scales[0, 0].is_contiguous()
-            supported(dense, "the rows of the MXFP4 weight are strided")
-            weight = weight.flatten(2)
-        return {
-            "weight": weight_params(weight, bias),
-            "strides": [0 if x is None else x.stride(0) for x in (weight, bias)],
-            "scales": row_of(scales),
-            "scale_strides": (0, 0) if scales is None else scales.stride()[:2],
-        }
-
-
-def _weights(step: Step, prefix: str) -> _Weights:
-    return _Weights(*(step.arguments.get(prefix + name) for name in _Weights._fields))
+def _expert_params(weight: Weight | None) -> dict[str, Any]:
+    parts = (None,) * 3 if weight is None else (weight.data, weight.bias, weight.scales)
+    strides = [0 if x is None else x.stride(0) for x in parts]
+    return {"weight": weight_params(weight), "strides": strides}
 
 
 def _plan_layer(
@@ -55,18 +42,18 @@ def _plan_layer(
     ids: Tensor,
     y: Tensor,
     outside: str,
-    parts: list[_Weights],
+    weights: list[Weight],
     options: dict[str, Any],
 ) -> Launch:
-    """Plan an expert layer. `parts` are its weights, or a gate's and an up projection's."""
-    weights = [part.weight for part in parts if part.weight is not None]
-    experts, depth, outputs = len(weights[0]), x.shape[-1], y.shape[-1]
+    """Plan an expert layer. It has one weight, or a gate's and an up projection's."""
+    check_one_format(weights)
+    experts, depth, outputs = len(weights[0].data), x.shape[-1], y.shape[-1]
     supported(depth and y.numel(), "its tensors are empty")
     block, most_outputs = output_blocking(ceil_div(ids.numel(), experts), weights)
     limit = options.get("limit")
     params = rows_of(y=y, x=x.expand(*ids.shape, -1), ids=ids[..., None]) | {
         "range": [experts, OUT_OF_RANGE.index(outside)],
-        "weights": [part.params() for part in [*parts, _Weights()][:2]],
+        "weights": list(map(_expert_params, [*weights, None][:2])),
         "interleaved": options.get("gate") == "interleaved",
         "activation": activation_code(options.get("activation")),
         "limit": math.inf if limit is None else float(limit),
@@ -78,22 +65,24 @@ def _plan_layer(
 
 
 def plan_chosen_linear(step: Step, device: Device) -> list[Launch]:
-    return [_plan_layer(step["x"], step["ids"], step.result, "wrap", [_weights(step, "")], {})]
+    return [
+        _plan_layer(step["x"], step["ids"], step.result, "wrap", [Weight.of(step.arguments)], {})
+    ]
 
 
 def plan_experts(step: Step, device: Device) -> list[Launch]:
     supported(not step["fp8"], "the CPU has no fp8 products")
     x, ids, outside, y = step["x"], step["ids"], step["out_of_range"], step.result
-    parts = [_weights(step, "up_")]
+    parts = [Weight.of(step.arguments, "up_")]
     if step["gate_weight"] is not None:
-        parts.insert(0, _weights(step, "gate_"))
+        parts.insert(0, Weight.of(step.arguments, "gate_"))
     elif step["gate"] == "halves":
-        parts = parts[0].halves()
+        parts = parts[0].unpacked("halves")
     widths = (step["up_weight"].shape[1] // (2 if step["gate"] else 1), y.shape[-1])
     hidden, z = (x.new_empty(*ids.shape, width, dtype=torch.float32) for width in widths)
     layers = [
         _plan_layer(x.unsqueeze(-2), ids, hidden, outside, parts, step.arguments),
-        _plan_layer(hidden, ids, z, outside, [_weights(step, "down_")], {}),
+        _plan_layer(hidden, ids, z, outside, [Weight.of(step.arguments, "down_")], {}),
     ]
     rows = rows_of(y=y, z=z.flatten(-2), weights=step["weights"], residual=step["residual"])
     sizes = {"width": y.shape[-1], "k": ids.shape[-1]}
@@ -108,6 +97,20 @@ def plan_top_k(step: Step, device: Device) -> list[Launch]:
     return [launch_over_rows("top_k", rows, width, params)]
 
 
+def plan_choice(step: Step, device: Device) -> list[Launch]:
+    shares, bias, (weights, ids) = step["shares"], step["bias"], step.results
+    names = ("k", "groups", "kept_groups", "group_terms", "normalise")
+    params = {
+        "bias": row_of(bias),
+        "score_dtype": dtype_code(score_dtype(shares, bias)),
+        "width": shares.shape[-1],
+        **{name: step[name] for name in names},
+        **choice_numbers(step),
+    }
+    rows = rows_of(shares=shares, weights=weights, ids=ids)
+    return [launch_over_rows("choose_experts", rows, shares.shape[-1], params)]
+
+
 def _stock_cost(step: Step, device: Device) -> float:
     weight = step["up_weight" if step.op is ops.experts else "weight"]
     supported(step["ids"].numel() > FEW_TOKENS * len(weight), "an expert has few rows")
@@ -119,3 +122,4 @@ _STOCK = Stock("torch's product is faster for many rows an expert", _stock_cost,
 enter([ops.experts], Kernel(plan_experts, runs_on=on_cpus, anchors=True), _STOCK)
 enter([ops.chosen_linear], Kernel(plan_chosen_linear, runs_on=on_cpus, anchors=True), _STOCK)
 enter([ops.top_k_routing], Kernel(plan_top_k, runs_on=on_cpus))
+enter([ops.choose_experts], Kernel(plan_choice, runs_on=on_cpus))

@@ -1,14 +1,15 @@
 """Plans for cpu/gemv.h."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.cpu.operands import launch, row_of, rows_of
+from fusedk.lowering.kernels.cpu.operands import launch, rows_of
 from fusedk.lowering.kernels.cpu.rows import norm_params
-from fusedk.lowering.kernels.gemm.gemv import token_count, weights_of
+from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
+from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
+from fusedk.lowering.kernels.gemm.gemv import token_count
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
@@ -24,17 +25,9 @@ def activation_code(activation: str | None) -> int:
     return list(ACTIVATIONS).index(activation)
 
 
-def weight_params(weight: Tensor | None, bias: Tensor | None) -> dict[str, Any]:
-    """The params of a weight whose last two axes are N and K, and of its bias."""
-    stride = 0 if weight is None else weight.stride(-2)
-    first = row_of(weight)
-    supported(first["step"] == 1 or weight is None or stride == 1, "the weight is strided")
-    return {"first": first, "output_stride": stride, "bias": row_of(bias)}
-
-
-def output_blocking(tokens: int, weights: Sequence[Tensor]) -> tuple[int, int]:
+def output_blocking(tokens: int, weights: Sequence[Weight]) -> tuple[int, int]:
     """The outputs of a unit, and the most that a thread does at once."""
-    transposed = any(row_of(weight)["step"] != 1 for weight in weights)
+    transposed = any(weight.data.stride(-1) != 1 < weight.data.shape[-1] for weight in weights)
     # Up to four tokens share one pass over the weights. More must find them in a cache.
     return 64 if transposed else 16, 1536 if tokens <= 4 else 192 if transposed else 48
 
@@ -56,8 +49,11 @@ def plan_gemvs(steps: Sequence[Step], norm: Step | None = None) -> Launch:
     x, residual = (norm or steps[0])["x"], steps[0].arguments.get("residual")
     tokens, depth = token_count(x), x.shape[-1]
     supported(depth, "the rows are empty")
-    pairs = [weights_of(step) for step in steps]
-    block, most_outputs = output_blocking(tokens, [weight for pair in pairs for weight, _ in pair])
+    supported(steps[0].arguments.get("x_scales") is None, "the rows are quantised")
+    pairs = [layer_of(step).weights for step in steps]
+    weights = [weight for pair in pairs for weight in pair]
+    check_one_format(weights)
+    block, most_outputs = output_blocking(tokens, weights)
     output_blocks = sum(ceil_div(step.result.shape[-1], block) for step in steps)
     unit_tokens = staged_tokens(tokens, depth)
 
@@ -70,7 +66,7 @@ def plan_gemvs(steps: Sequence[Step], norm: Step | None = None) -> Launch:
     )
     layers = [
         {
-            "weight": weight_params(*(pair[0] if pair else (None, None))),
+            "weight": weight_params(pair[0] if pair else None),
             "y": rows.pop(f"y{i}"),
             "outputs": 0 if y is None else y.shape[-1],
         }
@@ -79,7 +75,7 @@ def plan_gemvs(steps: Sequence[Step], norm: Step | None = None) -> Launch:
     params = rows | {
         "norm": norm_params(norm),
         "layers": layers,
-        "up": weight_params(*(pairs[0][1] if len(pairs[0]) > 1 else (None, None))),
+        "up": weight_params(pairs[0][1] if len(pairs[0]) > 1 else None),
         "activation": activation_code(steps[0]["activation"]),
         "depth": depth,
         "unit_tokens": unit_tokens,
@@ -100,4 +96,5 @@ def _stock_cost(step: Step, device: Device) -> float:
 
 
 _STOCK = Stock("torch's product is faster for many rows", _stock_cost, on_cpus)
-enter([ops.linear, ops.gated_linear], Kernel(plan_linear, runs_on=on_cpus, anchors=True), _STOCK)
+LAYERS = (ops.linear, ops.gated_linear, ops.scaled_linear)
+enter(LAYERS, Kernel(plan_linear, runs_on=on_cpus, anchors=True), _STOCK)

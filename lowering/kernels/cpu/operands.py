@@ -16,6 +16,7 @@ _DTYPES = (
     torch.int32,
     torch.int64,
     torch.uint8,
+    torch.int8,
 )
 _RANK = 4
 _UNIT_ELEMENTS = 8192  # A few microseconds of work. Less is not worth another thread's while.

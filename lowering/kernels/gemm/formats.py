@@ -1,8 +1,8 @@
 """A layer's weights as they are stored, and what follows their GEMM."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.blocks import FP4, Scaled
 from fusedk.lowering.ops.mixture import unpacked
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.scaled_layers import as_scaled
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ WHOLE = 2**30  # As a block's extent: a whole axis.
 _BLOCK_WORDS = 4
 
 
-def extents_of(x: Scaled) -> tuple[int, int]:
+def extents_of(x: Scaled | NarrowWeight) -> tuple[int, int]:
     """The rows and the K of a block that shares a scale, as kernels take them."""
     rows, depth = (
         WHOLE if not 0 < n < size else n for n, size in zip(x.block, x.shape[-2:], strict=True)
@@ -34,19 +35,35 @@ def extents_of(x: Scaled) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Weight:
-    """A weight [N, K], perhaps for each expert. With `scales` it is bytes, or MXFP4 blocks."""
+    """A weight [N, K], perhaps for each expert. With `scales` it is a `NarrowWeight`."""
 
     data: Tensor
     bias: Tensor | None = None
     scales: Tensor | None = None
+    zeros: Tensor | None = None
+    zero_point: int = 0
+    packing: str | None = None
+    adds_zeros: bool = False
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], prefix: str = "") -> "Weight":
+        bias = arguments.get(f"{prefix}bias")
+        if arguments.get(f"{prefix}scales") is None:
+            return Weight(arguments[f"{prefix}weight"], bias)
+        return Weight(bias=bias, **vars(NarrowWeight.of(arguments, prefix)))
+
+    @property
+    def narrow(self) -> NarrowWeight:
+        return NarrowWeight(**{name: x for name, x in vars(self).items() if name != "bias"})
 
     @property
     def is_mxfp4(self) -> bool:
-        return self.data.dtype == FP4
+        return self.scales is not None and self.narrow.is_mxfp4
 
     @property
     def scaled(self) -> Scaled:
         assert self.scales is not None
+        supported(self.narrow.is_symmetric, "only few rows read packed or shifted integers")
         if not self.is_mxfp4:
             return as_scaled("scales", self.data, self.scales)
         return Scaled(self.matrix.view(FP4), self.scales, -1, (1, mxfp4.BLOCK))
@@ -60,7 +77,8 @@ class Weight:
         """The weight with K along one axis. Narrow numbers are in 32-bit words."""
         if self.scales is None:
             return self.data
-        supported(is_vectorised(self.data, VECTOR_BYTES), "the weights are strided or not aligned")
+        aligned = is_vectorised(self.data, VECTOR_BYTES // self.data.itemsize)
+        supported(aligned, "the weights are strided or not aligned")
         words = reinterpreted(self.data, torch.int32)
         if not self.is_mxfp4:
             return words
@@ -119,9 +137,7 @@ def layer_of(step: Step) -> Layer:
     given = step.arguments
     prefixes = ("gate_", "up_" if step.op is ops.gated_linear else "")
     weights = [
-        Weight(given[f"{prefix}weight"], given[f"{prefix}bias"], given.get(f"{prefix}scales"))
-        for prefix in prefixes
-        if given.get(f"{prefix}weight") is not None
+        Weight.of(given, name) for name in prefixes if given.get(f"{name}weight") is not None
     ]
     activation = step["activation"]
     if not isinstance(activation, Expression):

@@ -33,8 +33,8 @@ from fusedk.lowering.kernels.norm.affine import (
     norm_kind,
 )
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import same_strides
 
 MOST_TOKENS = 16
 
@@ -56,35 +56,58 @@ def token_count(x: Tensor) -> int:
 
 def layer_params(weight: Weight, first_row: int = 0) -> dict[str, Any]:
     """The `Layer` of portable/few_rows/layer.h."""
-    matrix, bias, scales = weight.matrix, weight.bias, weight.scales
-    dense = scales is None or scales.stride(-1) == 1 or scales.shape[-1] == 1
-    supported(dense, "a row's scales are strided")
+    matrix, bias, scales, zeros = weight.matrix, weight.bias, weight.scales, weight.zeros
+    if scales is not None:
+        supported(scales.stride(-1) == 1 or scales.shape[-1] == 1, "a row's scales are strided")
+        supported(zeros is None or same_strides(zeros, scales), "the zeros lie unlike the scales")
     if first_row:
         matrix, bias = matrix[first_row:], None if bias is None else bias[first_row:]
-    if first_row and scales is not None and (rows := extents_of(weight.scaled)[0]) != WHOLE:
+    if first_row and scales is not None and (rows := extents_of(weight.narrow)[0]) != WHOLE:
         supported(first_row % rows == 0, "a part starts inside a block of scales")
-        scales = scales[first_row // rows :]
+        scales, zeros = (None if x is None else x[first_row // rows :] for x in (scales, zeros))
     return {
         "weight": matrix,
         "row_stride": matrix.stride(-2),
         "bias": bias,
         "bias_stride": 0 if bias is None else bias.stride(-1),
         "scales": scales,
+        "zeros": zeros,
         "scale_stride": 0 if scales is None else scales.stride(-2),
     }
 
 
+def _kind(weight: Weight) -> str:
+    """Which of the headers in portable/few_rows reads the weight."""
+    if weight.scales is None:
+        return "plain"
+    return "mxfp4" if weight.is_mxfp4 else "byte" if weight.narrow.is_symmetric else "integer"
+
+
+def _numbers_in_a_vector(weight: Weight) -> int:
+    bits = 8 * weight.data.itemsize if weight.scales is None else weight.narrow.bits
+    return 8 * VECTOR_BYTES // bits
+
+
 def _format(weight: Weight) -> dict[str, Constant]:
-    kind = "plain" if weight.scales is None else "mxfp4" if weight.is_mxfp4 else "byte"
-    rows, depth = (WHOLE, WHOLE) if weight.scales is None else extents_of(weight.scaled)
-    supported(depth >= VECTOR_BYTES, "a scale serves under 16 weights")
-    return {
-        "FK_WEIGHTS": Header(f"portable/few_rows/{kind}_weights.h"),
+    rows, depth = (WHOLE, WHOLE) if weight.scales is None else extents_of(weight.narrow)
+    vector = _numbers_in_a_vector(weight)
+    supported(depth >= vector, f"a scale serves under {vector} weights")
+    constants: dict[str, Constant] = {
+        "FK_WEIGHTS": Header(f"portable/few_rows/{_kind(weight)}_weights.h"),
         "W": weight.matrix.dtype,
         "Format": weight.data.dtype,
         "Scale": torch.float32 if weight.scales is None else weight.scales.dtype,
+        "Zero": torch.float32 if weight.zeros is None else weight.zeros.dtype,
         "SCALE_ROWS": rows,
         "SCALE_K": depth,
+    }
+    if _kind(weight) != "integer":
+        return constants
+    return constants | {
+        "HIGH_FIRST": weight.packing == "high_nibbles_first",
+        "ZERO_POINT": weight.zero_point,
+        "HAS_ZEROS": weight.zeros is not None,
+        "ADDS_ZEROS": weight.adds_zeros,
     }
 
 
@@ -97,7 +120,7 @@ def _vector(x: Tensor, norm: Step | None, weights: Sequence[Weight]) -> int:
     """How many numbers of a row a lane takes at a time."""
     matrices = [weight.matrix for weight in weights]
     supported(all(w.stride(-1) == 1 or w.shape[-1] == 1 for w in matrices), "a weight is strided")
-    widest = mxfp4.BLOCK if weights[0].is_mxfp4 else VECTOR_BYTES // weights[0].data.element_size()
+    widest = _numbers_in_a_vector(weights[0])
     aligned = all(is_vectorised(t, widest) for t in (x, *affine_tensors(norm)))
     if weights[0].scales is not None:
         supported(aligned, "the rows are not aligned")
@@ -108,7 +131,7 @@ def _vector(x: Tensor, norm: Step | None, weights: Sequence[Weight]) -> int:
 def _suits_tensor_cores(x: Tensor, norm: Step | None, weight: Weight, vector: int) -> bool:
     if weight.is_mxfp4:  # Float32 rows are split into terms, which leaves no room for a norm.
         return x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and norm is None)
-    if weight.scales is not None and (x.shape[-1] % 64 or extents_of(weight.scaled)[1] % 64):
+    if _kind(weight) == "byte" and (x.shape[-1] % 64 or extents_of(weight.narrow)[1] % 64):
         return False  # A stage has one scale for each row.
     return vector >= 8 and x.element_size() == 2
 
@@ -168,7 +191,7 @@ def plan_gemv(
         "choices": chosen.params,
         "output": output.params,
     }
-    early = (t for weight in weights for t in (weight.data, weight.scales))
+    early = (t for weight in weights for t in (weight.data, weight.scales, weight.zeros))
     return Launch(
         "portable/few_rows",
         constants | stored | chosen.constants | output.constants,
@@ -181,10 +204,6 @@ def plan_gemv(
         waits_first=chosen.waits_first,
         choice=choice,
     )
-
-
-def weights_of(step: Step) -> list[tuple[Tensor, Tensor | None]]:
-    return [(weight.data, weight.bias) for weight in layer_of(step).weights]
 
 
 def cost(step: Step, device: Device) -> float:

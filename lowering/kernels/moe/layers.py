@@ -34,14 +34,10 @@ _MOST_ROWS_TO_DEQUANTISE = 64  # With more, writing MXFP4 weights out for the wa
 _ALWAYS_FEW = 8  # Assignments. One token has no more in most models.
 
 
-def _weight(step: Step, prefix: str = "") -> Weight:
-    return Weight(*(step.arguments.get(prefix + name) for name in ("weight", "bias", "scales")))  # type: ignore[arg-type]
-
-
 def _first_layer(step: Step, prefix: str = "") -> Layer:
-    weights = [_weight(step, prefix)]
+    weights = [Weight.of(step.arguments, prefix)]
     if step.arguments.get("gate_weight") is not None:
-        weights.insert(0, _weight(step, "gate_"))
+        weights.insert(0, Weight.of(step.arguments, "gate_"))
     if step["gate"] == "halves":
         weights = weights[0].unpacked("halves")
     interleaved = step["gate"] == "interleaved"
@@ -66,7 +62,7 @@ def _grouped(
 
 def plan_scaled_expert_linear(step: Step, device: Device) -> list[Launch]:
     scales = step["x_scales"].expand(len(step["x"]), -1)
-    x, layer = as_scaled("x_scales", step["x"], scales), Layer([_weight(step)])
+    x, layer = as_scaled("x_scales", step["x"], scales), Layer([Weight.of(step.arguments)])
     epilogue = epilogue_of(step, None, len(step["weight"]))
     return _grouped(x, step["offsets"], layer, step.result, device, epilogue)
 
@@ -139,7 +135,7 @@ def plan_experts(step: Step, device: Device) -> list[Launch]:
     residual = None if step["residual"] is None else as_matrix(step["residual"], copies)
     ids = viewed_as_matrix(step["ids"], "the ids")
     choices = Choices(ids, len(step["up_weight"]), step["out_of_range"])
-    layers = [_first_layer(step, "up_"), Layer([_weight(step, "down_")])]
+    layers = [_first_layer(step, "up_"), Layer([Weight.of(step.arguments, "down_")])]
     supported(x.shape[1] and layers[0].outputs, "its tensors are empty")
     ys = [x.new_empty(ids.numel(), layer.outputs) for layer in layers]
     shares_block = step["fp8"] and step["gate"] == "halves" and layers[0].outputs % WEIGHT_BLOCK[0]
@@ -154,7 +150,7 @@ def plan_experts(step: Step, device: Device) -> list[Launch]:
 
 def plan_chosen_linear(step: Step, device: Device) -> list[Launch]:
     copies: list[Launch] = []
-    x, ids, layer = step["x"], step["ids"], Layer([_weight(step)])
+    x, ids, layer = step["x"], step["ids"], Layer([Weight.of(step.arguments)])
     supported(x.shape[-1], "its tensors are empty")
     if not ids.ndim or x.shape[-2] > 1:  # Each assignment has a row of its own.
         x, ids = x.unsqueeze(-2), ids.unsqueeze(-1)
@@ -170,7 +166,7 @@ def plan_chosen_linear(step: Step, device: Device) -> list[Launch]:
 
 
 def _first_weight(step: Step) -> Weight:
-    return _weight(step, "up_" if step.op is ops.experts else "")
+    return Weight.of(step.arguments, "up_" if step.op is ops.experts else "")
 
 
 def _cost(step: Step, device: Device) -> float:

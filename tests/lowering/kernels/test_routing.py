@@ -3,6 +3,8 @@ import torch
 
 from fusedk import ops
 from support.accuracy import FLOATS, check
+from support.narrow import CHOICES, check_choice
+from support.tables import each
 from support.tensors import BF16, INF, NAN
 
 
@@ -71,3 +73,8 @@ def test_a_rank_out_of_range_is_reported(launches, survives_failure):
     ids, offsets, rank = torch.zeros(2, 1).int(), torch.tensor([0, 2]).int(), torch.tensor([0, 2])
     with pytest.raises(RuntimeError, match="a rank is out of range"):
         ops.scatter_tokens(torch.ones(2, 8), ids, offsets, rank.int())
+
+
+@each(**CHOICES)
+def test_choosing_by_shares(launches, row):
+    check_choice(launches, *row)

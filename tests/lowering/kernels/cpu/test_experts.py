@@ -3,6 +3,8 @@ import torch
 
 from fusedk.lowering import ops
 from support.accuracy import FLOATS, assert_accurate, check, exactly
+from support.narrow import CHOICES, check_choice
+from support.tables import each
 
 LAYER = ["cpu/expert_rows"]
 MIXTURE = [*LAYER, *LAYER, "cpu/combine_rows"]
@@ -116,3 +118,8 @@ def test_every_mxfp4_scale(launches):
     assert [launch.kernel for launch in launches] == MIXTURE
     wanted = scales[..., 0].view(torch.float8_e8m0fnu).float()
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@each(**CHOICES)
+def test_choosing_by_shares(launches, row):
+    check_choice(launches, *row)
