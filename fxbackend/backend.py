@@ -11,6 +11,7 @@ from torch import fx
 from fusedk.autotune import mode_for_inductor, tuned_on_first_call
 from fusedk.buckets import compile_in_buckets
 from fusedk.exemptions import Exemption, exemption_of
+from fusedk.libraries.unrolled import remark_on_unrolled_loops
 from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
 from fusedk.lowering.passes.expression_calls import POINTWISE
@@ -19,11 +20,12 @@ from fusedk.lowering.torch_internals import guard_forward_mode
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout
-from fusedk.progress import shown_if_slow
+from fusedk.progress import show_tracing, shown_if_slow
 from fusedk.registry import USER_RULES
 from fusedk.report.wording import printable, refusals
 
 log = logging.getLogger("fusedk")
+show_tracing()  # `torch.compile` imports this module before it traces.
 
 
 class StrictError(RuntimeError):
@@ -38,6 +40,7 @@ def backend(
 ) -> Callable[..., Any]:
     chosen = Options.parse({"mode": mode or "default", **(options or {})})
     guard_forward_mode()
+    show_tracing()
     with shown_if_slow(f"fusedk is fusing a graph of {len(module.graph.nodes)} nodes"):
         sites, exemption = find_sites(module, chosen)
         runs_eagerly = exemption is not None and not exemption.has_inductor
@@ -58,6 +61,7 @@ def backend(
 def find_sites(module: fx.GraphModule, options: Options) -> tuple[list[Site], Exemption | None]:
     """Rewrite the module. Lowering it then fills in the op and the kernel of each site."""
     bypass_inactive_dropout(module)
+    remark_on_unrolled_loops(module)
     exemption = exemption_of(module)
     if exemption is None or exemption.has_rules:
         rewrite(module, options.disable, list(USER_RULES.values()), options.precision == "fp8")

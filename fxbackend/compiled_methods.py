@@ -5,7 +5,7 @@ pickle holds a plain model that loads without fusedk.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from fusedk.progress import shown_if_slow
+from fusedk.remarks import remark
 
 F = TypeVar("F", bound=Callable[..., Any])
 # "growing" is for a loop whose cache grows, and which keeps each call's outputs.
@@ -31,6 +32,7 @@ _serial_numbers = itertools.count()
 @dataclass(frozen=True)
 class Compiler:
     options: Mapping[str, Any]
+    remarks: Sequence[str] = ()  # On what `optimize` has left as it was.
 
     def __call__(self, function: F, dynamic: bool | None = None) -> F:
         """Dynamo limits the graphs of each code object, so this compiles a copy of the code."""
@@ -83,8 +85,15 @@ def compile_forward(model: nn.Module, compiler: Compiler) -> None:
     }
     is_warm = False
 
+    @torch.compiler.assume_constant_result  # So Dynamo calls it while `explain` traces the model.
+    def make_remarks() -> None:
+        for text in compiler.remarks:
+            remark(text)
+
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_warm
+        if compiler.remarks and (torch.compiler.is_dynamo_compiling() or not is_warm):
+            make_remarks()
         if torch.compiler.is_dynamo_compiling():
             return _plain_forward(self, *args, **kwargs)
         if is_warm:

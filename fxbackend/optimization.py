@@ -17,17 +17,23 @@ M = TypeVar("M", bound=nn.Module)
 def optimize(model: M, mode: Mode | None = None, options: Mapping[str, Any] | None = None) -> M:
     """Compile the model in place with the fusedk backend, and return it.
 
-    A transformers model's `generate` also gets a loop that does not wait for the device.
+    A transformers model also gets a `generate` that does not wait for the device, linear attention
+    that is not unrolled, and quantised layers that stay packed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize needs a torch.nn.Module, not {type(model).__name__}")
     expect(not is_compiled(model), "optimize needs the model itself, and this one is compiled")
     given = {"mode": mode or "default", **(options or {})}
-    Options.parse(given)  # An error here is clearer than one from the first call.
-    compiler = Compiler(given)
-    compile_forward(model, compiler)
-    if "transformers" in sys.modules:
-        from fusedk.libraries.transformers import speed_up_generation
+    chosen = Options.parse(given)  # An error here is clearer than one from the first call.
+    remarks: list[str] = []
+    if "compressed_tensors" in sys.modules and "dequantise" not in chosen.disable:
+        from fusedk.libraries.compressed_tensors import keep_packed
 
-        speed_up_generation(model, compiler)
+        remarks += filter(None, [keep_packed(model)])  # First, since it may refuse the model.
+    compiler = Compiler(given, remarks)
+    if "transformers" in sys.modules:
+        from fusedk.libraries.transformers import adapt
+
+        adapt(model, compiler, chosen.disable)
+    compile_forward(model, compiler)
     return model

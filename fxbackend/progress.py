@@ -7,10 +7,12 @@ from contextlib import ExitStack, contextmanager
 from threading import Timer
 from typing import Any
 
+from fusedk.lowering.torch_internals import backend_being_traced_for, watch_tracing
 from fusedk.report.wording import printable
 
 PATIENCE_SECONDS = 3.0
 _activities: list[str] = []  # Those that are under way. The innermost is shown.
+_tracing = ExitStack()
 
 
 @contextmanager
@@ -20,7 +22,7 @@ def shown_if_slow(activity: str, quiet_seconds: float | None = None) -> Iterator
     _activities.append(printable(activity))
     with ExitStack() as ending:
         ending.callback(_activities.remove, printable(activity))
-        if is_outermost and sys.stderr is not None and sys.stderr.isatty():
+        if is_outermost and _has_terminal():
             display = _spinner()
             wait = PATIENCE_SECONDS if quiet_seconds is None else quiet_seconds
             timer = Timer(wait, display.start, [True])
@@ -28,6 +30,25 @@ def shown_if_slow(activity: str, quiet_seconds: float | None = None) -> Iterator
             for action in (display.stop, timer.join, timer.cancel):
                 ending.callback(action)
         yield
+
+
+def show_tracing() -> None:
+    """Most of a first call passes in Dynamo, before any backend is called."""
+    if _has_terminal():
+        watch_tracing(_begin_tracing, _end_tracing)
+
+
+def _begin_tracing(_: object) -> None:
+    if getattr(backend_being_traced_for(), "__module__", None) == "fusedk.backend":
+        _tracing.enter_context(shown_if_slow("Dynamo is tracing a graph for fusedk"))
+
+
+def _end_tracing(_: object) -> None:
+    _tracing.close()
+
+
+def _has_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _spinner() -> Any:

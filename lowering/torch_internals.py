@@ -3,7 +3,8 @@
 Only the handover to Inductor has more: it patches that compiler, and so lives beside its hooks.
 """
 
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -177,6 +178,25 @@ def guard_forward_mode() -> None:
 
     if TracingContext.try_get():
         install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+
+
+def watch_tracing(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
+    """Have Dynamo call these around each compilation, until it is next reset."""
+    callbacks = torch._dynamo.callback_handler
+    if start not in callbacks.start_callbacks:
+        callbacks.register_start_callback(start)
+        callbacks.register_end_callback(end)
+
+
+def backend_being_traced_for() -> object:
+    """Dynamo does not tell its callbacks, but a frame above them holds it."""
+    frames = (
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "_compile"
+    )
+    backend = next((frame.f_locals.get("compiler_fn") for frame in frames), None)
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None):
+        backend = inner
+    return getattr(backend, "compiler_fn", backend)
 
 
 def ddp_optimizer() -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from torch import fx
 
 from fusedk.lowering.graph.nodes import graphs_in
+from fusedk.patterns.direct_calls import note_direct_calls
 from fusedk.patterns.layout import drop_invisible_copies
 from fusedk.patterns.matcher import Rule, apply_rules
 from fusedk.patterns.normalise import normalise
@@ -32,6 +33,7 @@ def rewrite(
             respell_sharded_layers(graph)
         respell(graph)
         normalise(graph)
+        note_direct_calls(graph)
         for rules in (*PHASES, user_rules, precision.IN_FP8 if fp8 else (), quantising.ABSORB):
             apply_rules(graph, [rule for rule in rules if rule.site not in disabled])
             share_equal_work(graph)

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "gemv.h"
+#include "linear_attention.h"
 #include "rotary.h"
 #include "slots.h"
 
@@ -29,6 +30,7 @@ constexpr Kernel KERNELS[] = {
     named<ExpertParams, expert_rows>("expert_rows", Costs::uneven),
     named<NormParams, norm_rows>("norm_rows"),
     named<GemvParams, few_rows>("few_rows"),
+    named<RecurrenceParams, linear_attention>("linear_attention", Costs::uneven),
     named<RotaryParams, rotary>("rotary"),
     named<TopKParams, top_k>("top_k"),
     {},

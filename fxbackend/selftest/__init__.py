@@ -10,13 +10,33 @@ from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.oracle.reference import stock_ops
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
-from fusedk.selftest import biases, layers, mixtures, rotations, scaled, sparse, templates, training
+from fusedk.selftest import (
+    biases,
+    layers,
+    mixtures,
+    recurrences,
+    rotations,
+    scaled,
+    sparse,
+    templates,
+    training,
+)
 from fusedk.selftest.sample import Sample
 from fusedk.verification import row_error, site_tolerance
 
 SAMPLES = [
     x
-    for module in (biases, layers, mixtures, rotations, scaled, sparse, templates, training)
+    for module in (
+        biases,
+        layers,
+        mixtures,
+        recurrences,
+        rotations,
+        scaled,
+        sparse,
+        templates,
+        training,
+    )
     for x in vars(module).values()
     if isinstance(x, Sample)
 ]

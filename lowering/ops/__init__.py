@@ -36,6 +36,7 @@ from fusedk.lowering.ops.mixture import chosen_linear, expert_linear, experts
 from fusedk.lowering.ops.norm import layer_norm, rms_norm
 from fusedk.lowering.ops.products import accumulate_linear, gated_linear, gated_mlp, linear
 from fusedk.lowering.ops.quantisation import quantise, quantise_rows
+from fusedk.lowering.ops.recurrence import linear_attention
 from fusedk.lowering.ops.rotation import rotary, rotary_in_place, rotary_pair
 from fusedk.lowering.ops.routing import (
     combine_experts,
@@ -84,6 +85,7 @@ __all__ = [
     "k_grouped_gemm",
     "layer_norm",
     "linear",
+    "linear_attention",
     "linear_cross_entropy",
     "map_expression",
     "masked_grouped_gemm",

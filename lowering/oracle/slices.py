@@ -19,6 +19,7 @@ from fusedk.lowering.ops.blocks import block_of
 from fusedk.lowering.ops.definition import Arguments, Op, results_in
 
 MOST_ELEMENTS = 2**24  # In a slice's largest temporary. A reference holds several, in float32.
+_RECURRENCE_TEMPORARIES = 16  # For each channel of a key.
 ALL = slice(None)
 Box = tuple[slice, ...]
 Results = Sequence[Tensor]
@@ -142,6 +143,18 @@ def _attention_gradients(given: Arguments, results: Results) -> None:
             result[of_keys] = total.add_(term)
 
 
+def _by_heads(given: Arguments, results: Results) -> Slices:
+    """Slice linear attention by the heads of its keys."""
+    batch, tokens, groups, width = given["key"].shape
+    size = given["value"].shape[2] // groups
+    for (group,) in boxes([groups], batch * tokens * size * width * _RECURRENCE_TEMPORARIES):
+        heads = slice(group.start * size, group.stop * size)
+        sliced = parts_of(given, (ALL, ALL, group), "query", "key")
+        sliced |= parts_of(given, (ALL, ALL, heads), "value", "log_decay", "beta")
+        sliced |= parts_of(given, (ALL, heads), "state")
+        yield given | sliced, [results[0][:, :, heads], results[1][:, heads]]
+
+
 _ROW_ARGUMENTS: dict[Op[..., Any], Sequence[str]] = {
     ops.apply_gate: ("h", "separate_gate"),
     ops.cross_entropy: ("logits", "labels"),
@@ -162,6 +175,7 @@ SLICERS: dict[Op[..., Any], Callable[[Arguments, Results], Slices]] = {
     ops.gated_linear: _by_tiles,
     ops.gated_linear_for_backward: _by_tiles,
     ops.linear: _by_tiles,
+    ops.linear_attention: _by_heads,
     ops.scaled_expert_linear: _by_experts,
     ops.scaled_linear: _by_tiles,
 }

@@ -96,3 +96,16 @@ def test_a_slow_compilation_shows_on_a_terminal(monkeypatch, is_terminal):
     monkeypatch.setattr("fusedk.backend.lower", lambda *_: time.sleep(0.3) or [])
     torch.compile(lambda x: x + 1, backend="fusedk", options=QUICK)(torch.ones(1))
     assert ("fusedk is fusing a graph" in screen.getvalue()) == is_terminal
+
+
+@pytest.mark.parametrize("backend", ["fusedk", "eager"])
+def test_slow_tracing_shows_for_this_backend_alone(monkeypatch, backend):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    progress.show_tracing()
+    pause = torch.compiler.assume_constant_result(lambda: time.sleep(0.3))
+    torch.compile(lambda x: pause() or x + 1, backend=backend)(torch.ones(0))
+    assert ("Dynamo is tracing" in screen.getvalue()) == (backend == "fusedk")
