@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusedk.aliased_writes import first_aliased_write
 from fusedk.lowering.graph.effects import is_arithmetic, under_autocast
 from fusedk.lowering.graph.nodes import (
     function_of,
@@ -47,6 +48,9 @@ def exemption_of(module: fx.GraphModule) -> Exemption | None:
         return Exemption(reason, _first_call(module))
     if node := _sharing_a_lazy_input(module):
         reason = "it writes or returns an input with a lazy sign, so eager PyTorch runs it"
+        return Exemption(reason, node)
+    if node := first_aliased_write(module):
+        reason = "it writes through a view whose elements share memory, so eager PyTorch runs it"
         return Exemption(reason, node)
     if node := _refused_call(module):
         return Exemption("eager PyTorch refuses the dtypes of one of its calls", node)

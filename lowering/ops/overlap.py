@@ -6,6 +6,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_writable
+from fusedk.lowering.shapes import example_size
 from fusedk.lowering.torch_internals import storage_of
 
 Axes = tuple[tuple[int, int], ...]  # The stride in bytes and the last index of each.
@@ -29,6 +30,14 @@ def overlap(a: Tensor, b: Tensor) -> bool:
         return False
     start_a, start_b = (int(x.storage_offset()) * x.element_size() for x in (a, b))
     return _meet(_axes(a), _axes(b), start_b - start_a)
+
+
+def overlaps_itself(x: Tensor) -> bool:
+    """Whether two elements have one address. Symbolic sizes are taken as the example has them."""
+    sizes, strides = ([example_size(n) for n in part] for part in (x.shape, x.stride()))
+    steps = [(stride, n - 1) for n, stride in zip(sizes, strides, strict=True) if n and n > 1]
+    known = sorted((step for step in steps if step[0] is not None), reverse=True)
+    return 0 not in sizes and (any(not stride for stride, _ in known) or _repeats(tuple(known)))  # type: ignore[arg-type]
 
 
 def _is_placed(x: Tensor) -> bool:
