@@ -1,9 +1,9 @@
-"""Fine-tune a pretrained language model in eager and with fusedk, and compare the loss curves.
+"""Fine-tune a pretrained language model in eager and with each backend, and compare the losses.
 
     python benchmarks/finetune.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-Both runs see the same windows of Python's language reference, with AdamW and no dropout. On a GPU
-they run under bfloat16 autocast.
+All runs see the same windows of Python's language reference, under bfloat16 autocast, with AdamW
+and no dropout.
 """
 
 import argparse
@@ -23,7 +23,7 @@ def curve(
     optimiser = torch.optim.AdamW(model.parameters(), rate, fused=True)
     losses = []
     for ids in batches:
-        with torch.autocast("cuda", torch.bfloat16, enabled=ids.is_cuda):
+        with torch.autocast(ids.device.type, torch.bfloat16):
             loss = loss_of(ids)
         loss.backward()
         optimiser.step()
@@ -55,10 +55,13 @@ def main() -> None:
     model.to(args.device).eval()
 
     eager = curve(copy.deepcopy(model), batches, lambda f: f, args.rate)
-    ours = curve(model, batches, torch.compile(backend="fusedk"), args.rate)
-    for step in (0, *range(9, args.steps, 10)):
-        print(f"step {step + 1:4}  eager {eager[step]:.4f}  fusedk {ours[step]:.4f}")
-    print(f"largest relative difference: {(ours / eager - 1).abs().max():.1e}")
+    print(f"eager's loss falls from {eager[0]:.3f} to {eager[-1]:.3f}")
+    for backend in ("inductor", "fusedk"):
+        losses = curve(copy.deepcopy(model), batches, torch.compile(backend=backend), args.rate)
+        apart = (losses / eager - 1).abs()
+        print(
+            f"{backend} differs from it by {apart.mean():.1e} as a mean, {apart.max():.1e} at most"
+        )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from fusedk.progress import shown_if_slow
-from fusedk.remarks import remark
+from fusedk.remarks import remark, run_while_tracing
 
 F = TypeVar("F", bound=Callable[..., Any])
 # "growing" is for a loop whose cache grows, and which keeps each call's outputs.
@@ -85,7 +85,7 @@ def compile_forward(model: nn.Module, compiler: Compiler) -> None:
     }
     is_warm = False
 
-    @torch.compiler.assume_constant_result  # So Dynamo calls it while `explain` traces the model.
+    @run_while_tracing
     def make_remarks() -> None:
         for text in compiler.remarks:
             remark(text)

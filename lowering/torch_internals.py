@@ -182,7 +182,8 @@ def guard_forward_mode() -> None:
 
 def watch_tracing(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
     """Have Dynamo call these around each compilation, until it is next reset."""
-    callbacks = torch._dynamo.callback_handler
+    from torch._dynamo.callback import callback_handler as callbacks
+
     if start not in callbacks.start_callbacks:
         callbacks.register_start_callback(start)
         callbacks.register_end_callback(end)

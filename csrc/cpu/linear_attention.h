@@ -123,7 +123,8 @@ class Recurrence {
     for (Index row = 0; row < rows; ++row) {
       FK_UNROLL
       for (int j = 0; j < VECTORS; ++j)
-        store(load(state[row] + j * LANES) + keys_[count - 1][row] * written[j], state[row] + j * LANES);
+        store(load(state[row] + j * LANES) + keys_[count - 1][row] * written[j],
+              state[row] + j * LANES);
     }
   }
 

@@ -138,7 +138,9 @@ FK_KERNEL(linear_attention, THREADS, 1) {
   const Work work(p, block_index());
   Columns own(thread);
   const int column = work.first_column + own.first;
-  const auto exists = [&](int n) { return own.row(n / 2) < KEY_WIDTH && column + n % 2 < VALUE_WIDTH; };
+  const auto exists = [&](int n) {
+    return own.row(n / 2) < KEY_WIDTH && column + n % 2 < VALUE_WIDTH;
+  };
   FK_UNROLL
   for (int n = 0; n < 8 * RUNS; ++n) {
     float given = 0.0f;
@@ -169,6 +171,7 @@ FK_KERNEL(linear_attention, THREADS, 1) {
   FK_UNROLL
   for (int n = 0; n < 8 * RUNS; ++n) {
     if (exists(n))
-      p.last_state.at(work.sequence, work.head, own.row(n / 2), column + n % 2) = own.state[n / 2][n % 2];
+      p.last_state.at(work.sequence, work.head, own.row(n / 2), column + n % 2) =
+          own.state[n / 2][n % 2];
   }
 }

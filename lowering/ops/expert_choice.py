@@ -1,6 +1,7 @@
 """Choosing experts by their shares, as DeepSeek's routers and their kin do."""
 
 import math
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -32,6 +33,12 @@ def _layout(shares: Tensor, k: int, bias: Tensor | None, **given: Any) -> tuple[
 def score_dtype(shares: Tensor, bias: Tensor | None) -> torch.dtype:
     """The dtype that scores are rounded to before they are compared."""
     return shares.dtype if bias is None else torch.promote_types(shares.dtype, bias.dtype)
+
+
+def choice_numbers(arguments: Mapping[str, Any]) -> dict[str, float]:
+    """The real numbers among the op's arguments, as its kernels take them."""
+    given = {name: arguments[name] for name in ("excluded_score", "eps", "least_sum", "scale")}
+    return {name: -math.inf if x is None else float(x) for name, x in given.items()}
 
 
 def _highest(scores: Tensor, count: int, stable: bool) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,7 @@ def overlaps_itself(x: Tensor) -> bool:
     sizes, strides = ([example_size(n) for n in part] for part in (x.shape, x.stride()))
     steps = [(stride, n - 1) for n, stride in zip(sizes, strides, strict=True) if n and n > 1]
     known = sorted((step for step in steps if step[0] is not None), reverse=True)
-    return 0 not in sizes and (any(not stride for stride, _ in known) or _repeats(tuple(known)))  # type: ignore[arg-type]
+    return 0 not in sizes and (any(not stride for stride, _ in known) or _repeats(tuple(known)))
 
 
 def _is_placed(x: Tensor) -> bool:

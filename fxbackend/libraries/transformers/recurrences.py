@@ -17,7 +17,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.oracle.reference import stock_ops
 from fusedk.lowering.torch_internals import tree_leaves, without_autocast, without_dispatch_modes
-from fusedk.remarks import remark
+from fusedk.remarks import remark, run_while_tracing
 
 Function = Callable[..., Any]
 # The functions ignore these today. One that is given them runs as it is.
@@ -128,7 +128,7 @@ def _in_place_of(name: str, stock: Function) -> Function:
     ours = _mamba_scan if name == MAMBA_SCAN else _delta_rule
     objection = _objection(name, function_in(stock), ours)
 
-    @torch.compiler.assume_constant_result  # So Dynamo calls it while it traces.
+    @run_while_tracing
     def tell_why_not() -> None:
         remark(f"optimize leaves {name} as it is: {objection}")
 

@@ -23,10 +23,9 @@ from fusedk.lowering.kernels.cpu.operands import (
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
 from fusedk.lowering.kernels.gemm.formats import Weight
 from fusedk.lowering.kernels.layouts import ceil_div
-from fusedk.lowering.kernels.moe.routing import choice_numbers
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
-from fusedk.lowering.ops.expert_choice import score_dtype
+from fusedk.lowering.ops.expert_choice import choice_numbers, score_dtype
 from fusedk.lowering.ops.routing import OUT_OF_RANGE
 from fusedk.lowering.runtime.platform import Device
 
@@ -105,7 +104,7 @@ def plan_choice(step: Step, device: Device) -> list[Launch]:
         "score_dtype": dtype_code(score_dtype(shares, bias)),
         "width": shares.shape[-1],
         **{name: step[name] for name in names},
-        **choice_numbers(step),
+        **choice_numbers(step.arguments),
     }
     rows = rows_of(shares=shares, weights=weights, ids=ids)
     return [launch_over_rows("choose_experts", rows, shares.shape[-1], params)]

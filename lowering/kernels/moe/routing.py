@@ -1,6 +1,5 @@
 """Plans for the kernels that choose experts, and that move tokens to them and back."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from fusedk.lowering.kernels.gemm.expert_choices import Choices, per_assignment
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, strided, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
-from fusedk.lowering.ops.expert_choice import score_dtype
+from fusedk.lowering.ops.expert_choice import choice_numbers, score_dtype
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
 
@@ -55,18 +54,12 @@ def plan_top_k(step: Step, device: Device) -> list[Launch]:
     return [Launch("portable/top_k", constants, params, params["shape"]["rows"], threads)]
 
 
-def choice_numbers(step: Step) -> dict[str, float]:
-    """The real numbers among the arguments of `choose_experts`, as its kernels take them."""
-    names = ("excluded_score", "eps", "least_sum", "scale")
-    return {name: -math.inf if step[name] is None else float(step[name]) for name in names}
-
-
 def plan_choice(step: Step, device: Device) -> list[Launch]:
     shares, bias, (weights, ids) = step["shares"], step["bias"], step.result
     experts = shares.shape[-1]
     supported(experts <= MOST_EXPERTS, f"there are over {MOST_EXPERTS} experts")
     rank, params = as_rows(shares=shares, weights=weights, ids=ids)
-    params |= {"bias": strided(bias, ["step"])} | choice_numbers(step)
+    params |= {"bias": strided(bias, ["step"])} | choice_numbers(step.arguments)
     threads = 32 * ceil_div(experts, 32)
     constants: dict[str, Constant] = {
         "T": shares.dtype,
