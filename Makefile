@@ -9,6 +9,7 @@ PYTEST := $(ONE_CORE_EACH) $(BIN)/python -m pytest -q --numprocesses auto --maxp
 # A second transformers, which shadows the environment's own and shares its torch.
 NEWER := $(abspath $(VENV))/newer
 TRANSFORMERS_TESTS := tests/test_docs.py tests/fxbackend/test_hugging_face.py \
+	tests/generation/test_hybrids.py::test_the_report_has_the_site_or_names_the_loop \
 	tests/patterns/test_expert_rules.py tests/generation/test_generate.py tests/generation/test_sampling.py \
 	tests/lowering/passes/test_decoding.py::test_a_layer_is_five_dependent_launches \
 	tests/lowering/passes/test_decoding.py::test_a_mixture_reads_its_chosen_experts_in_dependent_launches \

@@ -3,10 +3,11 @@
     TORCHINDUCTOR_FORCE_DISABLE_CACHES=1 python benchmarks/hybrids.py qwen3.5 fusedk --device cpu
 
 `fusedk` goes through `fusedk.optimize`. The models have four layers that are 512 wide, and random
-weights. A time is the least of five.
+weights. A time is the least of five, taken in turns with eager.
 """
 
 import argparse
+import copy
 import time
 
 import torch
@@ -47,10 +48,11 @@ def main() -> None:
     with torch.device(args.device):
         model = hf.AutoModelForCausalLM.from_config(_CONFIGS[args.model]()).eval()
         ids = torch.randint(_SIZES["vocab_size"], (1, args.tokens))
-    eager = min(seconds(model, ids) for _ in range(5))
-    model = fusedk.optimize(model) if args.contender == "fusedk" else torch.compile(model)
-    first, *later = (seconds(model, ids) for _ in range(6))
-    figures = f"{1e3 * min(later):.0f} ms, eager {1e3 * eager:.0f} ms, first call {first:.0f} s"
+    fast = (fusedk.optimize if args.contender == "fusedk" else torch.compile)(copy.deepcopy(model))
+    first = seconds(fast, ids)
+    rounds = [(seconds(fast, ids), seconds(model, ids)) for _ in range(5)]
+    ours, eager = map(min, zip(*rounds, strict=True))
+    figures = f"{1e3 * ours:.0f} ms, eager {1e3 * eager:.0f} ms, first call {first:.0f} s"
     print(args.model, args.contender, figures)
 
 

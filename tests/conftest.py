@@ -1,5 +1,6 @@
 import gc
 import logging
+from importlib import import_module
 
 import pytest
 import torch
@@ -113,6 +114,12 @@ def policy(request, monkeypatch):
 @pytest.fixture
 def own(monkeypatch):
     monkeypatch.setenv("FUSEDK_KERNELS", "own")
+
+
+@pytest.fixture
+def always_chunks(monkeypatch):
+    """A loss takes its logits in chunks, however few they are."""
+    monkeypatch.setattr(import_module("fusedk.lowering.passes.select"), "_FEW_LOGITS", 0)
 
 
 def pytest_collection_finish():

@@ -2,6 +2,7 @@
 // after it has defined LANES, REGISTERS and the conversions that vector.h declares.
 #pragma once
 #include "attention.h"
+#include "cross_entropy.h"
 #include "experts.h"
 #include "gemv.h"
 #include "linear_attention.h"
@@ -28,6 +29,7 @@ constexpr Kernel KERNELS[] = {
     named<CombineParams, combine_rows>("combine_rows"),
     named<CopyParams, copy_slots>("copy_slots"),
     named<ExpertParams, expert_rows>("expert_rows", Costs::uneven),
+    named<LossParams, cross_entropy>("cross_entropy"),
     named<NormParams, norm_rows>("norm_rows"),
     named<GemvParams, few_rows>("few_rows"),
     named<RecurrenceParams, linear_attention>("linear_attention", Costs::uneven),

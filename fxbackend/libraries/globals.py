@@ -12,8 +12,8 @@ Replace = Callable[[str, Any], Any]  # What to use in the place of a global, or 
 
 def function_in(x: Any) -> FunctionType | None:
     """`x` if it is a function. With the package `kernels`, transformers wraps some in modules."""
-    if isinstance(x, nn.Module):
-        x = inspect.getclosurevars(type(x).forward).nonlocals.get("func")
+    if isinstance(x, nn.Module) and inspect.isfunction(forward := vars(type(x)).get("forward")):
+        x = inspect.getclosurevars(forward).nonlocals.get("func")
     return x if isinstance(x, FunctionType) else None
 
 

@@ -98,7 +98,8 @@ class NarrowWeight:
         *leading, rows, depth = self.shape
         if all(same(n % (side or 1), 0) for n, side in zip((rows, depth), self.block, strict=True)):
             down, across = self.scales.shape[-2:]
-            numbers = numbers.reshape(*leading, down, rows // down, across, depth // across)
+            sides = rows // (down or 1), depth // (across or 1)
+            numbers = numbers.reshape(*leading, down, sides[0], across, sides[1])
             scales, zeros = (_per_block(x) for x in (self.scales, self.zeros))
         else:
             scales, zeros = (self._per_number(x) for x in (self.scales, self.zeros))

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
@@ -36,6 +36,7 @@ from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
 from fusedk.lowering.training import FORMULAS
 
 _PLATFORM = "fusedk_platform"
+_FEW_LOGITS = 2**20  # Cutting so few into chunks costs more than it saves.
 # A model repeats its layers, and each is planned once.
 _KERNELS: WeakKeyDictionary[fx.Graph, dict[Any, str]] = WeakKeyDictionary()
 
@@ -133,7 +134,13 @@ def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
 
 
 def _select_chunks(node: fx.Node, policy: Policy) -> None:
-    """Select the chunked loss. It is never dissolved: only its own loop keeps the logits small."""
+    """Select the chunked loss. Even on stock ops, its own loop keeps the logits small."""
+    given = value_of(named_arguments(node))
+    logits = given["x"].shape[0] * given["weight"].shape[0]
+    if policy == "auto" and statically_known_true(logits <= _FEW_LOGITS):
+        for site in fused_sites(node):
+            site.op = ops.linear_cross_entropy.name
+        return dissolve(node, "its logits are so few that Inductor's one pass is faster")
     try:
         step, rows = step_of(node), ops.cross_entropy_in_place
         chunk = rows.bind(step["x"].new_empty(1, len(step["weight"])), step["labels"].new_empty(1))

@@ -93,7 +93,8 @@ _any_shares = tensor("shares")
 _sigmoid = maybe_cast(call(aten.sigmoid.default, ANYTHING)).all_shared().named("shares")
 _positive = _sigmoid | maybe_cast(_softmax(ANYTHING)).all_shared().named("shares")
 _biased = unchanged_by_views(_any_shares) + tensor("bias")
-_scores = one_of(_sigmoid, _biased, in_best_groups(unchanged_by_views(_biased | _any_shares)))
+_scored = unchanged_by_views((_biased | _any_shares).named("scored"))  # Once for all its uses.
+_scores = one_of(_sigmoid, _biased, in_best_groups(_scored))
 
 
 @rule(_gathered(_any_shares, _top_ids(_scores)) | _top_values(_sigmoid), site="router")

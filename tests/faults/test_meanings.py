@@ -92,7 +92,7 @@ def test_biases_are_added_in_the_dtype_of_the_scores(t):
     assert t.fused == {"attention": 1}
 
 
-def test_a_scaled_float16_loss_with_large_weights(t):
+def test_a_scaled_float16_loss_with_large_weights(t, always_chunks):
     """A token's gradient fits float16, but not with the gain that keeps small probabilities."""
 
     def gradients(run, x, w, autocast=True):

@@ -120,7 +120,7 @@ def test_a_layers_launches_and_what_cuts_a_list():
 
 
 @pytest.mark.parametrize("returns_logits", [False, True])
-def test_it_says_when_a_loss_holds_its_logits(returns_logits):
+def test_it_says_when_a_loss_holds_its_logits(returns_logits, always_chunks):
     def model(x, w):
         logits = F.linear(x, w)
         total = F.cross_entropy(logits, torch.zeros(64, dtype=torch.int64))
@@ -128,3 +128,14 @@ def test_it_says_when_a_loss_holds_its_logits(returns_logits):
 
     report = fusedk.explain(model, torch.randn(64, 16), torch.randn(16, 16))
     assert ("holds its logits whole" in str(report)) == returns_logits
+
+
+@pytest.mark.parametrize(("tokens", "is_chunked"), [(8, False), (8192, True)])
+def test_a_few_logits_are_left_whole(tokens, is_chunked):
+    def loss(x, weight, labels):
+        return torch.nn.functional.cross_entropy(x @ weight.T, labels)
+
+    given = torch.randn(tokens, 16), torch.randn(200, 16), torch.zeros(tokens, dtype=torch.long)
+    sites = fusedk.explain(loss, *given).to_dict()["sites"]
+    (site,) = (site for site in sites if site["pattern"] == "cross_entropy")
+    assert site["kernel"] == "cpu/cross_entropy" if is_chunked else "so few" in site["reason"]

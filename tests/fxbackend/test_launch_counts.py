@@ -65,7 +65,7 @@ def test_training_counts_the_forward_pass_alone(launches, own):
     assert len(launches) == 1
 
 
-def test_a_loss_has_a_launch_for_each_chunk(launches):
+def test_a_loss_has_a_launch_for_each_chunk(launches, always_chunks):
     def loss(x, weight, labels):
         return F.cross_entropy(F.linear(x, weight).float(), labels)
 

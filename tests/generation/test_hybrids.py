@@ -116,3 +116,8 @@ def test_a_function_that_computes_something_else_stays(device, monkeypatch):
     (fast, plain), given = pair_of("Qwen3_5TextConfig", device, **QUICK), prompt(device, 9)
     torch.testing.assert_close(fast(**given).logits, plain(**given).logits, atol=2e-4, rtol=1e-4)
     assert "a trial gave AssertionError" in fusedk.explain(fast, **given).to_dict()["remarks"][0]
+
+
+def test_a_scripted_layer_is_passed_over():
+    layer = torch.jit.script(torch.nn.ReLU())
+    assert fusedk.optimize(torch.nn.Sequential(layer))[0] is layer

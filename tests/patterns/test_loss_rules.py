@@ -11,6 +11,8 @@ from support.tensors import BF16, F16, F32
 
 CLASSES = 50
 
+pytestmark = pytest.mark.usefixtures("always_chunks")
+
 
 def inputs(t, dtype=F32, length=70, learned=("x", "weight", "bias")):
     shapes = {"x": (3, length, 16), "weight": (CLASSES, 16), "bias": (CLASSES,)}

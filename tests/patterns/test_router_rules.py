@@ -149,7 +149,15 @@ def test_probabilities_that_are_gathered(t):
     assert (t.ops, t.others) == (["top_k_routing"], [])
 
 
+def with_a_bias_for_the_groups_alone(x, bias):
+    shares = x.sigmoid()
+    best = (shares + bias).view(-1, 4, 4).amax(-1).topk(2).indices
+    kept = torch.zeros(len(x), 4, device=x.device).scatter(1, best, 1)[..., None].expand(-1, 4, 4)
+    return gathered(shares, shares.masked_fill(~kept.reshape(-1, 16).bool(), -INF))
+
+
 @each(
+    bias_for_groups=with_a_bias_for_the_groups_alone,
     noise=lambda x, b: gathered(s := x.sigmoid(), s + x.flip(0)),
     other_weights=lambda x, b: gathered(x.tanh(), x.sigmoid() + b),
     best_groups_shut=lambda x, b: with_groups_shut(s := x.sigmoid(), s, by_peak, shut=False),

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -149,10 +149,8 @@ def _replaced(name: str, stock: Any) -> Any:
 
 def replace_recurrences(model: nn.Module) -> None:
     """Give each layer that calls such a function a `forward` of its own."""
-    forwards: dict[type, Function] = {}
+    replaced = cache(partial(with_globals_replaced, replace=_replaced))
     for module in model.modules():
-        kind = type(module)
-        if kind not in forwards:
-            forwards[kind] = with_globals_replaced(kind.forward, _replaced)
-        if forwards[kind] is not kind.forward and not is_replaced_by_another(module, "forward"):
-            replace_method(module, "forward", forwards[kind])
+        stock = inspect.getattr_static(type(module), "forward")
+        if replaced(stock) is not stock and not is_replaced_by_another(module, "forward"):
+            replace_method(module, "forward", replaced(stock))
