@@ -150,7 +150,7 @@ ZOO = {
         MIXTURE,
     ),
     "deepseek_v3": Architecture(
-        "DeepseekV3ForCausalLM", LATENT, LLAMA | MORE_NORMS | {"linear": 10, "moe": 1}
+        "DeepseekV3ForCausalLM", LATENT, LLAMA | MORE_NORMS | {"linear": 10, "router": 1, "moe": 1}
     ),
     "phi3": Architecture(
         "Phi3ForCausalLM", GROUPED | {"partial_rotary_factor": 0.75}, LLAMA | {"linear": 5}

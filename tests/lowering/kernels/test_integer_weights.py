@@ -2,7 +2,7 @@ import pytest
 
 from fusedk import ops
 from support.accuracy import check
-from support.narrow import INTEGERS, check_integers, int8_experts
+from support.integer_weights import INTEGERS, check_integers, int8_experts
 from support.tables import each
 from support.tensors import BF16, F16, F32
 

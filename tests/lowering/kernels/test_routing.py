@@ -3,7 +3,7 @@ import torch
 
 from fusedk import ops
 from support.accuracy import FLOATS, check
-from support.narrow import CHOICES, check_choice
+from support.routers import CHOICES, check_choice
 from support.tables import each
 from support.tensors import BF16, INF, NAN
 

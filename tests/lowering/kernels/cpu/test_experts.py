@@ -3,7 +3,7 @@ import torch
 
 from fusedk.lowering import ops
 from support.accuracy import FLOATS, assert_accurate, check, exactly
-from support.narrow import CHOICES, check_choice
+from support.routers import CHOICES, check_choice
 from support.tables import each
 
 LAYER = ["cpu/expert_rows"]
