@@ -119,9 +119,8 @@ def _gemm_flops(op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         return _attention_flops(*args[:3])
     if op in flop_registry:
         return flop_registry[op](*args, **kwargs, out_val=result)
-    if "grouped_mm" in op.__name__ or op.__name__ == "ragged_product":
-        return 2 * result.numel() * args[0].shape[-1]
-    if op in (aten._int_mm, aten._weight_int8pack_mm, aten._weight_int4pack_mm):
+    is_grouped = "grouped_mm" in op.__name__ or op.__name__ == "ragged_product"
+    if is_grouped or op in (aten._int_mm, aten._weight_int8pack_mm, aten._weight_int4pack_mm):
         return 2 * result.numel() * args[0].shape[-1]
     if op in _WHOLE_LAYERS:
         x = args[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_dtype, expect_rows, expect_tensor
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.routing import highest
 
 MOST_GROUP_TERMS = 16
 
@@ -41,11 +42,6 @@ def choice_numbers(arguments: Mapping[str, Any]) -> dict[str, float]:
     return {name: -math.inf if x is None else float(x) for name, x in given.items()}
 
 
-def _highest(scores: Tensor, count: int, stable: bool) -> tuple[Tensor, Tensor]:
-    top, places = scores.sort(descending=True, stable=True) if stable else scores.topk(count)
-    return top[..., :count], places[..., :count]
-
-
 @op(_layout)
 def choose_experts(
     shares: Tensor,
@@ -73,11 +69,11 @@ def choose_experts(
         grouped = torch.unflatten(scores, -1, (groups, -1))
         # Summing in a fixed order makes the choice the same on every device.
         terms = grouped.topk(group_terms).values.float().unbind(-1)
-        _, best = _highest(reduce(torch.add, terms).to(scores.dtype), kept_groups, stable)
+        _, best = highest(reduce(torch.add, terms).to(scores.dtype), kept_groups, stable)
         is_kept = (best[..., None] == torch.arange(groups, device=best.device)).any(-2)
         excluded = -math.inf if excluded_score is None else excluded_score
         scores = grouped.where(is_kept[..., None], excluded).flatten(-2)
-    _, ids = _highest(scores, k, stable)
+    _, ids = highest(scores, k, stable)
     weights = shares.gather(-1, ids).float()
     if normalise:
         total = weights.sum(-1, keepdim=True) + eps

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering.checks import INDICES, expect, expect_dtype, expect_tensor
+from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.ragged import ends_reached
 from fusedk.lowering.ops.state_scan import scan_states
@@ -80,7 +81,7 @@ def linear_attention(
     )
     if boundaries is None:
         padded = (
-            F.pad(x, (0, 0, 0, 0, 0, _chunks(tokens, size) * size - tokens)) for x in operands
+            F.pad(x, (0, 0, 0, 0, 0, count_of(tokens, size) * size - tokens)) for x in operands
         )
         output, states = _by_chunks(*(_in_chunks(x, size) for x in padded), first, delta)  # type: ignore[call-arg, arg-type]
         return output[:, :tokens].to(dtype or value.dtype), states[-1].clone()
@@ -95,10 +96,6 @@ def _prepared(x: Tensor, heads: int, normalise: bool) -> Tensor:
     if normalise:
         x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPS)
     return x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
-
-
-def _chunks(tokens: int, size: int) -> int:
-    return (tokens + size - 1) // size
 
 
 def _in_chunks(x: Tensor, size: int) -> Tensor:
@@ -120,7 +117,7 @@ class _Packing:
         lengths = boundaries.diff()
         covers = (boundaries[0] == 0) & (boundaries[-1] == tokens) & (lengths >= 0).all()
         assert_on_device(covers, "boundaries do not rise from 0 to the number of tokens")
-        counts = (lengths + size - 1) // size + 1
+        counts = count_of(lengths, size) + 1
         ends = counts.cumsum(0)
         shifts = (ends - counts) * size - boundaries[:-1]
         places = shifts[ends_reached(boundaries[1:], tokens)] + torch.arange(

@@ -32,6 +32,12 @@ def in_range(ids: Tensor, count: int, out_of_range: str) -> Tensor:
     return checked(ids, count, out_of_range == "wrap")
 
 
+def highest(scores: Tensor, count: int, stable: bool) -> tuple[Tensor, Tensor]:
+    """Each row's `count` highest scores and their places. If `stable`, the first of equals wins."""
+    top, places = scores.sort(descending=True, stable=True) if stable else scores.topk(count)
+    return top[..., :count], places[..., :count]
+
+
 def _top_k_layout(
     scores: Tensor, k: int, dtype: torch.dtype | None, index_dtype: torch.dtype | None, **_: bool
 ) -> tuple[Tensor, Tensor]:
@@ -58,9 +64,8 @@ def top_k_routing(
     The weights are the softmax of those scores, or without `normalise` their share of the whole
     row's. NaN is the highest score. Of equal scores the first wins, or any if not `stable`.
     """
-    top, ids = scores.sort(descending=True, stable=True) if stable else scores.topk(k)
-    top, ids = top[..., :k].float(), ids[..., :k]
-    weights = top.softmax(-1) if normalise else scores.float().softmax(-1).gather(-1, ids)
+    top, ids = highest(scores, k, stable)
+    weights = top.float().softmax(-1) if normalise else scores.float().softmax(-1).gather(-1, ids)
     return weights.to(dtype or scores.dtype), ids.to(index_dtype or torch.int32)
 
 

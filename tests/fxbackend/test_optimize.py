@@ -86,13 +86,18 @@ def test_bad_arguments_are_named_at_once():
         fusedk.optimize(torch.compile(nn.Identity()))
 
 
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_a_slow_compilation_shows_on_a_terminal(monkeypatch, is_terminal):
+def capture_progress(monkeypatch, is_terminal):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    return screen
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_slow_compilation_shows_on_a_terminal(monkeypatch, is_terminal):
+    screen = capture_progress(monkeypatch, is_terminal)
     monkeypatch.setattr("fusedk.backend.lower", lambda *_: time.sleep(0.3) or [])
     torch.compile(lambda x: x + 1, backend="fusedk", options=QUICK)(torch.ones(1))
     assert ("fusedk is fusing a graph" in screen.getvalue()) == is_terminal
@@ -100,11 +105,7 @@ def test_a_slow_compilation_shows_on_a_terminal(monkeypatch, is_terminal):
 
 @pytest.mark.parametrize("backend", ["fusedk", "eager"])
 def test_slow_tracing_shows_for_this_backend_alone(monkeypatch, backend):
-    screen = io.StringIO()
-    screen.isatty = lambda: True
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    screen = capture_progress(monkeypatch, is_terminal=True)
     progress.show_tracing()
     pause = torch.compiler.assume_constant_result(lambda: time.sleep(0.3))
     torch.compile(lambda x: pause() or x + 1, backend=backend)(torch.ones(0))

@@ -24,6 +24,10 @@ Function = Callable[..., Any]
 _PACKING_AND_GATING = ("cu_seqlens", "seq_idx", "z")
 
 
+def _in_one_dtype(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return (a, b, c) if a.dtype == b.dtype == c.dtype else (a.float(), b.float(), c.float())
+
+
 def _delta_rule(
     query: Tensor,
     key: Tensor,
@@ -37,8 +41,7 @@ def _delta_rule(
     **kwargs: Any,
 ) -> Any:
     dtype = query.dtype
-    if not query.dtype == key.dtype == value.dtype:
-        query, key, value = query.float(), key.float(), value.float()
+    query, key, value = _in_one_dtype(query, key, value)
     output, state = ops.linear_attention(
         query, key, value, g, beta, initial_state, normalise=use_qk_l2norm_in_kernel, dtype=dtype
     )
@@ -62,9 +65,7 @@ def _mamba_scan(
 ) -> Any:
     dt = dt if dt_bias is None else dt + dt_bias.to(dt.dtype)
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1]).float()
-    heads = (C, B, hidden_states)
-    if not C.dtype == B.dtype == hidden_states.dtype:
-        heads = (C.float(), B.float(), hidden_states.float())
+    heads = _in_one_dtype(C, B, hidden_states)
     first = None if initial_states is None else initial_states.mT
     output, state = ops.linear_attention(
         *heads, A.float() * dt, dt, first, scale=1.0, delta=False, dtype=torch.float32
