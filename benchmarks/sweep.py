@@ -3,29 +3,38 @@
     python benchmarks/sweep.py --sites 300 --seed 0 --workers 14
     python benchmarks/sweep.py --sites 40 --device cpu --shrink 8
 
-The workers only fill the compile caches. One process then times every site, with the two backends
+The workers compile side by side. Once all have, each in turn times its sites, with the two backends
 taking turns. A site counts as slower if it is over 5% slower in each of two such timings. On a GPU
 the times are the device's and the host's together, as a program without CUDA graphs has them.
 """
 
 import argparse
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from typing import Any, NamedTuple
 
 import torch
 from random_sites import Site, site_for
 
 _BACKENDS = ("inductor", "fusedk")
-_ROUNDS, _ROUND_SECONDS = 7, 0.01
+_ROUNDS, _ROUND_SECONDS = 7, 0.004
 _SLOWER = 1.05
+Step = Callable[[], object]
 
 
-def _step(site: Site, backend: str) -> Callable[[], object]:
-    compiled = torch.compile(site.function, backend=backend, dynamic=False)
+class Timing(NamedTuple):
+    seed: int
+    name: str
+    theirs: float  # Seconds. Both are NaN if either backend has failed.
+    ours: float
+
+
+def _step(site: Site, compiled: Callable[..., torch.Tensor]) -> Step:
     leaves = [x for x in site.arguments if x.requires_grad]
     incoming = torch.randn_like(compiled(*site.arguments))
     if not site.trains:
@@ -33,7 +42,7 @@ def _step(site: Site, backend: str) -> Callable[[], object]:
     return lambda: torch.autograd.grad(compiled(*site.arguments), leaves, incoming)
 
 
-def _seconds(step: Callable[[], object], calls: int, device: str) -> float:
+def _seconds(step: Step, calls: int, device: str) -> float:
     synchronise = getattr(torch, device).synchronize
     synchronise()
     start = time.perf_counter()
@@ -43,24 +52,59 @@ def _seconds(step: Callable[[], object], calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _compiled(device: str, shrink: int, seed: int) -> tuple[Site, list[Callable[[], object]]]:
-    torch.compiler.reset()
-    site = site_for(seed, device, shrink)
-    steps = [_step(site, backend) for backend in _BACKENDS]
+def _warm_steps(site: Site, compiled: Sequence[Any], device: str) -> list[Step]:
+    steps = [_step(site, function) for function in compiled]
     for step in steps:
         _seconds(step, 2, device)
-    return site, steps
+    return steps
 
 
-def _fill_caches(device: str, shrink: int, seed: int) -> None:
-    _compiled(device, shrink, seed)
-    torch.cuda.empty_cache()
-
-
-def _times(steps: list[Callable[[], object]], device: str) -> list[float]:
+def _times(steps: list[Step], device: str) -> list[float]:
     calls = max(round(_ROUND_SECONDS / _seconds(steps[0], 1, device)), 1)
     rounds = [[_seconds(step, calls, device) for step in steps] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _compile(site: Site, device: str) -> list[Any]:
+    compiled = [torch.compile(site.function, backend=x, dynamic=False) for x in _BACKENDS]
+    _warm_steps(site, compiled, device)
+    return compiled
+
+
+def _time(seed: int, site: Site, compiled: Sequence[Any], device: str) -> Timing:
+    steps = _warm_steps(site, compiled, device)
+    theirs, ours = _times(steps, device)
+    if ours > _SLOWER * theirs:
+        theirs, ours = _times(steps, device)
+    return Timing(seed, site.name, theirs, ours)
+
+
+@torch._dynamo.config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
+def _work(seeds: Any, barrier: Any, turn: Any, device: str, shrink: int) -> list[Timing]:
+    """A site's tensors are drawn again to be timed, since all together would not fit."""
+    compiled, timings = {}, []
+    for seed in iter(seeds.get, None):
+        try:
+            compiled[seed] = _compile(site_for(seed, device, shrink), device)
+        except Exception as error:
+            timings.append(Timing(seed, f"FAILED: {error}".splitlines()[0], math.nan, math.nan))
+        torch.cuda.empty_cache()
+    barrier.wait()
+    with turn:
+        for seed, functions in compiled.items():
+            timings.append(_time(seed, site_for(seed, device, shrink), functions, device))
+        torch.cuda.empty_cache()
+    return timings
+
+
+def sweep(seeds: Sequence[int], workers: int, device: str, shrink: int) -> list[Timing]:
+    context = get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
+        shared = manager.Queue(), manager.Barrier(workers), manager.Lock()
+        for seed in (*seeds, *[None] * workers):
+            shared[0].put(seed)
+        jobs = [pool.submit(_work, *shared, device, shrink) for _ in range(workers)]
+        return sorted(timing for job in jobs for timing in job.result())
 
 
 def main() -> int:
@@ -71,28 +115,22 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="that of the first site")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--shrink", type=int, default=1, help="divides the largest sizes")
-    parser.add_argument("--workers", type=int, default=0, help="processes that compile ahead")
+    parser.add_argument("--workers", type=int, default=1, help="processes that compile")
     args = parser.parse_args()
-    seeds = range(args.seed, args.seed + args.sites)
-    if args.workers:
-        with ProcessPoolExecutor(args.workers, get_context("spawn")) as pool:
-            for seed in seeds:  # A failure shows below, when its site is timed.
-                pool.submit(_fill_caches, args.device, args.shrink, seed)
+    timings = sweep(
+        range(args.seed, args.seed + args.sites), args.workers, args.device, args.shrink
+    )
 
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(f"{hardware}, torch {torch.__version__}\nseed  inductor_us  fusedk_us  speed-up")
-    speed_ups, slower = [], []
-    for seed in seeds:
-        site, steps = _compiled(args.device, args.shrink, seed)
-        theirs, ours = _times(steps, args.device)
-        if ours > _SLOWER * theirs:
-            theirs, ours = _times(steps, args.device)
-            slower += [seed] * (ours > _SLOWER * theirs)
-        speed_ups.append(theirs / ours)
-        figures = f"{seed:4} {1e6 * theirs:12.1f} {1e6 * ours:10.1f} {speed_ups[-1]:9.2f}"
-        print(figures, "SLOWER" * (seed in slower), site.name, flush=True)
-    print(f"geometric mean {statistics.geometric_mean(speed_ups):.2f}; slower: {slower or 'none'}")
-    return int(bool(slower))
+    timed = [x for x in timings if not math.isnan(x.ours)]
+    slower = [x.seed for x in timed if x.ours > _SLOWER * x.theirs]
+    for seed, name, theirs, ours in timings:
+        figures = f"{seed:4} {1e6 * theirs:12.1f} {1e6 * ours:10.1f} {theirs / ours:9.2f}"
+        print(figures, "SLOWER" * (seed in slower), name)
+    mean = statistics.geometric_mean(x.theirs / x.ours for x in timed)
+    print(f"geometric mean {mean:.2f}; slower: {slower or 'none'}")
+    return int(bool(slower) or len(timed) < len(timings))
 
 
 if __name__ == "__main__":
