@@ -1,9 +1,10 @@
 """Fine-tune a pretrained language model in eager and with each backend, and compare the losses.
 
     python benchmarks/finetune.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python benchmarks/finetune.py --untrained bert --batch 8 --length 256
 
-All runs see the same windows of Python's language reference, under bfloat16 autocast, with AdamW
-and no dropout.
+An untrained model has its published shape, and the text's bytes as its tokens. All runs see the
+same windows of Python's language reference, under bfloat16 autocast, with AdamW and no dropout.
 """
 
 import argparse
@@ -15,16 +16,19 @@ from typing import Any
 import torch
 import transformers as hf
 
+_TEXT = "\n".join(topics.values())
+_MASK, _MASKED_SHARE = 256, 0.15
+
 
 def curve(
     model: torch.nn.Module, batches: torch.Tensor, wrap: Callable[..., Any], rate: float
 ) -> torch.Tensor:
-    loss_of = wrap(lambda ids: model(ids, labels=ids, use_cache=False).loss)
+    loss_of = wrap(lambda ids, labels: model(ids, labels=labels, use_cache=False).loss)
     optimiser = torch.optim.AdamW(model.parameters(), rate, fused=True)
     losses = []
-    for ids in batches:
+    for ids, labels in batches:
         with torch.autocast(ids.device.type, torch.bfloat16):
-            loss = loss_of(ids)
+            loss = loss_of(ids, labels)
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -32,11 +36,33 @@ def curve(
     return torch.tensor(losses)
 
 
+def pretrained(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
+    config = hf.AutoConfig.from_pretrained(name)
+    config.is_decoder = True  # An encoder such as BERT is made causal.
+    model = hf.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
+    return model, torch.tensor(
+        hf.AutoTokenizer.from_pretrained(name)(_TEXT, verbose=False).input_ids
+    )
+
+
+def untrained(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
+    kind = hf.AutoModelForMaskedLM if name == "bert" else hf.AutoModelForCausalLM
+    return kind.from_config(hf.AutoConfig.for_model(name)), torch.tensor(list(_TEXT.encode()))
+
+
+def with_labels(ids: torch.Tensor, masks: bool) -> torch.Tensor:
+    """Each step's inputs and labels."""
+    hidden = torch.rand(ids.shape) < _MASKED_SHARE
+    pair = (ids.where(~hidden, _MASK), ids.where(hidden, -100)) if masks else (ids, ids)
+    return torch.stack(pair, 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--untrained", choices=("bert", "gpt2"), help="in place of --model")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=1)
@@ -45,13 +71,10 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    tokeniser = hf.AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokeniser("\n".join(topics.values()), verbose=False).input_ids)
+    model, tokens = untrained(args.untrained) if args.untrained else pretrained(args.model)
     windows = tokens.unfold(0, args.length, 1)
-    batches = windows[torch.randint(len(windows), (args.steps, args.batch))].to(args.device)
-    config = hf.AutoConfig.from_pretrained(args.model)
-    config.is_decoder = True  # An encoder such as BERT is made causal.
-    model = hf.AutoModelForCausalLM.from_pretrained(args.model, config=config, dtype=torch.float32)
+    ids = windows[torch.randint(len(windows), (args.steps, args.batch))]
+    batches = with_labels(ids, masks=args.untrained == "bert").to(args.device)
     model.to(args.device).eval()
 
     eager = curve(copy.deepcopy(model), batches, lambda f: f, args.rate)
