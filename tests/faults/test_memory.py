@@ -86,3 +86,24 @@ def test_only_the_rows_of_a_rotary_table_that_are_looked_up_are_computed(t):
     t.run(f, x, angles, at, options={"kernels": "own"})
     assert t.fused == {"rotary": 1}
     assert peak_bytes(lambda: t.call(f, x, angles, at), t.device) < angles.nbytes / 2
+
+
+@torch.no_grad()
+def test_the_results_of_later_lists_are_not_allocated_first(t):
+    def merged(x, low, high, head, *weights):
+        best = []
+        for w in weights:
+            x = x + F.linear(x, w + low @ high)
+            best.append(F.linear(x, head).amax(-1))
+        return x, *best
+
+    layers = t.randns(12, 512, 512, scale=0.02)
+    given = (
+        t.randn(16, 512),
+        t.randn(512, 4, scale=0.1),
+        t.randn(4, 512, scale=0.1),
+        t.randn(2048, 512),
+        *layers,
+    )
+    t.run(merged, *given)
+    assert peak_bytes(lambda: t.call(merged, *given), t.device) < 2 * layers[0].nbytes
