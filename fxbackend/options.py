@@ -7,7 +7,13 @@ from typing import Any, Literal, get_args
 
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
-from fusedk.lowering.torch_internals import inductor_modes, inductor_option_names, inductor_settings
+from fusedk.lowering.passes import DROPOUT
+from fusedk.lowering.torch_internals import (
+    falls_back_random,
+    inductor_modes,
+    inductor_option_names,
+    inductor_settings,
+)
 from fusedk.registry import pattern_names
 
 Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -67,6 +73,8 @@ class Options:
         disabled = _patterns_in("fusedk's option disable", given.get("disable", ()))
         disabled |= _patterns_in("FUSEDK_DISABLE", os.environ.get("FUSEDK_DISABLE", ""))
         settings = inductor_settings(theirs) if theirs else {}
+        if ours.get("remainder") == "aten" or settings.get("fallback_random", falls_back_random()):
+            disabled.add(DROPOUT)  # These two promise eager's random numbers.
         ours |= {"disable": tuple(sorted(disabled)), "inductor": settings}
         options = Options(**ours)
         expect(

@@ -1,5 +1,6 @@
 """The patterns that fusedk knows: its own, and those that users have added."""
 
+from fusedk.lowering.passes import DROPOUT
 from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.patterns.direct_calls import LINEAR_ATTENTION
 from fusedk.patterns.matcher import Rule
@@ -14,4 +15,4 @@ _USUAL_ORDER = ("linear", "rmsnorm", "layernorm", "rotary", "attention", "einsum
 def pattern_names() -> list[str]:
     rules = [rule for phase in (*PHASES, USER_RULES.values()) for rule in phase]
     named = (rule.site for rule in rules if rule.site)
-    return list(dict.fromkeys([*_USUAL_ORDER, *named, LINEAR_ATTENTION, POINTWISE]))
+    return list(dict.fromkeys([*_USUAL_ORDER, *named, LINEAR_ATTENTION, POINTWISE, DROPOUT]))

@@ -214,6 +214,13 @@ def backend_failure() -> Any:
     return BackendCompilerFailed
 
 
+def falls_back_random() -> bool:
+    """Whether Inductor is set to draw the random numbers that eager would."""
+    from torch._inductor import config
+
+    return bool(config.fallback_random)
+
+
 def inductor_modes() -> list[str]:
     from torch._inductor import list_mode_options
 

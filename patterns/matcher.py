@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusedk.lowering.checks import ArgumentError
-from fusedk.lowering.graph.effects import erase_unused, is_barrier, is_write, writes
+from fusedk.lowering.graph.effects import erase_unused, is_barrier, is_random, is_write, writes
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
@@ -33,7 +33,7 @@ from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.runtime.platform import FallbackWarning
 from fusedk.lowering.shapes import axis_order, same_layout, same_shape, same_strides
-from fusedk.lowering.torch_internals import is_erased, tree_leaves
+from fusedk.lowering.torch_internals import OpOverload, is_erased, tree_leaves
 from fusedk.patterns.language import Match, Pattern, values_in
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.recorder import Recorded, adopt, emit, record, redirect
@@ -182,6 +182,11 @@ def _rewrite(
     if op_node := next((node for node in reversed(added) if node.target in OPS), None):
         set_fused_sites(op_node, (*sites, site_at(root, rule.site)) if rule.site else sites)
     root.graph.erase_node(root)
+    for node in reversed(matched):  # The op now draws their random numbers.
+        if not is_erased(node) and isinstance(node.target, OpOverload) and is_random(node):
+            erase_unused(inputs)
+            inputs = [*inputs, *node.all_input_nodes]
+            root.graph.erase_node(node)
     erase_unused([*inputs, *added[:-1], *([second] if second else [])])
     return added
 

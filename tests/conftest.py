@@ -101,6 +101,17 @@ def launches(recorded, monkeypatch, request, gpu):
 
 
 @pytest.fixture
+def runtime(launches):
+    return platform.runtime_for(torch.empty(0).device)
+
+
+@pytest.fixture
+def hopper(runtime):
+    if not runtime.device.architecture.wgmma:
+        pytest.skip("only Hopper's kernels do this")
+
+
+@pytest.fixture
 def lists(launches, monkeypatch):
     return Lists(launches, monkeypatch)
 
@@ -114,6 +125,12 @@ def policy(request, monkeypatch):
 @pytest.fixture
 def own(monkeypatch):
     monkeypatch.setenv("FUSEDK_KERNELS", "own")
+
+
+@pytest.fixture
+def many_rows(monkeypatch):
+    """A GEMM is planned as one of many rows, though the emulator has time for only a few."""
+    monkeypatch.setattr(import_module("fusedk.lowering.kernels.gemm.problem"), "FEW_ROWS", 0)
 
 
 @pytest.fixture

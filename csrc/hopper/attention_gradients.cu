@@ -80,7 +80,9 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
         // The own tile's stage is the later to come free.
         shared.own_ring.await_empty(own);
         shared.jobs[own.stage] = job, shared.counts[own.stage] = count;
-        shared.own[own.stage].load(p.own, job, shared.own_ring.full[own.stage]);
+        const int own_head = BY_QUERY_HEAD ? job.head / int(problem.group) : job.head;
+        shared.own[own.stage].load(p.own, {job.batch, own_head, job.tile},
+                                   shared.own_ring.full[own.stage]);
       }
     }
     index = p.jobs.next(problem.summary);

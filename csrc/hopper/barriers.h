@@ -1,13 +1,6 @@
 // How the warps of a specialised block wait for one another, and share out its registers.
 #pragma once
 
-#define FK_LARGE_SHARED(Type, name)                             \
-  static_assert(sizeof(Type) <= 227 * 1024);                    \
-  extern __shared__ __align__(1024) unsigned char all_shared[]; \
-  Type& name = *reinterpret_cast<Type*>(all_shared)
-
-FK_FUNCTION u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // The warp's index, in a form that the compiler knows to be the same in all its lanes.
 FK_FUNCTION int uniform_warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
@@ -37,6 +30,11 @@ FK_FUNCTION void await_turn(int group) {
 }
 FK_FUNCTION void pass_turn(int group) {
   asm volatile("bar.arrive %0, 256;" ::"r"(group + 1) : "memory");
+}
+
+// A barrier for some of a block's warps. There are eleven names.
+FK_FUNCTION void meet(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name + 5), "r"(threads) : "memory");
 }
 
 // A phase ends once all its arrivals are in, and all the bytes that they announced.

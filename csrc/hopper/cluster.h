@@ -35,12 +35,12 @@ struct Mailbox {
                  : "memory");
   }
 
-  // The same, for sixteen bytes of which the last four are spare.
-  FK_FUNCTION void send(void* shared, int rank, float a, float b, float c) {
+  // The same, for sixteen bytes.
+  FK_FUNCTION void send(void* shared, int rank, float a, float b, float c, float d = 0.0f) {
     asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %4}, "
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
         "[%1];" ::"r"(peer_address(shared, rank)),
-        "r"(peer_address(this, rank)), "f"(a), "f"(b), "f"(c)
+        "r"(peer_address(this, rank)), "f"(a), "f"(b), "f"(c), "f"(d)
         : "memory");
   }
 

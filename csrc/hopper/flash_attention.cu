@@ -6,14 +6,17 @@
 // takes the softmax of one tile while the tensor cores weigh the values of the tile before. With
 // PING_PONG the groups also issue their wgmmas in turn, so one's softmax hides behind another's.
 //
-// Constants: KEY_WIDTH, QUERY_STAGES, STAGES, PING_PONG, and those of the headers.
+// A STAGED_BIAS has a ring too, and its tiles are loaded for the mixed visits.
+//
+// Constants: KEY_WIDTH, QUERY_STAGES, STAGES, BIAS_STAGES, PING_PONG, and those of the headers.
+#include "ampere/fragments.h"
 #include "hopper/attention/jobs.h"
 #include "portable/attention/softmax.h"
 
 constexpr int GROUPS = QUERY_TILE / 64, CONSUMER_WARPS = 4 * GROUPS;
 
 struct Params {
-  TensorMap query, key, value;
+  TensorMap query, key, value, bias;
   Problem problem;
   Jobs jobs;
 };
@@ -22,7 +25,9 @@ struct Shared {
   Tile<QUERY_TILE, KEY_WIDTH> queries[QUERY_STAGES];
   Tile<KEY_TILE, KEY_WIDTH> keys[STAGES];
   Tile<KEY_TILE, VALUE_WIDTH> values[STAGES];
+  Tile<STAGED_BIAS ? QUERY_TILE : 1, STAGED_BIAS ? KEY_TILE : 1> biases[BIAS_STAGES];
   Ring<QUERY_STAGES> query_ring;
+  Ring<BIAS_STAGES> bias_ring;
   Ring<STAGES> key_ring, value_ring;
   // These travel with the queries and with the keys. A job of no visits ends the block.
   Job jobs[QUERY_STAGES];
@@ -32,14 +37,15 @@ struct Shared {
 
 template <class Stage>
 FK_FUNCTION void fill(Stage& stage, const TensorMap& map, int batch, int head, int tile,
-                      Barrier& full) {
+                      Barrier& full, int channel = 0) {
   full.arrive_expecting(sizeof(Stage));
-  stage.load(map, batch, head, tile, full);
+  stage.load(map, batch, head, tile, full, channel);
 }
 
 FK_FUNCTION void produce(const Params& p, Shared& shared) {
   Cursor<QUERY_STAGES> q;
   Cursor<STAGES> k, v;
+  Cursor<BIAS_STAGES> b;
   for (u32 index = block_index(); index < p.jobs.count; q.advance()) {
     const Job job = p.jobs.at<true>(index);
     const u32* list = p.problem.summary.list(job);
@@ -52,11 +58,19 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
            shared.key_ring.full[k.stage]);
       k.advance();
     };
+    const auto load_bias = [&] {
+      if (!STAGED_BIAS || !next.mixed()) return;
+      shared.bias_ring.await_empty(b);
+      fill(shared.biases[b.stage], p.bias, job.batch, job.head, job.tile,
+           shared.bias_ring.full[b.stage], next.tile() * KEY_TILE);
+      b.advance();
+    };
     load_keys();
     shared.query_ring.await_empty(q);
     shared.jobs[q.stage] = job, shared.counts[q.stage] = count;
     fill(shared.queries[q.stage], p.query, job.batch, job.head, job.tile,
          shared.query_ring.full[q.stage]);
+    load_bias();
     // Keys run a tile ahead of values, as the consumers do.
     for (int n = 1; n <= count; ++n, v.advance()) {
       const int tile = next.tile();
@@ -69,6 +83,7 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
       shared.value_ring.await_empty(v);
       fill(shared.values[v.stage], p.value, job.batch, key_head, tile,
            shared.value_ring.full[v.stage]);
+      if (n < count) load_bias();
     }
   }
   shared.query_ring.await_empty(q);
@@ -82,6 +97,7 @@ struct Consumer {
   const int warp, lane;
   Cursor<QUERY_STAGES> q;
   Cursor<STAGES> k, v;
+  Cursor<BIAS_STAGES> b;
   Scores scores;
   u32 weights[KEY_TILE / 4];
   Weighted weighted;
@@ -103,7 +119,7 @@ struct Consumer {
     start_scores();
     softmax.load_mask(visit);
     finish_scores<0>();
-    softmax.add_tile(scores, visit);
+    softmax.add_tile(scores, visit, [&] { add_bias(); });
     round_weights(weights, scores);
     FK_UNROLL
     for (int n = 0; n < VALUE_COLUMNS / 2; ++n) weighted[n] = 0.0f;
@@ -117,7 +133,7 @@ struct Consumer {
       if (PING_PONG) pass_turn((warp / 4 + 1) % GROUPS);
       softmax.load_mask(visit);
       finish_scores<1>();
-      softmax.add_tile(scores, visit);
+      softmax.add_tile(scores, visit, [&] { add_bias(); });
       // Without a branch here, the assembler moves the wait for the values above the softmax.
       pin(scores);
       if (n + 1 < count) visit = await_keys();
@@ -148,6 +164,24 @@ struct Consumer {
     k.advance();
   }
 
+  FK_FUNCTION void add_bias() {
+    shared.bias_ring.await_full(b);
+    const int row = 16 * warp + lane % 16;
+    FK_UNROLL
+    for (int key = 0; STAGED_BIAS && key < KEY_TILE; key += 16) {
+      const int vector = (key % 64 / 8 + lane / 16) ^ lane % 8;
+      Pack<T, 8> levels;
+      load_fragments<false>(levels.words,
+                            shared.biases[b.stage].boxes[key / 64] + 64 * row + 8 * vector);
+      FK_UNROLL
+      for (int i = 0; i < 8; ++i) scores[key / 2 + i] = with_bias(scores[key / 2 + i], levels[i]);
+    }
+    pin(scores);
+    warp_barrier();
+    shared.bias_ring.release(b, lane);
+    b.advance();
+  }
+
   FK_FUNCTION void start_weighing() {
     shared.value_ring.await_full(v);
     ::start_weighing(weighted, weights, shared.values[v.stage]);
@@ -168,6 +202,7 @@ FK_KERNEL(flash_attention, 32 * (CONSUMER_WARPS + 4), 1) {
     prefetch_map(p.query), prefetch_map(p.key), prefetch_map(p.value);
     shared.query_ring.initialise(CONSUMER_WARPS);
     shared.key_ring.initialise(CONSUMER_WARPS);
+    if (STAGED_BIAS) shared.bias_ring.initialise(CONSUMER_WARPS);
     shared.value_ring.initialise(CONSUMER_WARPS);
   }
   take_roles<GROUPS>(

@@ -7,35 +7,67 @@
 // turn, so that one's epilogue runs beside the other's main loop. The blocks of a cluster have
 // tiles one above the other, and each loads a share of b for all.
 //
-// Constants: A_TRANSPOSED, B_TRANSPOSED, PING_PONG, STAGES, STAGED_OUTPUT, and the headers'.
+// A SKINNY GEMM has few rows, so all its time is reading b. Its blocks have one warpgroup, and
+// may take half a multiprocessor each, which lets the next launch read its own weights while this
+// one finishes.
+//
+// Constants: A_TRANSPOSED, B_TRANSPOSED, PING_PONG, SKINNY, A_ROWS (of a tile, that are loaded),
+// STAGES, STAGED_OUTPUT, GATHERS (its splits), EARLY_WEIGHTS, ROW_SUMS, the headers of the PROLOGUE
+// and of NARROW_WEIGHTS, and the headers'.
 #include "hopper/gemm/rotation.h"
 #include "hopper/ring.h"
 #include "hopper/tma.h"
 #include "hopper/wgmma.h"
 #include "portable/gemm/scales.h"
+#include NARROW_WEIGHTS
+#include PROLOGUE
 
-constexpr int CONSUMER_WARPS = 8, SCALE_WARPS = 2;
-constexpr int GROUP_ROWS = PING_PONG ? TILE_M : TILE_M / 2;
+constexpr int CONSUMER_WARPS = SKINNY ? 4 : 8;
+constexpr int SPARE_WARPS = 2;  // These load scales, or sum the rows of `a`.
+constexpr int GROUP_ROWS = PING_PONG || SKINNY ? TILE_M : TILE_M / 2;
 constexpr int STRIPS = GROUP_ROWS / 64;  // A warp has 16 rows of each 64.
-constexpr int A_BOX = A_TRANSPOSED ? 64 : TILE_M, B_BOX = B_TRANSPOSED ? 64 : TILE_N / 2;
+constexpr int A_BOX = A_TRANSPOSED ? 64 : A_ROWS, B_BOX = B_TRANSPOSED ? 64 : TILE_N / 2;
 constexpr int BOX_BYTES = 64 * TILE_K * sizeof(T);
-constexpr int PRODUCER_REGISTERS = STRIPS * TILE_N > 256 ? 24 : 40;
+constexpr int LEAD = 2;  // If SKINNY, the steps left to ask for when the next launch may start.
+constexpr bool CLUSTER_SUM = SKINNY && SPLIT;
+constexpr int FINISHED_STRIPS = CLUSTER_SUM ? 1 : STRIPS;  // By one warp.
+constexpr int PRODUCER_REGISTERS = NarrowWeights::ARE_USED              ? 88
+                                   : STRIPS * TILE_N > 256 && !ROW_SUMS ? 24
+                                                                        : 40;
+constexpr int CONSUMER_REGISTERS =
+    SKINNY ? 256 - PRODUCER_REGISTERS : (504 - PRODUCER_REGISTERS) / 2;
 static_assert(TILE_K == 64 && (INTERLEAVED || OUTPUT_COLUMNS % B_BOX == 0));
 static_assert(!(SCALED && PING_PONG) && (!QUANTISES || OUTPUT_COLUMNS == 128));
 
+#include "hopper/gemm/cluster_sum.h"
+#include "hopper/gemm/partials.h"
+#include "hopper/gemm/row_sums.h"
 #include "hopper/gemm/staged_output.h"
 
 struct Params {
-  TensorMap a, b[WEIGHTS], y[PARTS + 2 * (GATE_PASS == GatePass::forward)];
+  TensorMap a, b[WEIGHTS], y[PARTS + (1 + GATED) * (GATE_PASS == GatePass::forward)];
   Problem problem;
   RopeEpilogue rotation;
   Quantiser quantiser;
   GatePair products;
+  Partials partials;
+  RowSums row_sums;
+  Prologue prologue;
+  CacheSlots slots;
+  NarrowWeights narrow;
   Index clusters;
+
+  // The blocks of a cluster that sums have the splits of one tile.
+  FK_FUNCTION u32 first_work() const {
+    if constexpr (!CLUSTER_SUM) return block_index() / CLUSTER;
+    const u32 splits = problem.splits;
+    return block_index() % splits * (u32(clusters) / splits) + block_index() / splits;
+  }
 };
 
+// Past A_ROWS a wgmma reads on into `b`. Those rows of the result are never stored.
 struct Stage {
-  T a[TILE_M * TILE_K], b[TILE_N * TILE_K];
+  T a[A_ROWS * TILE_K], b[TILE_N * TILE_K];
 };
 
 struct Shared {
@@ -43,60 +75,11 @@ struct Shared {
   StagedOutput::Shared output[CONSUMER_WARPS];
   RunScales scales[STAGES][RUNS];
   Ring<STAGES> ring;
+  Prologue::Shared prologue;
+  Mailbox mailbox;
 };
 
-template <bool TRANSPOSED>
-FK_FUNCTION Corner corner(const Tile& tile, int row, Depth at) {
-  return {TRANSPOSED ? row : at.k, TRANSPOSED ? at.k : row, at.fold, tile.inner, tile.outer};
-}
-
-FK_FUNCTION void produce(const Params& p, Shared& shared) {
-  const int rank = block_index() % CLUSTER;
-  Cursor<STAGES> cursor;
-  const u32 works = p.problem.work_count();
-  for (u32 work = block_index() / CLUSTER; work < works; work += p.clusters) {
-    const Tile tile(p.problem, work, rank);
-    Depth at(p.problem, tile.first_step);
-    for (int step = 0; step < tile.steps; ++step, at.advance(p.problem), cursor.advance()) {
-      Stage& stage = shared.stages[cursor.stage];
-      Barrier& full = shared.ring.full[cursor.stage];
-      shared.ring.await_empty(cursor);
-      full.arrive_expecting(sizeof(Stage));
-      FK_UNROLL
-      for (int row = 0; row < TILE_M; row += A_BOX) {
-        load_box(stage.a + row * TILE_K, p.a, corner<A_TRANSPOSED>(tile, tile.row + row, at), full);
-      }
-      FK_UNROLL
-      for (int column = 0; column < TILE_N; column += B_BOX) {
-        if (column / B_BOX % CLUSTER != rank) continue;
-        load_box<CLUSTER>(stage.b + column * TILE_K, p.b[tile.weight(column)],
-                          corner<B_TRANSPOSED>(tile, tile.weight_row(column), at), full);
-      }
-    }
-  }
-  // The block must outlive its peers' arrivals at its barriers.
-  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, cursor.advance()) shared.ring.await_empty(cursor);
-}
-
-// Scales may have any strides, which TMA could not follow.
-FK_FUNCTION void produce_scales(const Params& p, Shared& shared, int thread) {
-  Cursor<STAGES> cursor;
-  const u32 works = p.problem.work_count();
-  for (u32 work = block_index() / CLUSTER; work < works; work += p.clusters) {
-    const Tile tile(p.problem, work, block_index() % CLUSTER);
-    const ScaleFetcher<32 * SCALE_WARPS> fetcher(p.problem, tile, thread);
-    FK_NO_UNROLL
-    for (int step = 0; step < tile.steps; ++step, cursor.advance()) {
-      Barrier& full = shared.ring.full[cursor.stage];
-      shared.ring.await_empty(cursor);
-      fetcher.fetch(shared.scales[cursor.stage], p.problem, tile, step,
-                    [](float* to, const float* from) { load_word(to, from); });
-      count_words_at(full);
-      warp_barrier();
-      if (is_leader()) full.arrive();
-    }
-  }
-}
+#include "hopper/gemm/producers.h"
 
 #include "hopper/gemm/main_loops.h"
 
@@ -114,20 +97,23 @@ FK_FUNCTION void store_staged(const Params& p, StagedOutput& output, const Tile&
   }
   if constexpr (GATE_PASS == GatePass::forward) {
     output.store(p.problem, p.y[1], tile, row, strip, plain(0), as_it_is);
-    output.store(p.problem, p.y[2], tile, row, strip, plain(OUTPUT_COLUMNS / 8), as_it_is);
+    if (GATED)
+      output.store(p.problem, p.y[1 + GATED], tile, row, strip, plain(OUTPUT_COLUMNS / 8),
+                   as_it_is);
   }
   const auto result = [&](int i) { return activated(accumulators, biases, i, output.lane); };
   output.store(p.problem, p.y[tile.part], tile, row, strip, result, as_it_is);
 }
 
 FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
-  Consumer consumer(shared, warp, lane);
+  Consumer consumer(shared, p.slots, warp, lane);
   Accumulators accumulators[STRIPS];
   const u32 clusters = p.clusters, works = p.problem.work_count();
-  const u32 first_work = block_index() / CLUSTER + (PING_PONG ? consumer.group * clusters : 0);
+  const u32 first_work = p.first_work() + (PING_PONG ? consumer.group * clusters : 0);
   for (u32 work = first_work; work < works; work += PING_PONG ? 2 * clusters : clusters) {
-    const Tile tile(p.problem, work, block_index() % CLUSTER);
-    const int row = tile.row + consumer.first_row + warp % 4 * 16;
+    Tile tile(p.problem, work, block_index() % CLUSTER);
+    const int row = CLUSTER_SUM ? ClusterSum(p.problem).row_of(warp)
+                                : tile.row + consumer.first_row + warp % 4 * 16;
     if (PING_PONG && work >= clusters) {
       consumer.cursor.skip(Tile(p.problem, work - clusters).steps);
       await_turn(consumer.group);
@@ -141,9 +127,21 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
         SCALED ? consumer.sum_scaled(accumulators, p.problem, tile, row)
                : consumer.sum(accumulators, p.problem, tile, row, work + clusters < works);
 
+    if constexpr (GATHERS) {
+      FK_UNROLL
+      for (int strip = 0; strip < STRIPS; ++strip) pin(accumulators[strip]);
+      if (row >= tile.end_row || !p.partials.gather(p.problem, tile, warp, lane, accumulators))
+        continue;
+      tile.split = 0;
+    }
+    if constexpr (CLUSTER_SUM) {
+      ClusterSum(p.problem).add_up(accumulators, shared.stages, shared.mailbox, warp, lane);
+      tile.split = 0;
+    }
     FK_UNROLL
-    for (int strip = 0; strip < STRIPS; ++strip) {
+    for (int strip = 0; strip < FINISHED_STRIPS; ++strip) {
       pin(accumulators[strip]);
+      if (SKINNY && row + 64 * strip >= tile.end_row) break;
       if constexpr (HEAD_WIDTH > 0)
         p.rotation.apply(p.problem, tile, row + 64 * strip, lane, accumulators[strip], biases);
       if constexpr (QUANTISES) {
@@ -159,26 +157,40 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
   if (STAGED_OUTPUT && is_leader()) await_stores<0>();
 }
 
-FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1) {
+FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1 + SKINNY) {
   FK_LARGE_SHARED(Shared, shared);
   const int warp = uniform_warp();
-  release_successor();
+  if (!SKINNY) release_successor();
   if (thread_index() == 0) {
     prefetch_map(p.a), prefetch_map(p.b[0]);
-    shared.ring.initialise((PING_PONG ? 4 : CONSUMER_WARPS) * CLUSTER, 1 + SCALED * SCALE_WARPS);
+    constexpr int READERS = (PING_PONG ? 4 : CONSUMER_WARPS) + ROW_SUMS * SPARE_WARPS;
+    shared.ring.initialise(READERS * CLUSTER,
+                           1 + SCALED * SPARE_WARPS + NarrowWeights::ARE_USED * 4);
+    if (CLUSTER_SUM) shared.mailbox.open(ClusterSum(p.problem).bytes_to_receive());
     publish_barriers();
   }
   barrier();
   if (CLUSTER > 1) cluster_announce(), cluster_await_peers();
-  wait_for_predecessors();
 
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == CONSUMER_WARPS && is_leader()) produce(p, shared);
-    if (SCALED && warp >= CONSUMER_WARPS + 4 - SCALE_WARPS)
-      produce_scales(p, shared, thread_index() % (32 * SCALE_WARPS));
+    if constexpr (NarrowWeights::ARE_USED) {
+      produce_expanded(p, shared);
+    } else {
+      if (warp == CONSUMER_WARPS && is_leader()) produce(p, shared);
+    }
+    if constexpr (SKINNY) {
+      if (CLUSTER_SUM) warp_barrier(), cluster_announce(), cluster_await_peers();
+    } else if (const int box = warp - (CONSUMER_WARPS + 4 - SPARE_WARPS); box >= 0) {
+      wait_for_predecessors();
+      if (SCALED) produce_scales(p, shared, thread_index() % (32 * SPARE_WARPS));
+      if (ROW_SUMS) p.row_sums.add_up(p.problem, shared, p.clusters, box);
+    }
   } else {
-    grow_registers<(504 - PRODUCER_REGISTERS) / 2>();
+    const u32 claimed = p.prologue.claim_first();
+    grow_registers<CONSUMER_REGISTERS>();
+    wait_for_predecessors();
+    p.prologue.normalise(shared.prologue, claimed);
     consume(p, shared, warp, thread_index() % 32);
   }
 }

@@ -23,6 +23,13 @@ FK_FUNCTION u32 block_index() { return blockIdx.x; }
 FK_FUNCTION u32 block_count() { return gridDim.x; }
 FK_FUNCTION u32 block_group() { return blockIdx.y; }
 
+#define FK_LARGE_SHARED(Type, name)                             \
+  static_assert(sizeof(Type) <= 227 * 1024);                    \
+  extern __shared__ __align__(1024) unsigned char all_shared[]; \
+  Type& name = *reinterpret_cast<Type*>(all_shared)
+
+FK_FUNCTION u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 FK_FUNCTION void barrier() { __syncthreads(); }
 FK_FUNCTION void warp_barrier() { __syncwarp(); }
 FK_FUNCTION bool barrier_any(bool vote, Votes&) { return __syncthreads_or(vote); }
@@ -134,6 +141,7 @@ FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_M
 
 #if __CUDA_ARCH__ >= 900
 #include "hopper/cluster.h"
+#include "hopper/counters.h"
 #include "hopper/dependent_launch.h"
 #else
 #include "platform/single_launch.h"

@@ -219,6 +219,12 @@ struct Affine {
     return loaded;
   }
 
+  // Brings both as far as L2. They must be whole vectors.
+  FK_FUNCTION void prefetch_all(int width) const {
+    if constexpr (WEIGHTED) prefetch(weight, width * sizeof(Weight));
+    if constexpr (BIASED) prefetch(bias, width * sizeof(Weight));
+  }
+
   template <int N>
   FK_FUNCTION float weigh(float x, const Loaded<N>& loaded, int i) const {
     return WEIGHTED ? x * (loaded.weight[i] + offset) : x;

@@ -10,6 +10,7 @@ struct Params {
   Rows<const Index> labels;
   Rows<float> losses;
   Rows<float> log_sum_exp;  // The row's maximum, and the rest. Null if it is not wanted.
+  Index misalignment;       // Of the logits, in elements.
   Index classes, ignore_index;
   Real smoothing, scale, cap, gain;
 };
@@ -33,17 +34,24 @@ struct Adjustment {
   }
 };
 
+struct Logits {
+  Row<T> all;
+  int classes, unaligned;  // The latter are those before the first whole vector.
+};
+
 // Calls `visit(first class, logits)` for this thread's share of a row, with several loads in
-// flight.
+// flight. What lies before the first whole vector, and after the last, is visited singly.
 template <class Visit>
-FK_FUNCTION void for_each_vector(const Row<T>& row, int classes, bool reads, Visit visit) {
+FK_FUNCTION void for_each_vector(const Logits& row, bool reads, Visit visit) {
   constexpr int AT_ONCE = 4, STRIDE = THREADS * VECTOR;
-  const int whole = classes - classes % VECTOR;
-  for (int first = thread_index() * VECTOR; first < whole; first += AT_ONCE * STRIDE) {
+  const int whole = row.classes - (row.classes - row.unaligned) % VECTOR;
+  if (thread_index() < row.unaligned) visit(thread_index(), row.all.load<1>(thread_index()));
+  for (int first = row.unaligned + thread_index() * VECTOR; first < whole;
+       first += AT_ONCE * STRIDE) {
     Pack<T, VECTOR> x[AT_ONCE] = {};
     FK_UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
-      if (reads && first + i * STRIDE < whole) x[i] = row.template load<VECTOR>(first + i * STRIDE);
+      if (reads && first + i * STRIDE < whole) x[i] = row.all.load<VECTOR>(first + i * STRIDE);
     }
     FK_UNROLL
     for (int i = 0; i < AT_ONCE; ++i) {
@@ -51,7 +59,7 @@ FK_FUNCTION void for_each_vector(const Row<T>& row, int classes, bool reads, Vis
     }
   }
   const int last = whole + thread_index();
-  if (last < classes) visit(last, row.template load<1>(last));
+  if (last < row.classes) visit(last, row.all.load<1>(last));
 }
 
 // The sum of exp(x - peak) so far. The peak starts finite, so that logits of -inf add nothing.
@@ -97,7 +105,9 @@ struct Denominator {
 FK_KERNEL(cross_entropy, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const Place place = p.shape.locate(block_from_end());
-  const Row<T> row = p.logits.at(place);
+  const Index start = p.misalignment + p.logits.offset(place);
+  const Logits row = {p.logits.at(place), int(p.classes),
+                      int(smaller<Index>(-start & (VECTOR - 1), p.classes))};
   release_successor();
   wait_for_predecessors();
 
@@ -109,16 +119,15 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
   Denominator sum = {{float(p.scale), float(p.cap)}};
   float loss = 0.0f, peak = 0.0f, rest = 0.0f;
   if (counts) {
-    const float chosen = sum.adjusted(row.load<1>(label)[0]);
-    for_each_vector(row, p.classes, true, [&](int, const auto& x) { sum.add(x); });
+    const float chosen = sum.adjusted(row.all.load<1>(label)[0]);
+    for_each_vector(row, true, [&](int, const auto& x) { sum.add(x); });
     sum.raise(
         team_reduce<THREADS>(sum.peak, shared.peaks, [](float a, float b) { return fmaxf(a, b); }));
     sum.total = team_sum<THREADS>(sum.total, shared.totals);
     peak = sum.peak, rest = logf(sum.total), loss = peak - chosen;
     if constexpr (SMOOTHED) {  // A sum of the logits themselves could overflow, or cancel.
       float gaps = 0.0f;
-      for_each_vector(row, p.classes, true,
-                      [&](int, const auto& x) { gaps += sum.gaps_to_peak(x); });
+      for_each_vector(row, true, [&](int, const auto& x) { gaps += sum.gaps_to_peak(x); });
       const float mean_gap = team_sum<THREADS>(gaps, shared.gaps) / p.classes;
       loss = (1.0f - smoothing) * loss + smoothing * mean_gap;
     }
@@ -134,8 +143,9 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
   if constexpr (IN_PLACE) {
     const float other = SMOOTHED ? gain * smoothing / p.classes : 0.0f,
                 own = gain * (1.0f - smoothing) + other;
-    for_each_vector(row, p.classes, counts, [&](int first, auto x) {
-      row.store(first, counts ? sum.gradients(x, label - first, gain, own, other) : decltype(x){});
+    for_each_vector(row, counts, [&](int first, auto x) {
+      row.all.store(first,
+                    counts ? sum.gradients(x, label - first, gain, own, other) : decltype(x){});
     });
   }
 }

@@ -4,10 +4,11 @@
 // heads of each query. The keys are dealt out in tiles of 16, in turn, to the warps of `splits`
 // blocks, so the work is even wherever the visible keys lie. Tiles that the mask hides are not
 // read. The warps' results are merged within the block, then within its cluster; if there are
-// several clusters, merge_attention.cu merges those.
+// several clusters, the last to finish merges those PARTS. Without clusters, merge_attention.cu
+// does.
 //
-// Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP, ROWS, MASK_ROWS (how many of the rows can differ in
-// their masks), WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, FK_KEYS (the header that
+// Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP, ROWS, MASK_STEP (so many rows in turn have one
+// mask), PARTS, WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, FK_KEYS (the header that
 // finds the keys and values), and those of the headers.
 #include "portable/attention/cores.h"
 #include "portable/attention/partial.h"
@@ -25,6 +26,7 @@ struct Params {
   ScoreParams scores;
   Output output;
   GLOBAL Partial* partials;  // [batch, head, query, channel, cluster], or null with one cluster.
+  GLOBAL u32* counters;      // Of the clusters that have stored a share, if there are PARTS.
   Index key_heads, queries, keys, splits;
 };
 
@@ -63,7 +65,7 @@ struct Work {
   // level are what is averaged.
   FK_FUNCTION float skip_level(int thread, SHARED Votes& votes) const {
     if (!BIASED && p.scores.masked_score == -FK_INFINITY) return -FK_INFINITY;
-    for (int row = 0; row < MASK_ROWS; ++row) {
+    for (int row = 0; row < ROWS; row += MASK_STEP) {
       const RowScores row_scores = scores(row);
       bool visible = false;
       for (int key = thread; key < p.keys; key += THREADS)
@@ -77,7 +79,7 @@ struct Work {
     if (!sequence.may_show_tile(first_key)) return false;
     if (!MASKED && !BIASED && !CAUSAL) return true;
     bool needed = false;
-    for (int row = 0; row < MASK_ROWS; ++row) {
+    for (int row = 0; row < ROWS; row += MASK_STEP) {
       const RowScores row_scores = scores(row);
       FK_UNROLL
       for (int i = 0; i < TILE; ++i) {
@@ -91,10 +93,21 @@ struct Work {
     const int row = element / VALUE_WIDTH, channel = element % VALUE_WIDTH;
     if (row >= rows()) return;
     if (!p.partials) return p.output.store(batch, head(row), query(row), channel, result);
-    const Index place = (batch * p.key_heads * GROUP + head(row)) * p.queries + query(row);
-    GLOBAL Partial& stored =
-        p.partials[(place * VALUE_WIDTH + channel) * (p.splits / CLUSTER) + split / CLUSTER];
+    GLOBAL Partial& stored = parts(row, channel)[split / CLUSTER];
     stored.peak = result.peak, stored.total = result.total, stored.weighted = result.weighted;
+  }
+
+  FK_FUNCTION void merge_parts(int element) const {
+    const int row = element / VALUE_WIDTH, channel = element % VALUE_WIDTH;
+    if (row >= rows()) return;
+    GLOBAL const Partial* stored = parts(row, channel);
+    const Partial all = merge(PARTS, [&](int i) { return partial_at(stored + i); });
+    p.output.store(batch, head(row), query(row), channel, all);
+  }
+
+  FK_FUNCTION GLOBAL Partial* parts(int row, int channel) const {
+    const Index place = (batch * p.key_heads * GROUP + head(row)) * p.queries + query(row);
+    return p.partials + (place * VALUE_WIDTH + channel) * (p.splits / CLUSTER);
   }
 };
 
@@ -209,5 +222,10 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
       work.store(rank * SHARE + i,
                  merge(CLUSTER, [&](int peer) { return partial_at(&shared.inbox[peer][i]); }));
     }
+  }
+  if constexpr (PARTS > 1) {
+    const u32 unit = block_index() / u32(p.splits);
+    if (!is_last_block(p.counters + unit * CLUSTER + rank, PARTS)) return;
+    for (int i = thread; i < share; i += THREADS) work.merge_parts(rank * SHARE + i);
   }
 }

@@ -8,8 +8,8 @@
 // kernel has ended, and each register is refilled as soon as it has been used.
 //
 // Constants: T, DEPTH, TOKENS, WARPS, TILES, STAGES, VECTOR, RESIDENT_BLOCKS, TENSOR_CORES, FOLD,
-// TERMS, NORM, NormAffine, and those of the headers. FK_WEIGHTS names the header for the weights'
-// format, and FK_EPILOGUE that with the epilogue.
+// TERMS, NORM, and those of the headers. FK_WEIGHTS names the header for the weights' format, and
+// FK_PROLOGUE and FK_EPILOGUE those for the input and the results.
 #include "portable/few_rows/expert.h"
 #include "portable/few_rows/layer.h"
 #include FK_WEIGHTS
@@ -24,7 +24,7 @@ using Vector = Pack<T, VECTOR>;
 
 FK_FUNCTION bool within_depth(int k) { return DEPTH % BATCH_K == 0 || k < DEPTH; }
 
-#include "portable/few_rows/prologue.h"
+#include FK_PROLOGUE
 
 #include "portable/few_rows/cores.h"
 #include FK_EPILOGUE

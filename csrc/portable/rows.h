@@ -40,3 +40,13 @@ struct Rows {
 
   FK_FUNCTION Row<T> at(const Place& place) const { return {data + offset(place), step}; }
 };
+
+// A row, as expression/inputs.h wants it.
+struct RowAt {
+  Place place;
+
+  template <int>
+  FK_FUNCTION Index offset(const Rows<const void>& x) const {
+    return x.offset(place);
+  }
+};

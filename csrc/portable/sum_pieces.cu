@@ -1,10 +1,10 @@
 // For two results at once, adds up partials [splits, pieces, size] to [splits, size], in a fixed
 // order. LANES lanes share a sum.
-// Constants: LANES, THREADS.
+// Constants: Sum, LANES, THREADS.
 
 struct Result {
   GLOBAL const float* pieces;
-  GLOBAL float* sums;
+  GLOBAL Sum* sums;
   Index size;
 };
 
@@ -36,5 +36,5 @@ FK_KERNEL(sum_pieces, THREADS, 1) {
   }
   sum = lane_sum<LANES>(sum);
   if (thread_index() % LANES == 0 && item < result.size)
-    result.sums[split * result.size + item] = sum;
+    result.sums[split * result.size + item] = from_float<Sum>(sum);
 }

@@ -2,7 +2,8 @@
 // mask into bits. attention/summary.h describes the result.
 //
 // A block takes a tile of queries, each warp some of its rows, and each lane 32 keys at a time.
-// Constants: QUERY_TILE, KEY_TILE, MASK_VECTOR, BIAS_VECTOR, THREADS, and those of the headers.
+// Constants: QUERY_TILE, KEY_TILE, MASK_VECTOR, BIAS_VECTOR, THREADS, UNREAD_BIAS (there is one,
+// which may do anything to any score), and those of the headers.
 #include "portable/attention/scores.h"
 #include "portable/attention/summary.h"
 
@@ -132,7 +133,7 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
       return RowScores(p.scores, batch, head, smaller<int>(query(row), p.queries - 1));
     };
     const u32 present = lowest_bits(keys - first_key);
-    u32 bits[ROWS], of_tile = ~present ? ALTERED : 0;
+    u32 bits[ROWS], of_tile = UNREAD_BIAS || ~present ? ALTERED : 0;
     FK_UNROLL
     for (int row = 0; row < ROWS; ++row)
       bits[row] = MASKED ? mask_bits(scores(row).mask, start, keys, lane) & present : present;
@@ -162,7 +163,7 @@ FK_KERNEL(summarise_mask, THREADS, 1) {
   }
 
   // A row with no anchor comes out as the average of its hidden keys, so it needs them.
-  bool adrift = false;
+  bool adrift = UNREAD_BIAS;
   FK_UNROLL
   for (int row = 0; row < ROWS; ++row) adrift |= !ballot(of_row[row] & ANCHOR);
   const u32 wanted = barrier_any(adrift, shared.votes) ? FINITE : UNHIDDEN;

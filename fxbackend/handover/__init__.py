@@ -12,7 +12,7 @@ three of its stages, and only while it compiles a graph of fusedk's:
 | Lowering | `write_order` | A value is computed from memory that has been overwritten |
 | Lowering | `shared_outputs` | Two outputs that are views of one value become copies |
 | Scheduling | `write_order` | A kernel runs before a write that it needs, or reads what it writes |
-| Scheduling | `allocation` | The results of two launch lists are alive at once |
+| Scheduling | `allocation` | The results of several launch lists are alive at once |
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,12 +30,14 @@ from torch._inductor.utils import get_donated_idxs
 
 from fusedk.handover.allocation import late_allocation
 from fusedk.handover.copies import copy_what_is_overwritten, snapshot_inputs
+from fusedk.handover.direct_calls import direct_calls
 from fusedk.handover.kept_rewrites import apply_sound_rewrites
 from fusedk.handover.layouts import addressed_values_kept, offsets_kept, outputs_kept_apart
 from fusedk.handover.second_derivatives import refusing_second_derivatives
 from fusedk.handover.shared_outputs import shared_outputs_in_order, take_views_from_inputs
 from fusedk.handover.size_asserts import fewer_size_asserts
 from fusedk.handover.spellings import respell_for_inductor
+from fusedk.handover.training_lists import lists_in_training
 from fusedk.handover.unknown_sizes import compiled_or_as_written
 from fusedk.handover.write_order import reads_before_writes
 from fusedk.lowering.passes.outer_products import spell_outer_products
@@ -64,6 +66,8 @@ def hand_over(
             shared_outputs_in_order(),
             late_allocation(),
             fewer_size_asserts(),
+            direct_calls(),
+            lists_in_training(part, options),
         ):
             compile_part = partial(compile_fx.compile_fx_inner, part, *args, **kwargs)
             return compiled_or_as_written(part, compile_part, boxed=True)

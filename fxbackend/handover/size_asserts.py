@@ -39,4 +39,5 @@ def fewer_size_asserts() -> Iterator[None]:
 def _only_lists_use(node: fx.Node) -> bool:
     """An input that is written is also copied onto itself, which Inductor turns into nothing."""
     self_copy = (aten.copy_.default, (node, node))
-    return {user.target for user in node.users if (user.target, user.args) != self_copy} == {RUN}
+    users = (user for user in node.users if user.op != "output")  # Saved for a backward pass.
+    return {user.target for user in users if (user.target, user.args) != self_copy} == {RUN}

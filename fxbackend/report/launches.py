@@ -12,7 +12,7 @@ from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.losses import chunk_rows
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.precompile import noted_launches
-from fusedk.lowering.passes.select import device_of, in_example, step_of
+from fusedk.lowering.passes.select import chunked_launches, device_of, in_example, step_of
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Unsupported
@@ -30,7 +30,8 @@ def count_launches(module: fx.GraphModule, policy: Policy) -> int:
 
 def _launches_of(node: fx.Node, policy: Policy) -> int:
     if node.target is FORMULAS[ops.linear_cross_entropy].with_policy[policy]:
-        return _chunks_of(node) if any(site.kernel for site in fused_sites(node)) else 0
+        in_loop = _chunks_of(node) if any(site.kernel for site in fused_sites(node)) else 0
+        return len(chunked_launches(node, policy)) or in_loop
     if node.target not in OPS:
         return _own(noted_launches(node))
     try:  # An op outside any list is planned alone when it runs.
@@ -45,6 +46,6 @@ def _own(launches: Iterable[Launch]) -> int:
 
 
 def _chunks_of(loss: fx.Node) -> int:
-    """Each chunk of the logits has one launch, since the GEMMs are the vendor's."""
+    """In a loop each chunk has one launch, since the GEMMs are the vendor's."""
     x, weight = (in_example(value_of(operand)) for operand in loss.args[:2])
     return len(range(0, len(x), chunk_rows(x, len(weight))))

@@ -48,6 +48,27 @@ def product(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Any:
     return ops.linear(x, weight, bias, "silu", residual)
 
 
+@sample(x=(300, 72), weight=(80, 72))
+def product_of_many_rows(x: Tensor, weight: Tensor) -> Any:
+    return ops.linear(x, weight)
+
+
+@sample((torch.bfloat16, torch.float16), x=(512, 515), weight=(512, 515))
+def product_of_unaligned_rows(x: Tensor, weight: Tensor) -> Any:
+    return ops.linear(x, weight)
+
+
+@sample(x=(1, 72), scale=(72,), weight=(72, 40))
+def two_norms_and_a_transposed_weight(x: Tensor, scale: Tensor, weight: Tensor) -> Any:
+    total = ops.add(ops.rms_norm(x, scale), x)
+    return total, ops.linear(ops.layer_norm(total, scale), weight.T)
+
+
+@sample(heads=(3, 2, 2, 49, 32))
+def attention_of_short_sequences(heads: Tensor) -> Any:
+    return ops.attention(heads[0], heads[1], heads[2], scale=1.0)
+
+
 @sample(a=(1096, 24), b=(1096, 16), out=lambda: torch.zeros(24, 16))
 def product_with_a_long_sum(a: Tensor, b: Tensor, out: Tensor) -> None:
     ops.einsum_into("km,kn->mn", a, b, out)

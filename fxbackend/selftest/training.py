@@ -18,7 +18,8 @@ def attention_of_many_queries(heads: Tensor, mask: Tensor) -> Any:
 
 @sample(x=(5, 264), incoming=(5, 264), weight=(264,))
 def gradients_of_a_norm(x: Tensor, incoming: Tensor, weight: Tensor) -> Any:
-    return ops.norm_gradients(incoming, x, weight, centred=True)
+    given = incoming, x, 1e-6, True
+    return ops.norm_gradient(*given, weight), *ops.norm_weight_gradients(*given, True, x.dtype)
 
 
 @sample(h=(3, 48))

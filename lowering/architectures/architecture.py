@@ -18,7 +18,9 @@ class Costs:
     portable_gemm: float = 4.0
     decode_attention: float = 1.2
     wgmma_attention: float = 1.5
+    short_attention: float = 1.4  # On mma.sync, where a sequence fits one small tile.
     vendor_attention: float = 1.6
+    mma_attention: float = 2.5
     portable_attention: float = 5.0
     one_pass: float = 1.1  # A kernel that reads and writes each element once.
     inductor: float = 1.2
@@ -37,6 +39,7 @@ class GemmModel:
     fp8_tiles: Mapping[Tile, float] = field(default_factory=dict)
     multiplications_per_cycle: int = 0  # Of 16-bit numbers, on one multiprocessor.
     l2_bytes_per_cycle: int = 0  # For one multiprocessor.
+    l2_latency_cycles: int = 0
     memory_bytes_per_cycle: int = 0
     launch_cycles: int = 0
     cluster_cycles: int = 0

@@ -31,6 +31,7 @@ SM90 = Architecture(
         },
         multiplications_per_cycle=2048,
         l2_bytes_per_cycle=60,
+        l2_latency_cycles=800,
         memory_bytes_per_cycle=1750,
         launch_cycles=4000,
         cluster_cycles=2500,

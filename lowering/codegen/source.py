@@ -48,7 +48,14 @@ class Function:
     header: str = "portable/expression/functions.h"  # That has what it calls.
 
 
-Constant = bool | int | torch.dtype | Enumerator | Template | Header | Function
+@dataclass(frozen=True)
+class Namespace:
+    """The constants of a part of a kernel, where their names would clash with the kernel's own."""
+
+    constants: "Mapping[str, Constant]"
+
+
+Constant = bool | int | torch.dtype | Enumerator | Template | Header | Function | Namespace
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,11 @@ def kernel_source(name: str, constants: Mapping[str, Constant], fields: Mapping[
 def _definition(name: str, constant: Constant) -> str:
     if isinstance(constant, Header):
         return f'#define {name} "{constant.path}"'
+    if isinstance(constant, Namespace):
+        members = constant.constants
+        headers = (f'#include "{x.header}"' for x in members.values() if isinstance(x, Function))
+        inner = (_definition(key, member) for key, member in members.items())
+        return "\n".join([*dict.fromkeys(headers), f"namespace {name} {{", *inner, "}"])
     if isinstance(constant, Function):
         opening = f"FK_FUNCTION {constant.returns} {name}({constant.parameters}) {{"
         body = (f"  {statement}" for statement in constant.statements)

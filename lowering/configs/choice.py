@@ -28,6 +28,7 @@ Family = Literal[
     "reduce 1-D",
     "reduce columns",
     "reduce rows",
+    "skinny gemm",
 ]
 Origin = Literal["forced", "measured", "predicted", "heuristic"]
 Space = Mapping[str, Sequence[Any]]  # The values worth trying for each parameter, in order.
@@ -80,6 +81,12 @@ class Choice(Generic[C]):
         if self.family in forced:
             return self._forced(config, dict(forced[self.family])), "forced"
         return config, origin
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its configuration is forced or has been measured."""
+        measured = self.device.name and self.key in self.results.of_kind(self.key.kind)
+        return bool(measured) or not {self.key, self.family}.isdisjoint(dict(self.device.forced))
 
     def reason(self, config: C) -> str | None:
         """Why it cannot run."""

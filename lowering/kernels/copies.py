@@ -1,4 +1,4 @@
-"""Plans for copies: portable/copy_rows.cu, transpose_tiles.cu and split_floats.cu."""
+"""Plans for the kernels that only copy: rows, tiles, and floats as their bfloat16 terms."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
-from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.ops.overlap import overlap
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.torch_internals import storage_of
 
 _THREADS = 128
 _SIDE = 64
+_LINE_BYTES = 128
 
 
 def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
@@ -96,6 +98,39 @@ def dense(x: Tensor, launches: list[Launch]) -> Tensor:
     """A contiguous tensor, and among `launches` its copying from `x`."""
     copy = x.new_empty(x.shape)
     launches += [plan_rearrangement(x, copy)] if x.numel() else []
+    return copy
+
+
+def aligned(x: Tensor, launches: list[Launch], reusable: Reusable) -> Tensor:
+    """A copy whose rows are contiguous and start at whole vectors. What is broadcast stays so."""
+    distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:-1])]
+    kept = [axis for axis in range(x.ndim - 1) if distinct.shape[axis] > 1]
+    rows = distinct.view(*(x.shape[axis] for axis in kept), -1)
+    copies = reusable.setdefault(frozenset([storage_of(x)]), {})
+    if (view := ("aligned", rows.storage_offset(), rows.shape, rows.stride())) not in copies:
+        copies[view] = _plan_aligned(rows, launches)
+    return copies[view].view(distinct.shape).expand(x.shape)  # type: ignore[no-any-return]
+
+
+def _plan_aligned(x: Tensor, launches: list[Launch]) -> Tensor:
+    width, vector = x.shape[-1], VECTOR_BYTES // x.itemsize
+    vectors = ceil_div(width, vector)
+    # A box of TMA's that straddles two lines costs the time of both.
+    unit = _LINE_BYTES // x.itemsize if width * x.itemsize >= 8 * _LINE_BYTES else vector
+    copy = x.new_empty(*x.shape[:-1], width + -width % unit)[..., :width]
+    if x.stride(-1) != 1:
+        launches.append(plan_rearrangement(x, copy))
+        return copy
+    rank, params = as_rows(**{"from": x, "to": copy})
+    items = params["shape"]["rows"] * vectors
+    supported(items < 2**31, "the tensors are too large")
+    constants: dict[str, Constant] = {"T": x.dtype, "RANK": rank, "VECTOR": vector}
+    constants["THREADS"] = threads = 2 * _THREADS
+    params |= {"width": width, "vectors": vectors}
+    blocks = ceil_div(items, threads)
+    launches.append(
+        Launch("portable/align_rows", constants, params, blocks, threads, auxiliary=True)
+    )
     return copy
 
 

@@ -72,7 +72,8 @@ def pair_constants(epilogue: Epilogue, dtype: torch.dtype, vector: int) -> dict[
 
 
 def is_packed(x: Tensor, vector: int) -> bool:
-    return vector > 1 and x.dtype in FLOATS and is_vectorised(x, vector)
+    in_words = x.dtype in FLOATS or (x.dtype == torch.bool and vector % 4 == 0)
+    return vector > 1 and in_words and is_vectorised(x, vector)
 
 
 def _varies(x: Tensor, axes: slice) -> bool:

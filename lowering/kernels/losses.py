@@ -2,7 +2,7 @@
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_above, widest_vector
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, ceil_div, power_of_two_above
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.runtime.platform import Device
@@ -22,9 +22,7 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
         losses=losses[..., None],
         log_sum_exp=kept[0] if kept else None,
     )
-    vector = widest_vector(
-        [logits[..., : classes - classes % 8]]
-    )  # The kernel reads the rest singly.
+    vector = VECTOR_BYTES // logits.itemsize if logits.stride(-1) == 1 else 1
     threads = min(max(power_of_two_above(ceil_div(classes, 4 * vector)), 64), 1024)
     constants: dict[str, Constant] = {
         "T": logits.dtype,
@@ -37,6 +35,7 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
         "CAPPED": step["cap"] is not None,
     }
     params |= {
+        "misalignment": logits.storage_offset() % vector,
         "classes": classes,
         "ignore_index": step["ignore_index"],
         "smoothing": float(step["smoothing"]),

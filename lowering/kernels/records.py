@@ -4,7 +4,7 @@ Planning sees tensors on the `meta` device. Their storages stand for buffers, an
 keep the real alignment, so a plan names no address and needs no GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -17,6 +17,9 @@ from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.torch_internals import storage_of
+
+# What the launches of a list have computed so far for any step, by the storages that they read.
+Reusable = dict[frozenset[int], dict[Any, Any]]
 
 
 def supported(condition: Any, reason: str) -> None:
@@ -31,8 +34,8 @@ class Step:
     op: Op[..., Any]
     arguments: dict[str, Any]
     result: Any
-    # What launches of its list have computed so far for any step, by the storages that they read.
-    reusable: dict[frozenset[int], dict[Any, Any]] = field(default_factory=dict)
+    reusable: Reusable = field(default_factory=dict)
+    readers: Mapping[int, int] = field(default_factory=dict)  # In its list, of each storage.
     # What its kernel also does, with tensors in the order that the op's own result has in memory.
     epilogue: Epilogue = NO_EPILOGUE
     stores_slice: bool = False  # Its result is a part of a buffer, which others fill too.
@@ -113,6 +116,7 @@ class Launch:
     shared_bytes: int = 0  # For a kernel that needs more than it may declare.
     # What the kernel reads before it waits for earlier kernels.
     early: Sequence[Tensor | None] = ()
+    zeroed: Sequence[Tensor] = ()  # Its counters, which must be 0 when it starts.
     waits_first: bool = False  # The next kernel starts only once this one's wait is over.
     choice: Choice[Any] | None = None  # What chose its parameters, if they can be tuned.
     auxiliary: bool = False  # It copies, sorts, summarises or merges for another.

@@ -5,7 +5,7 @@ from itertools import pairwise
 from fusedk.lowering.runtime.platform import Device
 
 Span = tuple[int, int]  # It has the counts above the first, up to the second.
-_SPANS = list(pairwise((1, 16, 256, 1024, 16384)))
+_SPANS = list(pairwise((1, 16, 32, 64, 128, 256, 1024, 16384)))
 _SAMPLES = 8
 
 

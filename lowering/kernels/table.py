@@ -25,6 +25,10 @@ def on_cpus(architecture: Architecture) -> bool:
     return not architecture.is_gpu
 
 
+def with_mma(architecture: Architecture) -> bool:
+    return architecture.is_gpu and architecture.tensor_cores
+
+
 def with_wgmma(architecture: Architecture) -> bool:
     return architecture.wgmma
 

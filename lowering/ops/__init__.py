@@ -15,7 +15,8 @@ from fusedk.lowering.ops.gradients import (
     gated_linear_for_backward,
     gradients_through_gate,
     group_products,
-    norm_gradients,
+    norm_gradient,
+    norm_weight_gradients,
 )
 from fusedk.lowering.ops.grouped import (
     group_alignment,
@@ -45,7 +46,11 @@ from fusedk.lowering.ops.routing import (
     top_k_routing,
 )
 from fusedk.lowering.ops.scaled_layers import scaled_expert_linear, scaled_linear
-from fusedk.lowering.ops.softmax_attention import attention, attention_with_expression
+from fusedk.lowering.ops.softmax_attention import (
+    attention,
+    attention_with_dropout,
+    attention_with_expression,
+)
 
 __all__ = [
     "accumulate_linear",
@@ -54,6 +59,7 @@ __all__ = [
     "attention",
     "attention_for_backward",
     "attention_gradients",
+    "attention_with_dropout",
     "attention_with_expression",
     "cache_append",
     "cache_roll",
@@ -90,7 +96,8 @@ __all__ = [
     "map_expression",
     "masked_grouped_gemm",
     "multiply",
-    "norm_gradients",
+    "norm_gradient",
+    "norm_weight_gradients",
     "prefix_grouped_gemm",
     "quantise",
     "quantise_rows",

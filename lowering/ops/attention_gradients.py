@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.dropout import dropped
 from fusedk.lowering.ops.softmax_attention import (
     attention_layout,
     empty_heads,
@@ -19,6 +20,7 @@ from fusedk.lowering.ops.softmax_attention import (
 
 def _forward_layout(wide_softmax: bool = False, **given: Any) -> tuple[Tensor, Tensor, Tensor]:
     result = attention_layout(**given)
+    expect(not given["dropout_p"] or given["seeds"] is not None, "dropout needs its seeds")
     terms = result.new_empty(*result.shape[:3], 2, dtype=torch.float32)
     return result, terms, terms.new_empty(*result.shape[:3], result.shape[3] if wide_softmax else 0)
 
@@ -38,6 +40,8 @@ def attention_for_backward(
     nan_if_empty: bool = False,
     round_scores: bool = False,
     wide_softmax: bool = False,
+    dropout_p: float = 0.0,
+    seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention`, the logarithm of each softmax's denominator, and the result in float32.
 
@@ -48,10 +52,10 @@ def attention_for_backward(
     scores = scores_of(query, key, *options, round_scores)
     rounded = scores.logsumexp(-1, keepdim=True)
     remainder = (scores - rounded).logsumexp(-1, keepdim=True).where(rounded != -math.inf, 0)
-    result = weighted_values(scores, value, nan_if_empty)
+    result = weighted_values(scores, value, nan_if_empty, dropout_p, seeds)
     wide = rounded.new_empty(*rounded.shape[:3], 0)
     if wide_softmax:
-        wide = weighted_values(scores, value.float(), nan_if_empty)
+        wide = weighted_values(scores, value.float(), nan_if_empty, dropout_p, seeds)
     return result, torch.cat((rounded, remainder), -1), wide
 
 
@@ -85,6 +89,8 @@ def attention_gradients(
     nan_if_empty: bool = False,
     round_scores: bool = False,
     of_bias: bool = False,
+    dropout_p: float = 0.0,
+    seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of query, key and value, and each row's sum of `incoming * result`.
 
@@ -101,7 +107,7 @@ def attention_gradients(
 
     q, gradient = query.float(), incoming.float()
     k, v = (x.float().repeat_interleave(heads // groups, 1) for x in (key, value))
-    of_weights = gradient @ v.mT
+    of_weights = dropped(gradient @ v.mT, dropout_p, seeds)
     sums = (weights * of_weights).sum(-1)
     of_scores = weights * (of_weights - sums[..., None])
     if (visible := visible_keys(query, key, mask, causal)) is not None:
@@ -117,7 +123,7 @@ def attention_gradients(
     return (
         (of_products @ k).to(query.dtype),
         by_group(of_products.mT @ q),
-        by_group(weights.mT @ gradient),
+        by_group(dropped(weights, dropout_p, seeds).mT @ gradient),
         sums,
         of_scores.to(bias.dtype) if of_bias and bias is not None else query.new_empty(0),
     )

@@ -40,6 +40,7 @@ class Op(Generic[P, R]):
     `fusedk::name.inline` has the same meaning, and dissolves into stock PyTorch ops when traced.
     If the reference is not `traceable`, as one that reads sizes off the device, it stays opaque.
     If the layout `refuses_overlap`, what the op writes may share a buffer with its other operands.
+    If it `is_random`, no pass merges two calls of it, or changes their order.
     """
 
     # The dispatcher's way to fusedk's kernels, which lie above ops and so set it themselves.
@@ -54,6 +55,7 @@ class Op(Generic[P, R]):
         writes: Sequence[str],
         traceable: bool = True,
         refuses_overlap: bool = False,
+        is_random: bool = False,
     ) -> None:
         self.name = reference.__name__
         self.reference = reference
@@ -74,7 +76,8 @@ class Op(Generic[P, R]):
             for place, (name, parameter) in enumerate(self.__signature__.parameters.items())
             if name in self.writes and parameter.default is None
         ]
-        self.opaque = self._define_opaque("default", self._run_ours)
+        tags = [torch.Tag.nondeterministic_seeded] if is_random else []
+        self.opaque = self._define_opaque("default", self._run_ours, tags)
         self.direct: Callable[..., Any] = self.opaque  # An op with a gradient formula has its own.
         self.with_policy = {
             name: self._define_opaque(name, partial(self._run_ours, policy=name))
@@ -238,6 +241,7 @@ def op(
     writes: Sequence[str] = (),
     traceable: bool = True,
     refuses_overlap: bool = False,
+    is_random: bool = False,
 ) -> Callable[[Callable[P, R]], Op[P, R]]:
     """Define an op. `layout` takes the same arguments, checks them and returns an empty result."""
-    return lambda reference: Op(reference, layout, writes, traceable, refuses_overlap)
+    return lambda reference: Op(reference, layout, writes, traceable, refuses_overlap, is_random)

@@ -117,34 +117,55 @@ def gradients_through_gate(
     return of_up, of_gate, apply_gate.reference(up, gate, activation)
 
 
-def _norm_gradients_layout(
-    incoming: Tensor, x: Tensor, weight: Tensor | None, **_: Any
-) -> tuple[Tensor, ...]:
+def _norm_gradient_layout(
+    incoming: Tensor, x: Tensor, weight: Tensor | None = None, **_: Any
+) -> Tensor:
     expect_rows("x", x)
     expect_tensor("incoming", incoming, x.shape)
     expect_tensor("weight", weight, x.shape[-1:])
-    return x.new_empty(x.shape), *(x.new_empty(x.shape[-1], dtype=torch.float32) for _ in range(2))
+    return x.new_empty(x.shape)
 
 
-@op(_norm_gradients_layout)
-def norm_gradients(
-    incoming: Tensor,
-    x: Tensor,
-    weight: Tensor | None = None,
-    eps: float = 1e-6,
-    weight_offset: float = 0.0,
-    centred: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `rms_norm`, or if `centred` of `layer_norm`, for `x`, weight and bias."""
-    rows, incoming = x.float(), incoming.float()
+def _normalised(x: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
+    """The rows before any weight, and what they were scaled by."""
+    rows = x.float()
     rows = rows - rows.mean(-1, keepdim=True) if centred else rows
     scale = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)
-    rows = rows * scale
+    return rows * scale, scale
+
+
+@op(_norm_gradient_layout)
+def norm_gradient(
+    incoming: Tensor,
+    x: Tensor,
+    eps: float,
+    centred: bool,
+    weight: Tensor | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """The gradient of `rms_norm`, or if `centred` of `layer_norm`, for `x`."""
+    (rows, scale), incoming = _normalised(x, eps, centred), incoming.float()
     weighted = incoming if weight is None else incoming * (weight.float() + weight_offset)
     of_x = weighted - rows * (weighted * rows).mean(-1, keepdim=True)
     of_x = of_x - weighted.mean(-1, keepdim=True) if centred else of_x
-    of_weight, of_bias = (t.sum_to_size(x.shape[-1]).clone() for t in (incoming * rows, incoming))
-    return (of_x * scale).to(x.dtype), of_weight, of_bias
+    return (of_x * scale).to(x.dtype)
+
+
+def _weight_gradients_layout(
+    incoming: Tensor, x: Tensor, of_bias: bool, dtype: torch.dtype, **_: Any
+) -> tuple[Tensor, Tensor]:
+    width = _norm_gradient_layout(incoming, x).shape[-1]
+    return x.new_empty(width, dtype=dtype), x.new_empty(width if of_bias else 0, dtype=dtype)
+
+
+@op(_weight_gradients_layout)
+def norm_weight_gradients(
+    incoming: Tensor, x: Tensor, eps: float, centred: bool, of_bias: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The gradients of a norm's weight and bias. Without `of_bias`, the second is empty."""
+    terms = incoming.float() * _normalised(x, eps, centred)[0], incoming.float()
+    of_weight, sums = (t.sum_to_size(x.shape[-1]).to(dtype, copy=True) for t in terms)
+    return of_weight, sums if of_bias else sums.new_empty(0)
 
 
 def _group_products_layout(a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:

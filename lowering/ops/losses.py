@@ -173,8 +173,20 @@ def _chunks_layout(
 def chunk_rows(x: Tensor, classes: int) -> int:
     if classes <= x.shape[1]:  # The logits are no larger than the layer's input.
         return max(len(x), 1)
-    rows = min(-(-len(x) // _FEWEST_CHUNKS), _CHUNK_BYTES // (classes * x.element_size()))
+    # Each chunk adds to the weight's gradient, so none need be smaller than the weight.
+    rows = max(-(-len(x) // _FEWEST_CHUNKS), x.shape[1])
+    rows = min(rows, _CHUNK_BYTES // (classes * x.element_size()))
     return max(rows + -rows % _ROW_UNIT, _ROW_UNIT)
+
+
+def room_for_logits(x: Tensor, classes: int) -> Tensor:
+    """For one chunk, with rows of whole lines."""
+    return x.new_empty(min(chunk_rows(x, classes), len(x)), classes + -classes % _ROW_UNIT)
+
+
+def sums_in_float32(x: Tensor, classes: int) -> bool:
+    """Whether the weight's gradient has too many parts to be summed in 16 bits."""
+    return len(x) > chunk_rows(x, classes) * _FEWEST_CHUNKS
 
 
 def _missing_classes(weight: Tensor) -> int:
@@ -203,13 +215,13 @@ def cross_entropy_in_chunks(
         weight = F.pad(weight, (0, 0, 0, missing))
         bias = None if bias is None else F.pad(bias, (0, missing))
     total, of_x, of_weight, of_bias = _chunks_layout(x, weight, wanted, bias=bias, labels=labels)
-    if len(x) > rows * _FEWEST_CHUNKS:
+    if sums_in_float32(x, classes):
         of_weight = torch.empty_like(of_weight, dtype=torch.float32)
     for running_sum in (total, of_bias):
         running_sum.zero_()
     if of_weight.dtype != x.dtype or not len(x):  # Otherwise the first chunk overwrites it.
         of_weight.zero_()
-    room = x.new_empty(min(rows, len(x)), classes + -classes % _ROW_UNIT)[:, : len(weight)]
+    room = room_for_logits(x, classes)[:, : len(weight)]
     for start in range(0, len(x), rows):
         chunk = slice(start, start + rows)
         tokens = x[chunk]

@@ -11,6 +11,7 @@ from fusedk.lowering.checks import expect, expect_broadcasts, expect_dtype, expe
 from fusedk.lowering.expression.ir import Expression
 from fusedk.lowering.expression.pytorch import evaluate
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.dropout import check_dropout, dropped
 from fusedk.lowering.ops.expressions import common_shape
 from fusedk.lowering.shapes import same
 
@@ -23,6 +24,8 @@ def attention_layout(
     bias: Tensor | None,
     sinks: Tensor | None,
     soft_cap: float | None,
+    dropout_p: float = 0.0,
+    seeds: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
     expect_tensor("query", query, ["batch", "heads", "queries", "width"])
@@ -43,6 +46,7 @@ def attention_layout(
         expect_broadcasts("bias", bias, scores)
     expect_tensor("sinks", sinks, [heads])
     expect(soft_cap is None or soft_cap > 0, f"soft_cap is {soft_cap}, expected more than 0")
+    check_dropout(query, dropout_p, seeds)
     return empty_heads(query, value.shape[3])
 
 
@@ -107,13 +111,20 @@ def scores_of(
     return scores
 
 
-def weighted_values(scores: Tensor, value: Tensor, nan_if_empty: bool) -> Tensor:
+def weighted_values(
+    scores: Tensor,
+    value: Tensor,
+    nan_if_empty: bool,
+    dropout_p: float = 0.0,
+    seeds: Tensor | None = None,
+) -> Tensor:
     """`softmax(scores) @ value`. The scores may have one more column, for a sink."""
     batch, heads, queries, _ = scores.shape
     groups, keys, width = value.shape[1:]
     weights = scores.softmax(-1) if nan_if_empty else torch.ops.aten._safe_softmax(scores, -1)
     rows = (batch, groups, heads // groups * queries)
-    result: Tensor = weights[..., :keys].to(value.dtype).reshape(*rows, keys) @ value
+    weights = dropped(weights[..., :keys].to(value.dtype), dropout_p, seeds)
+    result: Tensor = weights.reshape(*rows, keys) @ value
     return result.reshape(batch, heads, queries, width)
 
 
@@ -144,6 +155,34 @@ def attention(
         query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
     )
     return weighted_values(scores, value, nan_if_empty)
+
+
+@op(attention_layout, is_random=True)
+def attention_with_dropout(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    masked_score: float | None = None,
+    nan_if_empty: bool = False,
+    round_scores: bool = False,
+    wide_softmax: bool = False,
+    dropout_p: float = 0.0,
+    seeds: Tensor | None = None,
+) -> Tensor:
+    """`attention` with dropout of its weights. The compiler makes these.
+
+    It is given `seeds`, one for each head, if it runs on fusedk's kernels, and else dissolves.
+    """
+    scores = scores_of(
+        query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
+    )
+    return weighted_values(scores, value, nan_if_empty, dropout_p, seeds)
 
 
 def _expression_layout(operands: list[Tensor], bias_dtype: torch.dtype, **others: Any) -> Tensor:

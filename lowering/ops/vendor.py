@@ -22,6 +22,7 @@ _VECTOR_BYTES = 16
 
 
 @softmax_attention.attention.vendor_spelling
+@softmax_attention.attention_with_dropout.vendor_spelling
 def attention(**arguments: Any) -> Tensor:
     query, key, value, mask, bias = (
         arguments[n] for n in ("query", "key", "value", "mask", "bias")
@@ -31,9 +32,9 @@ def attention(**arguments: Any) -> Tensor:
     unfit = bias is not None and (nan_if_empty or bias.dtype not in (query.dtype, torch.float32))
     # They scale a score after hiding it, which only a positive scale leaves at -inf.
     unfit = unfit or (arguments["scale"] is not None and arguments["scale"] <= 0)
-    unfit = unfit or same(key.numel(), 0)
+    unfit = unfit or same(key.numel(), 0) or arguments.get("seeds") is not None
     if unfit or needs_scores(arguments) or misread_by_stock(query, key, value, bias):
-        return softmax_attention.attention.reference(**arguments)
+        return softmax_attention.attention_with_dropout.reference(**arguments)
 
     if mask is not None and nan_if_empty:
         key = key.where(mask[(None,) * (4 - mask.ndim)].mT, 0)
@@ -44,11 +45,12 @@ def attention(**arguments: Any) -> Tensor:
         given = given[(None,) * (4 - given.ndim)]
         given = given.expand(*given.shape[:-1], key.shape[2])
     grouped = not same(query.shape[1], key.shape[1])
-    if grouped and not _has_grouped_kernel(query, key, value, given, causal):
+    dropout_p = arguments.get("dropout_p", 0.0)
+    if grouped and not _has_grouped_kernel(query, key, value, given, dropout_p, causal):
         key, value = (_repeated(x, query.shape[1]) for x in (key, value))
         grouped = False
     result = F.scaled_dot_product_attention(
-        query, key, value, given, is_causal=causal, scale=arguments["scale"], enable_gqa=grouped
+        query, key, value, given, dropout_p, causal, scale=arguments["scale"], enable_gqa=grouped
     )
     # cuDNN is given a finite score for a hidden key, so a row with no key does not come out as 0.
     if bias is None and given is not None and (nan_if_empty or _may_use_cudnn(query)):
@@ -84,13 +86,13 @@ def _may_use_cudnn(query: Tensor) -> bool:
 
 
 def _has_grouped_kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool
 ) -> bool:
     """Without one, `enable_gqa` falls back to writing out the scores."""
     if query.device.type != "cuda":
         return True
     backends = torch.backends.cuda
-    call = backends.SDPAParams(query, key, value, mask, 0.0, causal, True)
+    call = backends.SDPAParams(query, key, value, mask, dropout_p, causal, True)
     # In torch's own order, so that a symbolic size gets no guard that torch would not add.
     return (
         (backends.can_use_cudnn_attention(call) and _prefers_cudnn(query.device))

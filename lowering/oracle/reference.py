@@ -20,7 +20,7 @@ from fusedk.lowering.torch_internals import storage_of, tree_leaves, tree_map_on
 _CANCELLING: dict[Op[..., Any], str] = {
     ops.attention_gradients: "incoming",
     ops.layer_norm: "x",
-    ops.norm_gradients: "incoming",
+    ops.norm_gradient: "incoming",
 }
 _NOISE = 2**-12  # What rounding can leave of zero, relative to the operand.
 _SAMPLED = 16  # Elements along each axis that tell an operand's magnitude.

@@ -31,6 +31,8 @@ def compute_in_slices(op: Op[..., Any], arguments: Arguments, results: Results) 
     """Store the op's results in `results`."""
     if op is ops.attention_gradients:
         return _attention_gradients(arguments, results)
+    if op is ops.cross_entropy_in_chunks:
+        return _chunked_loss(arguments, results)
     slices = SLICERS[op](arguments, results) if op in SLICERS else [(arguments, results)]
     for given, parts in slices:
         for part, values in zip(parts, results_in(op.fallback(given)), strict=True):
@@ -100,12 +102,16 @@ def _by_experts(given: Arguments, results: Results) -> Slices:
             yield given | sliced | {"offsets": offsets, "torch_summing": None}, [results[0][rows]]
 
 
-def attention_boxes(query: Tensor, groups: int, keys: int) -> Iterator[tuple[Box, Box]]:
+def attention_boxes(
+    query: Tensor, groups: int, keys: int, whole_heads: bool = False
+) -> Iterator[tuple[Box, Box]]:
     """Parts of the queries, each with the sequences and the heads of keys that it reads."""
     batch, heads, queries, width = query.shape
     shared = heads // groups
     cost = keys * ceil_div(queries + width, max(queries, 1))  # The keys are copied too.
-    for sequences, group, within, rows in boxes((batch, groups, shared, queries), cost):
+    cost, cuts = (cost * queries, 1) if whole_heads else (cost, queries)
+    for sequences, group, within, rows in boxes((batch, groups, shared, cuts), cost):
+        rows = slice(0, queries) if whole_heads else rows
         own = slice(group.start * shared + within.start, (group.stop - 1) * shared + within.stop)
         yield (sequences, own, rows), (sequences, group)
 
@@ -114,9 +120,11 @@ def _attention_slices(given: Arguments) -> Iterator[tuple[Arguments, Box, Box]]:
     query, (_, groups, keys, _) = given["query"], given["key"].shape
     names = [name for name in ("mask", "bias") if given.get(name) is not None]
     given = given | {name: given[name][(None,) * (4 - given[name].ndim)] for name in names}
-    for box, of_keys in attention_boxes(query, groups, keys):
+    # Dropout's mask follows from a query's place in its head.
+    for box, of_keys in attention_boxes(query, groups, keys, given.get("seeds") is not None):
         sliced = given | parts_of(given, box, "query", "incoming", "result", "log_sum_exp", *names)
         sliced |= parts_of(given, of_keys, "key", "value") | parts_of(given, box[1:2], "sinks")
+        sliced |= parts_of(given, box[:2], "seeds")
         if "operands" in given:
             sliced["operands"] = [_part(x[(None,) * (4 - x.ndim)], box) for x in given["operands"]]
         if given["causal"] and (first := box[2].start):
@@ -141,6 +149,18 @@ def _attention_gradients(given: Arguments, results: Results) -> None:
             totals, summed = [torch.zeros_like(x, dtype=torch.float32) for x in found[1:3]], of_keys
         for result, total, term in zip(results[1:3], totals, found[1:3], strict=True):
             result[of_keys] = total.add_(term)
+
+
+def _chunked_loss(given: Arguments, results: Results) -> None:
+    """Every slice of the tokens adds to the loss, and to the weight's and the bias's gradients."""
+    sums = {index: torch.zeros_like(results[index], dtype=torch.float32) for index in (0, 2, 3)}
+    for box in boxes([len(given["x"])], len(given["weight"]) // 2):
+        found = ops.cross_entropy_in_chunks.fallback(given | parts_of(given, box, "x", "labels"))
+        results[1][box] = found[1]
+        for index, total in sums.items():
+            total += found[index]
+    for index, total in sums.items():
+        results[index].copy_(total)
 
 
 def _by_heads(given: Arguments, results: Results) -> Slices:

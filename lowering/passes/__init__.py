@@ -19,6 +19,8 @@ from fusedk.lowering.passes.regions import find_regions
 from fusedk.lowering.passes.select import select
 from fusedk.lowering.passes.tables import pack_rotary_tables
 
+DROPOUT = "dropout"  # Disabled, attention's masks come from torch's own kernels.
+
 
 def lower(
     module: fx.GraphModule,
@@ -34,7 +36,7 @@ def lower(
     sites: list[Site] = []
     for body in graphs_in(module):
         share_lookups(body.graph, platform)
-        select(body.graph, policy, platform)
+        select(body.graph, policy, platform, DROPOUT not in disabled)
         if body is module:  # The bodies of higher-order ops must stay free of writes.
             sites = _form_lists(body.graph, policy, POINTWISE not in disabled)
         body.recompile()

@@ -47,6 +47,7 @@ from fusedk.lowering.torch_internals import is_erased
 _SMALLER = 4  # The bias has at least so many times the elements of all its inputs.
 _MOST_INSTRUCTIONS = 48  # For each score. More take longer than loading a stored bias does.
 _MOST_NODES = 96
+_SWALLOWS_SCORES = -1e30  # Adding a score to a number below this leaves it as it is.
 
 
 def compute_biases(graph: fx.Graph, policy: Policy) -> list[Site]:
@@ -56,6 +57,7 @@ def compute_biases(graph: fx.Graph, policy: Policy) -> list[Site]:
         return []
     producers, sites = _Producers(graph), []
     for node in nodes:
+        _take_mask_apart(node, producers)
         # If all the work is too much, what the heads or the sequences share is still stored.
         for takes_shared_work in (True, False):
             growth = _Growth(node, producers, takes_shared_work)
@@ -71,6 +73,23 @@ def _may_compute_its_bias(node: fx.Node) -> bool:
     if OPS.get(node.target) is not ops.attention or needs_gradient(node):
         return False
     return named_arguments(node)["bias"] is not None and device_of(node).architecture.is_gpu
+
+
+def _take_mask_apart(node: fx.Node, producers: "_Producers") -> None:
+    """Turn the bias `where(keep, other, lowest)` into a mask and that other bias, as in T5."""
+    given = named_arguments(node)
+    bias = given["bias"]
+    if bias.target is not aten.where.ScalarOther or given["mask"] is not None or given["causal"]:
+        return
+    keep, other, fill = bias.args
+    lowest = torch.finfo(value_of(bias).dtype).min
+    swallows = isinstance(fill, float) and lowest <= fill < _SWALLOWS_SCORES
+    is_alike = value_of(other).dtype == value_of(bias).dtype and value_of(other).ndim
+    if swallows and is_alike and producers.can_move(bias, node):
+        fill = float(torch.tensor(fill, dtype=value_of(bias).dtype, device="cpu"))
+        changes = {"mask": keep, "bias": other, "masked_score": fill}
+        node.args, node.kwargs = tuple((given | changes).values()), {}
+        erase_unused([bias])
 
 
 def _take(node: fx.Node, call: ExpressionCall, policy: Policy) -> Site:

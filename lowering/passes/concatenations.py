@@ -1,6 +1,7 @@
 """Taking `cat` into the launch list, where kernels store their results straight into its slices."""
 
 import operator
+from functools import partial
 
 from torch import fx
 
@@ -23,10 +24,11 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.rotary_options import RotaryOptions
-from fusedk.lowering.passes.select import accept_like, device_of, select_like
-from fusedk.lowering.shapes import example_size, same, same_layout
+from fusedk.lowering.passes.select import accept_like, device_of, is_joinable, maker_of, select_like
+from fusedk.lowering.shapes import example_size, same, same_layout, same_shape
 
 _MOST_PIECES = 8
+_STACK_AND_COPY = [aten.reshape.default, aten.permute.default, aten.clone.default]
 
 
 def _cats(graph: fx.Graph) -> list[fx.Node]:
@@ -125,11 +127,38 @@ def _rotate_pieces(cat: fx.Node, rotary: fx.Node, policy: Policy) -> None:
 
 def _is_storable(piece: fx.Node, cat: fx.Node) -> bool:
     """Whether a GPU kernel gives the piece, and nothing else reads it."""
-    maker = base_of(piece)
-    if not table.stores_anywhere(OPS.get(maker.target)) or readers_of(maker) != [cat]:
+    maker, result = maker_of(piece), base_of(piece)
+    if not (is_joinable(maker) and table.stores_anywhere(OPS[maker.target])):
         return False
-    whole = same(value_of(maker).numel(), value_of(piece).numel())
+    whole = readers_of(result) == [cat] and same(value_of(result).numel(), value_of(piece).numel())
     return whole and device_of(maker).architecture.is_gpu
+
+
+def stack_in_final_order(graph: fx.Graph) -> None:
+    """Turn a contiguous copy of a permuted stack into one `cat`, as of packed heads' gradients."""
+    for cat in _cats(graph):
+        chain = [cat]
+        while len(chain) < 4 and len(chain[-1].users) == 1:
+            chain += chain[-1].users
+        if [x.target for x in chain[1:]] != _STACK_AND_COPY:
+            continue
+        _, stack, permuted, copy = chain
+        pieces, axis = _pieces(cat), _axis(cat)
+        shapes = [[*x.shape[:axis], len(pieces), *x.shape[axis:]] for x in value_of(pieces)]
+        is_stack = all(same_shape(value_of(stack).shape, shape) for shape in shapes)
+        if (
+            is_stack
+            and value_of(copy).is_contiguous()
+            and all(_is_storable(x, cat) for x in pieces)
+        ):
+            order = [dim % value_of(stack).ndim for dim in named_arguments(permuted)["dims"]]
+            add = partial(add_call, copy, copy)
+            turned = [
+                add(aten.permute.default, add(aten.unsqueeze.default, x, axis), order)
+                for x in pieces
+            ]
+            copy.target, copy.args, copy.kwargs = aten.cat.default, (turned, order.index(axis)), {}
+            erase_unused([permuted])
 
 
 def claim_cats(graph: fx.Graph, policy: Policy) -> None:
@@ -145,7 +174,7 @@ def claim_cats(graph: fx.Graph, policy: Policy) -> None:
         if stored and 2 * sum(map(_elements, stored)) >= _elements(cat):
             cat.args, cat.kwargs = (_pieces(cat), _axis(cat)), {}
             cat.target = ops.concatenate.opaque
-            accept_like(cat, base_of(stored[0]), policy)
+            accept_like(cat, maker_of(stored[0]), policy)
 
 
 def _elements(node: fx.Node) -> int:

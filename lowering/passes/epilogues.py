@@ -40,9 +40,9 @@ from fusedk.lowering.passes.expression_calls import (
     new_site,
 )
 from fusedk.lowering.passes.pointwise_groups import Growth, Judge
-from fusedk.lowering.passes.select import accept_like, device_of, is_result, needs_gradient
+from fusedk.lowering.passes.select import accept_like, device_of, is_joinable, is_result
 from fusedk.lowering.passes.views import with_views_first
-from fusedk.lowering.regions.epilogues import NORMS
+from fusedk.lowering.regions.epilogues import NORMS, ROW_PASSES
 from fusedk.lowering.shapes import example_size, same_shape
 from fusedk.lowering.torch_internals import is_erased
 
@@ -62,7 +62,7 @@ class Epilogues:
 
     def grow(self) -> list[Site]:
         """Grow the epilogues. Return a site for each new op, but for residual adds beside norms."""
-        nodes = [x for x in self._graph.nodes if x.target in OPS and not needs_gradient(x)]
+        nodes = list(filter(is_joinable, self._graph.nodes))
         cores = [node for node in nodes if table.takes_epilogue(OPS[node.target])]
         has_lists = any(table.is_anchor(OPS[node.target]) for node in nodes)
         if not cores or not (has_lists or self._policy != "auto" or not _is_timed(cores[0])):
@@ -72,7 +72,7 @@ class Epilogues:
         self._scopes = scopes_of(self._graph)
         self._leads_to.cache_clear()
         growths = [self._after(core) for core in reversed(cores)]
-        growths += [self._before(core) for core in cores if OPS[core.target] in NORMS]
+        growths += [self._before(core) for core in cores if OPS[core.target] in ROW_PASSES]
         growths = [growth for growth in growths if growth.groups]
         for growth in growths:
             self._take_producers(growth)
@@ -151,14 +151,24 @@ class Epilogues:
         """Whether an epilogue pays. Where Inductor has the readers, they do this for free."""
         ends, result, given = self._leads_to(group[-1]), value_of(group[-1]), value_of(source)
         is_shared = bool(set(readers_of(source)) - set(group))
-        if (is_shared or result.itemsize > given.itemsize) and self._taken >= {
-            *readers_of(group[-1])
-        }:
+        if (is_shared or result.itemsize > given.itemsize) and self._is_on_its_way(group[-1]):
             return False  # Those epilogues can do it again, and nothing more is stored.
         if is_shared:
             feeds_norm = any(_is_norm_of(x, group[-1]) for x in group[-1].users)
-            return ends == {"op"} and not feeds_norm and not _waits_for_a_reader(group, source)
+            return (
+                ends - {"output"} == {"op"}
+                and not feeds_norm
+                and not _waits_for_a_reader(group, source)
+            )
         return "stock" not in ends if result.itemsize > given.itemsize else bool(ends - {"stock"})
+
+    def _is_on_its_way(self, node: fx.Node, steps: int = _MOST_ATTEMPTS) -> bool:
+        """Whether only later epilogues read it, perhaps through a few more pointwise nodes."""
+        return all(
+            x in self._taken
+            or (steps > 0 and self._is_pointwise(x) and self._is_on_its_way(x, steps - 1))
+            for x in readers_of(node)
+        )
 
     def _leads_to_anew(self, node: fx.Node) -> frozenset[str]:
         """The kinds of node that read it, at the end of any pointwise work."""
@@ -273,7 +283,7 @@ def _is_timed(node: fx.Node) -> bool:
 
 
 def _is_norm_of(reader: fx.Node, rows: fx.Node) -> bool:
-    return OPS.get(reader.target) in NORMS and reader.args[0] is rows
+    return OPS.get(reader.target) in ROW_PASSES and reader.args[0] is rows
 
 
 def _waits_for_a_reader(group: list[fx.Node], source: fx.Node) -> bool:

@@ -23,7 +23,8 @@ from fusedk.lowering.torch_internals import OpOverload, tree_leaves
 
 POINTWISE = "pointwise"
 _MOST_OPERANDS, _MOST_NODES = 16, 256
-_COPIES = {aten.to.dtype, aten.clone.default, aten.contiguous.default}
+CASTS = (aten.to.dtype, torch.ops.prims.convert_element_type.default)
+_COPIES = {*CASTS, aten.clone.default, aten.contiguous.default}
 # Other names for pointwise ops, and functions that torch writes in them.
 _COMPOSITES = {
     *("absolute", "arccos", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "clip", "divide"),
@@ -194,4 +195,5 @@ def become(last: fx.Node, call: ExpressionCall) -> None:
 
 def _name(node: fx.Node) -> str | None:
     stock = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-    return node.target.overloadpacket.__name__ if stock else None  # type: ignore[union-attr]
+    is_named = stock or node.target in CASTS
+    return node.target.overloadpacket.__name__ if is_named else None  # type: ignore[union-attr]

@@ -15,23 +15,33 @@ from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.regions import Region, pays, tokens_vary
-from fusedk.lowering.passes.select import device_of, dissolve, in_example, is_result, note_kernel
+from fusedk.lowering.passes.select import (
+    ALONE,
+    device_of,
+    dissolve,
+    in_example,
+    is_result,
+    note_kernel,
+)
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.torch_internals import is_erased
 
 MODULES = "fusedk_modules"  # On a launch list's node: the module of each launch's last op.
-_ALONE = "away from fusedk's products and attention, Inductor fuses it better"
 
 
 def join(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> None:
+    """Join the regions that pay, and dissolve the others."""
+    paying = [region for region in regions if pays(region, policy)]
+    for node in (node for region in regions if region not in paying for node in region.ops):
+        dissolve(node, ALONE)
+    join_all(graph, paying, policy)
+
+
+def join_all(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> None:
     sizes = Sizes(graph)
     for region in regions:
-        if not pays(region, policy):
-            for node in region.ops:
-                dissolve(node, _ALONE)
-            continue
         try:
             _replace(region, policy, sizes)
         except (Inexpressible, Unsupported):

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import SYMBOLIC, named_arguments, readers_of, value_of
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.norm.forward import plan_norm
+from fusedk.lowering.kernels.norm.gradients import plan_norm_gradients
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.definition import OPS, Op
 from fusedk.lowering.ops.policy import Policy
@@ -62,6 +64,8 @@ class Judge:
         try:
             if not device.architecture.is_gpu:  # There a launch is only a call.
                 table.plan(chain[-1], device)
+            elif growth.before_core and core.op is ops.norm_gradient:
+                plan_norm_gradients(core, None, device, chain[0], stores_first=True)
             elif growth.before_core:
                 plan_norm(core, device, chain[0], stores_first=True)
             else:

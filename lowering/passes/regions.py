@@ -1,5 +1,6 @@
 """Finding the regions of ops that can run from one call, and moving other nodes out of them."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,10 +22,12 @@ from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.footprint import Footprint
-from fusedk.lowering.passes.select import device_of, is_result, needs_gradient
+from fusedk.lowering.passes.select import device_of, is_joinable, is_result
+
+_NEARBY = 6  # A layer's other gradients may stand between a GEMM and its epilogue.
 
 
-@dataclass
+@dataclass(eq=False)
 class Region:
     """Ops that run together in the place of the last, and the nodes that must wait for them."""
 
@@ -52,21 +55,33 @@ class Region:
         )
 
 
-def find_regions(graph: fx.Graph) -> list[Region]:
+def find_regions(
+    graph: fx.Graph,
+    spare: Callable[[Region, fx.Node], float] | None = None,
+    firsts: Collection[fx.Node] = (),
+) -> list[Region]:
+    """`spare` gives the bytes that a region may waste, at least, by taking in a node.
+
+    Each of `firsts` starts a region.
+    """
     order = dependencies(list(graph.nodes))
     regions: list[Region] = []
     current, footprint = None, Footprint()
     for node in graph.nodes:
         earlier = set(order.predecessors(node))
-        if node.target in OPS and not needs_gradient(node):
+        if is_joinable(node):
             key, footprint = key_of(node), footprint.with_op(node)
             if (
                 not current
+                or node in firsts
                 or key != current.key
                 or earlier & current.blocked
                 or current.aliases(node)
                 or _attends_any_length(current.ops[-1])
-                or (footprint.is_wasteful() and not _is_epilogue(node, current))
+                or (
+                    footprint.is_wasteful(spare(current, node) if spare else 0)
+                    and not _is_epilogue(node, current)
+                )
             ):
                 regions.append(current := Region(key))
                 footprint = Footprint().with_op(node)
@@ -81,9 +96,11 @@ def find_regions(graph: fx.Graph) -> list[Region]:
 
 
 def _is_epilogue(node: fx.Node, region: Region) -> bool:
-    """Whether the node is an epilogue of the region's last op, and so must stay with it."""
+    """Whether the node is an epilogue of an op in the region, and so must stay with it."""
     sources = map(base_of, node.all_input_nodes)
-    return OPS[node.target] is ops.map_expression and region.ops[-1] in sources
+    return OPS[node.target] is ops.map_expression and any(
+        x in region.ops[-_NEARBY:] for x in sources
+    )
 
 
 def _attends_any_length(node: fx.Node) -> bool:

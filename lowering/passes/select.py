@@ -12,21 +12,25 @@ from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import (
     SYMBOLIC,
+    VALUE,
+    aten,
     base_of,
     is_tensor,
     named_arguments,
+    readers_of,
     storages,
     tensors_in,
     value_of,
 )
 from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
-from fusedk.lowering.kernels.records import Step, main_kernel, supported
+from fusedk.lowering.kernels.records import Launch, Step, main_kernel, supported
 from fusedk.lowering.library.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.stored_weights import dequantise_weights, reads_stored_weights
+from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.regions.program import stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
@@ -35,21 +39,32 @@ from fusedk.lowering.shapes import example_size
 from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
 from fusedk.lowering.training import FORMULAS
 
-_PLATFORM = "fusedk_platform"
+_PLATFORM, _LEFT_OUT = "fusedk_platform", "fusedk_left_out"
+ALONE = "away from fusedk's products and attention, Inductor fuses it better"
+_CASTS_AND_MODULATIONS, _MOST_STEPS_TO_A_LAYER = (
+    (aten.to.dtype, aten.mul.Tensor, aten.add.Tensor),
+    4,
+)
 _FEW_LOGITS = 2**20  # Cutting so few into chunks costs more than it saves.
+_LOOP_FACTOR = 64  # A GPU needs so many times more to keep busy, if the host loops over the chunks.
 # A model repeats its layers, and each is planned once.
 _KERNELS: WeakKeyDictionary[fx.Graph, dict[Any, str]] = WeakKeyDictionary()
 
 
-def select(graph: fx.Graph, policy: Policy, platform: str | None = None) -> None:
+def select(
+    graph: fx.Graph, policy: Policy, platform: str | None = None, draws_masks: bool = True
+) -> None:
     written = all_writes(graph.nodes)
-    for node in graph.nodes:
+    # In training, a norm goes with the layers that read it.
+    for node in sorted(graph.nodes, key=lambda x: OPS.get(x.target) in NORMS):
         if node.target in OPS:
             node.meta[_PLATFORM] = platform
             if is_tensor(node) and needs_gradient(node) and written & storages([node]):
                 _hand_out_a_copy(node)
             if OPS[node.target] is ops.linear_cross_entropy:
                 _select_chunks(node, policy)
+            elif OPS[node.target] is ops.attention_with_dropout:
+                _select_dropout(node, policy, written, draws_masks)
             elif OPS[node.target] is ops.attention and _has_size_from_data(node):
                 _select_at_run_time(node, policy)
             elif not (needs_gradient(node) and _select_formula(node, policy, written)):
@@ -109,6 +124,8 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         # Its gradient may need tensors that the model's own spelling did not keep.
         intact = written.isdisjoint(storages([node, *node.all_input_nodes]))
         supported(intact, "its gradient needs a tensor that is written")
+        if policy == "auto" and op in NORMS:
+            supported(_feeds_a_layer(node), ALONE)
         launches, backward = plan_training(step_of(node), wanted, device_of(node), policy)
         supported(launches, "its tensors are empty")
     except Unsupported as reason:
@@ -119,6 +136,47 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
     note_kernel(node, main_kernel(launches))
     note_launches(node, launches, backward)
     return True
+
+
+def _feeds_a_layer(node: fx.Node) -> bool:
+    """Whether a GEMM of fusedk's reads it, perhaps after pointwise work, in both of its passes."""
+    layers = (ops.linear, ops.gated_mlp)
+    ours = {overload for op in layers for overload in FORMULAS[op].with_policy.values()}
+    readers = readers_of(node)
+    for _ in range(_MOST_STEPS_TO_A_LAYER):
+        if any(reader.target in ours for reader in readers):
+            return True
+        pointwise = (x for x in readers if x.target in _CASTS_AND_MODULATIONS)
+        readers = [later for reader in pointwise for later in readers_of(reader)]
+    return False
+
+
+def _select_dropout(node: fx.Node, policy: Policy, written: set[int], draws_masks: bool) -> None:
+    """Give the op seeds from torch's generator, if fusedk's kernels take it."""
+    for site in fused_sites(node):
+        site.op = ops.attention.name
+    if not (draws_masks and needs_gradient(node)) or _has_size_from_data(node):
+        return dissolve(node, "its dropout is left to torch, outside training or on request")
+    given = named_arguments(node)
+    with node.graph.inserting_before(node):
+        heads = [node.graph.call_method("size", (given["query"], axis)) for axis in (0, 1)]
+    for axis, size in enumerate(heads):
+        size.meta[VALUE] = value_of(given["query"]).shape[axis]
+    with node.graph.inserting_before(node):
+        options: dict[str, Any] = {"device": _tensors_device(node)}
+        seeds = node.graph.call_function(aten.randint.default, (2**63 - 1, heads), options)
+    with value_of(node).fake_mode:
+        seeds.meta[VALUE] = torch.empty(value_of(heads), dtype=torch.int64, **options)
+    node.args, node.kwargs = tuple((given | {"seeds": seeds}).values()), {}
+    _select_formula(node, policy, written)
+    if node.target is not FORMULAS[ops.attention_with_dropout].with_policy[policy]:
+        if node.target in OPS:
+            dissolve(node, "no kernel takes its gradient")
+        node.args = tuple(given.values())
+        for unused in (seeds, *heads):
+            node.graph.erase_node(unused)
+    for site in fused_sites(node):
+        site.op = ops.attention.name
 
 
 def _has_size_from_data(node: fx.Node) -> bool:
@@ -136,10 +194,16 @@ def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
 def _select_chunks(node: fx.Node, policy: Policy) -> None:
     """Select the chunked loss. Even on stock ops, its own loop keeps the logits small."""
     given = value_of(named_arguments(node))
-    logits = given["x"].shape[0] * given["weight"].shape[0]
-    if policy == "auto" and statically_known_true(logits <= _FEW_LOGITS):
-        for site in fused_sites(node):
-            site.op = ops.linear_cross_entropy.name
+    logits, is_listed = (
+        given["x"].shape[0] * given["weight"].shape[0],
+        bool(chunked_launches(node, policy)),
+    )
+    loops_on_gpu = not is_listed and device_of(node).architecture.is_gpu
+    for site in fused_sites(node):
+        site.op = ops.linear_cross_entropy.name
+    if policy == "auto" and statically_known_true(
+        logits <= _FEW_LOGITS * (_LOOP_FACTOR if loops_on_gpu else 1)
+    ):
         return dissolve(node, "its logits are so few that Inductor's one pass is faster")
     try:
         step, rows = step_of(node), ops.cross_entropy_in_place
@@ -149,12 +213,29 @@ def _select_chunks(node: fx.Node, policy: Policy) -> None:
     except Unsupported as error:
         kernel, reason = None, f"it runs a chunk at a time on stock ops, since {error}"
     for site in fused_sites(node):
-        site.op = ops.linear_cross_entropy.name
         if site.pattern == "cross_entropy":
             site.kernel, site.reason = kernel, reason
+        elif is_listed:
+            site.kernel = "hopper/gemm"
         else:
             site.reason = "its products run on torch's library, a chunk at a time"
     node.target = FORMULAS[ops.linear_cross_entropy].with_policy[policy]
+
+
+def chunked_launches(node: fx.Node, policy: Policy) -> list[Launch]:
+    """Those of a chunked loss, or none if its chunks are a loop on the host."""
+    op, given = (
+        ops.cross_entropy_in_chunks,
+        ops.linear_cross_entropy.bind(*node.args, **node.kwargs),
+    )
+    learned = (value_of(given[name]) for name in ("x", "weight", "bias"))
+    wanted = [value_of(node).requires_grad and x is not None and x.requires_grad for x in learned]
+    try:
+        arguments = op.bind(**_in_examples(given), wanted=wanted)
+        step = Step(op, arguments, op.layout(arguments))
+        return plan([step], step.results, device_of(node), policy)
+    except Unsupported:
+        return []
 
 
 def _select_plain_layer(node: fx.Node, policy: Policy, reason: str) -> None:
@@ -184,10 +265,31 @@ def needs_gradient(node: fx.Node) -> bool:
     return not OPS[node.target].writes and any(x.requires_grad for x in results_in(value_of(node)))
 
 
+def leave_out_if_refused(node: fx.Node, policy: Policy) -> None:
+    """Keep an op that can no longer dissolve out of the launch lists, if no GPU kernel takes it."""
+    node.meta[_PLATFORM] = None
+    try:
+        supported(device_of(node).architecture.is_gpu, "a CPU gains nothing by that")
+        _kernel_for(node, policy)
+    except Unsupported:
+        node.meta[_LEFT_OUT] = True
+
+
+def is_joinable(node: fx.Node) -> bool:
+    """Whether the node is an op that a launch list may hold."""
+    return node.target in OPS and not needs_gradient(node) and _LEFT_OUT not in node.meta
+
+
 def is_result(node: fx.Node) -> bool:
     """Whether the node takes one of an op's several results."""
     picks = node.target is operator.getitem and not is_tensor(node.args[0])
     return picks and node.all_input_nodes[0].target in OPS
+
+
+def maker_of(operand: fx.Node) -> fx.Node:
+    """The node that computes what the operand is a view of."""
+    base = base_of(operand)
+    return base.all_input_nodes[0] if is_result(base) else base
 
 
 def device_of(node: fx.Node) -> Device:
@@ -212,9 +314,12 @@ def in_example(value: Any) -> Any:
 
 def step_of(node: fx.Node) -> Step:
     """The node as a step, at the example's sizes. Each new size is judged again when it is run."""
-    op = OPS[node.target]
-    arguments = tree_map_only((Tensor, *SYMBOLIC), in_example, value_of(named_arguments(node)))
+    op, arguments = OPS[node.target], _in_examples(named_arguments(node))
     return Step(op, arguments, op.layout(arguments))
+
+
+def _in_examples(arguments: dict[str, Any]) -> Any:
+    return tree_map_only((Tensor, *SYMBOLIC), in_example, value_of(arguments))
 
 
 def _kernel_for(node: fx.Node, policy: Policy) -> str:

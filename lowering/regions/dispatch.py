@@ -23,14 +23,15 @@ RUN = torch.ops.fusedk.run.default
 _LAYOUTS: Memo[Any, list[Any]] = Memo(1024)
 
 
-def _run(
+def run_list(
     program: str, reads: list[Tensor], writes: list[Tensor], sizes: list[int], outputs: list[Tensor]
 ) -> None:
     Program.parse(program).run([*reads, *writes], sizes, outputs)
-    torch.autograd.graph.increment_version(writes)
+    if writes:
+        torch.autograd.graph.increment_version(writes)
 
 
-LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
+LIBRARY.impl("run", run_list, "CompositeExplicitAutograd")
 torch.library.register_fake("fusedk::run", lambda *_: None, lib=LIBRARY)
 
 

@@ -26,6 +26,8 @@ from fusedk.lowering.runtime.platform import Device, Unsupported
 from fusedk.lowering.torch_internals import storage_of
 
 NORMS = (ops.rms_norm, ops.layer_norm)
+# The ops whose pass can do the pointwise work that gives this argument, which is their first.
+ROW_PASSES: dict[object, str] = {**dict.fromkeys(NORMS, "x"), ops.norm_gradient: "incoming"}
 _LONGEST_CHAIN = 8  # Of pointwise steps, with views between them.
 
 
@@ -59,6 +61,10 @@ def _chains(core: Step, flow: Dataflow, taken: set[Step], device: Device) -> lis
     return [chain[:length] for length in range(len(chain), 0, -1)]
 
 
+def starts_a_pass(step: Step, x: Tensor) -> bool:
+    return step.op in ROW_PASSES and x is step[ROW_PASSES[step.op]]
+
+
 def _suits_a_norm_better(
     core: Step, last: Step, reader: Step, flow: Dataflow, device: Device
 ) -> bool:
@@ -69,7 +75,7 @@ def _suits_a_norm_better(
     costs_bytes = not flow.is_read_only_by(last.result, reader) or (
         reader.result.itemsize > last.result.itemsize
     )
-    feeds_norm = any(step.op in NORMS and x is step["x"] for step, x in flow.readers(reader.result))
+    feeds_norm = any(starts_a_pass(*use) for use in flow.readers(reader.result))
     if not (costs_bytes and feeds_norm):
         return False
     try:

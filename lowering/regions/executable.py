@@ -33,7 +33,8 @@ class Executable:
         """Bind the launches to `buffers`, the planning tensors for those that each run is given."""
         self.launches = [launch for launch in launches if not isinstance(launch, StockCall)]
         places = {storage_of(x): (index, -byte_offset(x)) for index, x in enumerate(buffers)}
-        offsets, self._workspace_bytes = _workspace(launches, places.keys())
+        offsets, self._zeroed_bytes, self._workspace_bytes = _workspace(launches, places.keys())
+        self._has_temporaries = bool(offsets)
         places |= {storage: (len(buffers), offset) for storage, offset in offsets.items()}
         calls = {launch: _call(launch, places) for launch in self.launches}
 
@@ -49,9 +50,13 @@ class Executable:
 
     def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
         """Run, or return False and do nothing if a kernel is not to be trusted."""
-        # Torch keeps freed memory for its stream, so this may go before the kernels end.
-        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=buffers[0].device)
-        buffers, addresses = [*buffers, workspace], [*addresses, workspace.data_ptr()]
+        if self._has_temporaries or self._first_use:  # That takes the last buffer as the workspace.
+            # Torch keeps freed memory for its stream, so this may go before the kernels end.
+            device = buffers[0].device
+            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
+            if self._zeroed_bytes:
+                workspace[: self._zeroed_bytes].zero_()
+            buffers, addresses = [*buffers, workspace], [*addresses, workspace.data_ptr()]
         if first_use := self._first_use:
             if first_use.has_passed():
                 self._first_use = None
@@ -80,8 +85,13 @@ def start_loading(launches: Iterable[Launch], runtime: Runtime) -> None:
         runtime.start_loading(_call(launch, nowhere) for launch in distinct)
 
 
-def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict[int, int], int]:
-    """An offset for each of the other buffers, and the bytes they need. Dead ones are reused."""
+def _workspace(
+    launches: Sequence[Launch], given: Collection[int]
+) -> tuple[dict[int, int], int, int]:
+    """An offset for each of the other buffers, the bytes of counters at the start, and all bytes.
+
+    Dead buffers are reused.
+    """
     used = [
         {
             storage_of(x): ceil_div(x.untyped_storage().nbytes(), _WORKSPACE_ALIGNMENT)
@@ -94,6 +104,10 @@ def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict
     offsets: dict[int, int] = {}
     free: dict[int, list[int]] = {}  # By size.
     end = 0
+    for launch, buffers in zip(launches, used, strict=True):
+        for storage in map(storage_of, launch.zeroed):
+            offsets[storage], end = end, end + buffers.pop(storage) * _WORKSPACE_ALIGNMENT
+    zeroed = end
     for index, buffers in enumerate(used):
         for storage, size in buffers.items():
             if storage not in offsets and free.get(size):
@@ -103,7 +117,7 @@ def _workspace(launches: Sequence[Launch], given: Collection[int]) -> tuple[dict
         for storage, size in buffers.items():
             if last_use[storage] == index:
                 free.setdefault(size, []).append(offsets[storage])
-    return offsets, end
+    return offsets, zeroed, end
 
 
 def _call(launch: Launch, places: Places) -> KernelCall:

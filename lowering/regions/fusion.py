@@ -1,7 +1,6 @@
 """The ways in which several steps can share their launches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
 
@@ -11,17 +10,22 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.cache import writes
 from fusedk.lowering.kernels.cpu.gemv import LAYERS, plan_gemvs
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
+from fusedk.lowering.kernels.gemm.formats import layer_of
+from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed
+from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.layouts import is_same_view
 from fusedk.lowering.kernels.norm import forward
+from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise import casts
 from fusedk.lowering.kernels.pointwise.expressions import is_pointwise
 from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary import plans
 from fusedk.lowering.kernels.rotary.plans import RopeSteps
-from fusedk.lowering.regions import heads
+from fusedk.lowering.regions import gradients, heads
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import NORMS
+from fusedk.lowering.regions.sharing import Attempts, Fusion, fused
 from fusedk.lowering.runtime.platform import Device, Unsupported
 from fusedk.lowering.torch_internals import storage_of
 
@@ -29,33 +33,15 @@ _MOST_CAST_BYTES = 2**24
 _NEARBY = 4  # How many steps may stand between those for queries, keys and values.
 
 
-@dataclass(frozen=True)
-class Fusion:
-    steps: Sequence[Step]
-    launches: Sequence[Launch]
-
-
-Attempts = Iterator[Callable[[], Fusion]]
-
-
 def fusions_of(step: Step, flow: Dataflow, device: Device) -> Iterator[Fusion]:
     """Launches that do this step and others with it, the best first."""
     finder = (_CPU_FINDERS if device.platform == "cpu" else _FINDERS).get(step.op)
-    for attempt in finder(step, flow, device) if finder and step.result.numel() else ():
+    is_empty = isinstance(step.result, Tensor) and not step.result.numel()
+    for attempt in finder(step, flow, device) if finder and not is_empty else ():
         try:
             yield attempt()
         except Unsupported:
             continue
-
-
-def _fused(steps: Sequence[Step], inputs: Sequence[Tensor], launches: Sequence[Launch]) -> Fusion:
-    """A kernel's blocks run in no order, so only its own pipeline may link the steps."""
-    written = {storage for step in steps for storage in step.writes}
-    piped = ("x", "y", "values", "cache")
-    others = [x for step in steps for name, x in step.operands.items() if name not in piped]
-    read = map(storage_of, [*inputs, *others])
-    supported(written.isdisjoint(read), "one step reads what another writes")
-    return Fusion(steps, launches)
 
 
 def _claims(step: Step, flow: Dataflow, device: Device) -> Attempts:
@@ -80,60 +66,99 @@ def _casts(step: Step, flow: Dataflow, device: Device) -> Attempts:
 
 def _after_pointwise(step: Step, flow: Dataflow, device: Device) -> Attempts:
     yield from _before_norm(step, flow, device)
+    yield from gradients.after_pointwise(step, flow, device)
     yield from _casts(step, flow, device)
 
 
-def _gemms(step: Step, flow: Dataflow, device: Device) -> Attempts:
+def _groupings(step: Step, flow: Dataflow) -> list[tuple[list[Step], bool]]:
+    """The layers that may share a GEMV, and whether it follows their heads. The best is first."""
     siblings = _siblings(step, flow)
-    for linears, by_head in ((siblings, True), (siblings, False), ([step], False)):
-        for before in dict.fromkeys((_sole_norm(linears, flow), None)):
-            yield partial(_few_rows, linears, before, by_head, flow, device)
-    parts = siblings[: tiled.MOST_PARTS]
-    if _is_plain(step):
-        for stages in ([heads.NORM_STAGE, heads.ROTARY_STAGE], [heads.ROTARY_STAGE]):
-            yield partial(_rotated_gemms, parts, stages, flow, device)
-    if len(parts) > 1:
-        yield lambda: _fused(parts, [step["x"]], linear.plan_tiled(parts, device))
+    return [(siblings, True), (siblings, False), ([step], False)]
+
+
+def _gemms(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    for linears, by_head in _groupings(step, flow):
+        for norm in dict.fromkeys((_sole_norm(linears, flow), None)):
+            yield partial(_few_rows, linears, Input(step["x"], norm), by_head, flow, device)
+    yield from _tiled_gemms(step, flow, device)
     for quantiser in _quantisers(step, flow):
         if flow.sole_reader(step.result) is quantiser:
             yield partial(_quantising_gemm, step, quantiser, device)
 
 
+def _tiled_gemms(
+    step: Step, flow: Dataflow, device: Device, prologue: NormRows | None = None
+) -> Attempts:
+    parts = _siblings(step, flow)[: tiled.MOST_PARTS]
+
+    def fuse(after: Sequence[Step], launches: list[Launch]) -> Fusion:
+        if prologue is None:
+            return fused([*parts, *after], [step["x"]], launches)
+        before = [*filter(None, [prologue.first]), prologue.norm]
+        return fused([*before, *parts, *after], [*before[0].operands.values()], launches)
+
+    def by_head(stages: heads.Stages) -> Fusion:
+        segments = [x for part in parts for x in heads.segments_of(part, flow, stages)]
+        supported(segments, "no layer has heads")
+        after = [stage for segment in segments for stage in segment.stages.values()]
+        return fuse(after, linear.plan_by_head(parts, segments, device, prologue))
+
+    if _is_plain(step):
+        for stages in (heads.ALL_STAGES, heads.ALL_STAGES[:2], [heads.ROTARY_STAGE]):
+            yield partial(by_head, stages)
+    if len(parts) > 1 or prologue:
+        yield lambda: fuse([], linear.plan_tiled(parts, device, prologue))
+
+
+def _norm_in_gemm(rows: NormRows, flow: Dataflow, device: Device) -> Attempts:
+    """A norm as the prologue of the first layer that multiplies its rows."""
+    for reader, x in flow.readers(rows.norm.result):
+        kernel = flow.kernels.get(reader)
+        if kernel not in (linear.TILED, linear.GEMV) or x is not reader["x"]:
+            continue
+        if kernel is linear.GEMV:
+            yield from _norm_in_gemv(rows, reader, flow, device)
+        elif not _quantisers(reader, flow):
+            yield from _tiled_gemms(reader, flow, device, rows)
+        return
+
+
+def _norm_in_gemv(rows: NormRows, step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """A norm that the GEMV cannot apply on the way, as it does a plain one that only it reads."""
+    siblings, y = _siblings(step, flow), rows.norm.result
+    on_the_way = _sole_norm(siblings, flow) and not is_transposed(layer_of(step).weights[0])
+    if _is_same_matrix(step["x"], y) and (rows.first or not on_the_way):
+        stored = len(flow.uses(y) or ()) != len(siblings)
+        given = Input(step["x"], rows=rows, stores_rows=stored)
+        for by_head in (True, False):
+            yield partial(_few_rows, siblings, given, by_head, flow, device)
+
+
 def _quantising_gemm(step: Step, quantiser: Step, device: Device) -> Fusion:
     launches = linear.plan_quantising(step, Quantising.of(quantiser), device)
-    return _fused([step, quantiser], [step["x"]], launches)
-
-
-def _rotated_gemms(
-    linears: list[Step], stages: heads.Stages, flow: Dataflow, device: Device
-) -> Fusion:
-    segments = [segment for step in linears for segment in heads.segments_of(step, flow, stages)]
-    supported(segments, "no layer is rotated")
-    launches = linear.plan_rotated(linears, segments, device)
-    after = [stage for segment in segments for stage in segment.stages.values()]
-    return _fused([*linears, *after], [linears[0]["x"]], launches)
+    return fused([step, quantiser], [step["x"]], launches)
 
 
 def _few_rows(
-    linears: list[Step], before: Step | None, by_head: bool, flow: Dataflow, device: Device
+    linears: list[Step], given: Input, by_head: bool, flow: Dataflow, device: Device
 ) -> Fusion:
     supported(all(flow.kernels.get(step) is linear.GEMV for step in linears), "there are many rows")
     segments = []
     if by_head and _is_plain(linears[0]):
         segments = [segment for step in linears for segment in heads.segments_of(step, flow)]
     if segments or len(linears) > 1:
-        launches = [gemv_heads.plan_heads(linears, segments, before, device)]
+        launches = [gemv_heads.plan_heads(linears, segments, given, device)]
     else:
-        launches = gemv_layer.plan_layer(linears[0], device, before)
+        launches = gemv_layer.plan_layer(linears[0], device, given)
     after = [stage for segment in segments for stage in segment.stages.values()]
-    steps = [*filter(None, [before]), *linears, *after]
-    return _fused(steps, [steps[0]["x"]], launches)
+    steps = [*given.steps, *linears, *after]
+    return fused(steps, [*steps[0].operands.values()] if given.rows else [steps[0]["x"]], launches)
 
 
 def _cpu_gemvs(step: Step, flow: Dataflow, device: Device) -> Attempts:
     def fuse(linears: list[Step], before: Step | None) -> Fusion:
         steps = [*filter(None, [before]), *linears]
-        return _fused(steps, [steps[0]["x"]], [plan_gemvs(linears, before)])
+        return fused(steps, [steps[0]["x"]], [plan_gemvs(linears, before)])
 
     for linears in (_siblings(step, flow), [step]):
         for before in dict.fromkeys((_sole_norm(linears, flow), None)):
@@ -188,16 +213,18 @@ def _sole_norm(linears: list[Step], flow: Dataflow) -> Step | None:
 def _before_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
     """A pointwise step or a norm, in the pass of the norm that reads its result."""
 
-    def fuse(norm: Step, quantiser: Step | None) -> Fusion:
-        stored = flow.sole_reader(step.result) is not norm
+    def fuse(norm: Step, stored: bool, quantiser: Step | None) -> Fusion:
         ending = _quantised_ending(norm, quantiser, flow) if quantiser else ()
         launches = forward.plan_norm(norm, device, step, stored, *ending)
-        return _fused([step, norm, *filter(None, [quantiser])], [*step.operands.values()], launches)
+        return fused([step, norm, *filter(None, [quantiser])], [*step.operands.values()], launches)
 
     for norm, x in flow.readers(step.result) if step.op in NORMS or is_pointwise(step) else ():
         if norm.op in NORMS and x is norm["x"] and is_same_view(x, step.result):
-            for quantiser in (*_quantisers(norm, flow), None):
-                yield partial(fuse, norm, quantiser)
+            stored = flow.sole_reader(step.result) is not norm
+            for quantiser in _quantisers(norm, flow):
+                yield partial(fuse, norm, stored, quantiser)
+            yield from _norm_in_gemm(NormRows(norm, step, stored), flow, device)
+            yield partial(fuse, norm, stored, None)
 
 
 def _quantisers(step: Step, flow: Dataflow) -> list[Step]:
@@ -219,11 +246,12 @@ def _after_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
     def fuse(quantiser: Step) -> Fusion:
         ending = _quantised_ending(step, quantiser, flow)
         launches = forward.plan_norm(step, device, None, False, *ending)
-        return _fused([step, quantiser], [step["x"]], launches)
+        return fused([step, quantiser], [step["x"]], launches)
 
     yield from _before_norm(step, flow, device)
     for quantiser in _quantisers(step, flow):
         yield partial(fuse, quantiser)
+    yield from _norm_in_gemm(NormRows(step), flow, device)
 
 
 def _rotation_from(step: Step, flow: Dataflow) -> RopeSteps | None:
@@ -243,7 +271,7 @@ def _rotations(step: Step, flow: Dataflow, device: Device) -> Attempts:
     def fuse(*rotations: RopeSteps) -> Fusion:
         steps = [step for rotation in rotations for step in rotation.steps]
         inputs = [rotation.source for rotation in rotations]
-        return _fused(steps, inputs, [plans.plan_rotations(rotations, device)])
+        return fused(steps, inputs, [plans.plan_rotations(rotations, device)])
 
     def with_values(*rotations: RopeSteps) -> Attempts:
         for keys in (rotation.write for rotation in rotations if rotation.write):
@@ -260,6 +288,17 @@ def _rotations(step: Step, flow: Dataflow, device: Device) -> Attempts:
         yield from with_values(first)
 
 
+def _cache_pairs(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """The keys' write or roll, in one launch with the values'."""
+
+    def fuse(pair: list[Step]) -> Fusion:
+        return fused(pair, [x["values"] for x in pair], [writes.plan_pair(pair, device)])
+
+    for other in flow.steps[flow.index[step] + 1 :][:_NEARBY]:
+        if other.op is step.op and step["values"].numel():
+            yield partial(fuse, [step, other])
+
+
 def _after_rms_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
     yield from _rotations(step, flow, device)
     yield from _after_norm(step, flow, device)
@@ -268,10 +307,14 @@ def _after_rms_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
 _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
     ops.add: _before_norm,
     ops.map_expression: _after_pointwise,
+    ops.cache_roll: _cache_pairs,
+    ops.cache_write: _cache_pairs,
     ops.claim_slots: _claims,
     ops.gated_linear: _gemms,
     ops.layer_norm: _after_norm,
     ops.linear: _gemms,
+    ops.norm_gradient: gradients.of_norm,
+    ops.reduce_expression: gradients.of_bias,
     ops.rms_norm: _after_rms_norm,
     ops.rotary: _rotations,
     ops.scaled_linear: _gemms,

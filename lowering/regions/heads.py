@@ -18,7 +18,7 @@ from fusedk.lowering.regions.dataflow import Dataflow
 # What a head may go through, in this order, and the argument by which it enters.
 Stages = Sequence[tuple[Any, str]]
 NORM_STAGE, ROTARY_STAGE = (ops.rms_norm, "x"), (ops.rotary, "x")
-_STAGES: Stages = (NORM_STAGE, ROTARY_STAGE, (ops.cache_write, "values"))
+ALL_STAGES: Stages = (NORM_STAGE, ROTARY_STAGE, (ops.cache_write, "values"))
 
 # The axes of a tensor that count outer tokens, inner tokens and heads. None where there is one.
 Roles = tuple[int | None, int | None, int | None]
@@ -91,7 +91,7 @@ def _follow(
         reader, view = uses[0] if uses is not None and len(uses) == 1 else (None, view)
 
 
-def segments_of(linear: Step, flow: Dataflow, stages: Stages = _STAGES) -> list[HeadSegment]:
+def segments_of(linear: Step, flow: Dataflow, stages: Stages = ALL_STAGES) -> list[HeadSegment]:
     """A segment for each part of the layer's result that is read, if it has such parts."""
     segments = []
     uses = flow.uses(linear.result) or []

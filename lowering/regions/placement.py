@@ -14,6 +14,7 @@ from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.torch_internals import storage_of
 
 
 def placed(
@@ -24,18 +25,27 @@ def placed(
     if not joins:
         return list(steps)
     device = device.portable() if policy == "portable" else device
-    flow, changed = Dataflow(steps, outputs), {}
+    flow = Dataflow(steps, outputs)
+    changed: dict[Step, Step] = {}
     for join in joins:
         pieces = list(join["pieces"])
         for index, (piece, target) in enumerate(zip(pieces, slices_of(join), strict=True)):
             maker = flow.maker(piece)
             if maker and table.stores_anywhere(maker.op) and flow.sole_reader(piece) is join:
                 with suppress(Unsupported):
-                    supported(covers(piece, maker.result), "it is only a part of a result")
-                    result = shaped_like(in_memory_order(target, piece), maker.result)
                     table.plan(
-                        moved := replace(maker, result=result, stores_slice=True), device, policy
+                        moved := _moved(changed.get(maker, maker), piece, target), device, policy
                     )
                     changed[maker], pieces[index] = moved, target
         changed[join] = replace(join, arguments=join.arguments | {"pieces": pieces})
     return [changed.get(step, step) for step in steps]
+
+
+def _moved(step: Step, piece: Tensor, target: Tensor) -> Step:
+    """The step with `target` in the place of the result that is this piece."""
+    results = list(step.results)
+    place = list(map(storage_of, results)).index(storage_of(piece))
+    supported(covers(piece, results[place]), "it is only a part of a result")
+    results[place] = shaped_like(in_memory_order(target, piece), results[place])
+    result = tuple(results) if len(results) > 1 else results[0]
+    return replace(step, result=result, stores_slice=True)

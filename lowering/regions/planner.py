@@ -1,20 +1,21 @@
 """From steps to launches: a pure function of shapes, strides, dtypes, alignment and device."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
 from fusedk.lowering import kernels
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.entries import load_entries
-from fusedk.lowering.kernels.records import Launch, Step, StockCall, supported
+from fusedk.lowering.kernels.records import Launch, Reusable, Step, StockCall, supported
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import merge_epilogues
-from fusedk.lowering.regions.fusion import Fusion, fusions_of
+from fusedk.lowering.regions.fusion import fusions_of
+from fusedk.lowering.regions.sharing import Fusion
 from fusedk.lowering.runtime.platform import Device, Unsupported
 from fusedk.lowering.torch_internals import storage_of
 
@@ -41,8 +42,10 @@ def plan(
     fused = _fusions(flow, device)
 
     launches: list[Launch] = []
-    reusable: dict[frozenset[int], dict[Any, Any]] = {}
+    reusable: Reusable = {}
+    readers = Counter(storage for step in flow.steps for storage in step.reads)
     for step in flow.steps:
+        step.readers = readers
         step.reusable = {sources: dict(work) for sources, work in reusable.items()}
         try:
             fusion = fused.get(step) or Fusion([step], _plan_alone(step, device, policy))

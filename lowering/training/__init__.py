@@ -8,6 +8,7 @@ FORMULAS = {
     formula.op: formula
     for formula in (
         Formula(ops.attention, attention.forward, attention.backward),
+        Formula(ops.attention_with_dropout, attention.forward, attention.backward),
         Formula(ops.cross_entropy, losses.forward, losses.backward),
         Formula(ops.experts, experts.forward, experts.backward, experts.check),
         Formula(ops.gated_linear, products.gated_forward, products.gated_backward, products.check),
@@ -20,5 +21,15 @@ FORMULAS = {
     )
 }
 ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need not keep the heads.
-# Those that `auto` takes. Inductor fuses the others with their neighbours.
-PAYING = {ops.attention, ops.cross_entropy, ops.experts, ops.gated_mlp, ops.rotary}
+# Those that `auto` may take. Inductor fuses the others with their neighbours.
+PAYING = {
+    ops.layer_norm,
+    ops.rms_norm,
+    ops.attention,
+    ops.attention_with_dropout,
+    ops.cross_entropy,
+    ops.experts,
+    ops.gated_mlp,
+    ops.linear,
+    ops.rotary,
+}

@@ -1,7 +1,6 @@
 """A norm keeps only its input. Its statistics cost nothing to compute again."""
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
@@ -9,7 +8,14 @@ from fusedk.lowering.training.formula import FormulaCall
 
 
 def backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
-    given: dict[str, Any] = {name: call[name] for name in ("x", "weight", "eps", "weight_offset")}
-    results = call.run(ops.norm_gradients, incoming, **given, centred=call.op is ops.layer_norm)
-    found = dict(zip(("x", "weight", "bias"), results, strict=True))
-    return {name: found[name].to(call[name].dtype) for name in call.wanted}
+    """In a launch list, the two ops share one pass."""
+    given = incoming, call["x"], call["eps"], call.op is ops.layer_norm
+    found = {}
+    if "x" in call.wanted:
+        found["x"] = call.run(ops.norm_gradient, *given, call["weight"], call["weight_offset"])
+    if learned := [name for name in ("weight", "bias") if name in call.wanted]:
+        dtypes = {call[name].dtype for name in learned}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        sums = call.run(ops.norm_weight_gradients, *given, "bias" in learned, dtype)
+        found |= {name: sums[name == "bias"].to(call[name].dtype) for name in learned}
+    return found

@@ -1,8 +1,12 @@
 """Linear layers keep their GEMMs' results, from before the activation or the gate."""
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedk.lowering import ops
+from fusedk.lowering.expression.derivative import gradient
+from fusedk.lowering.expression.ir import IDENTITY, Expression
+from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
 from fusedk.lowering.training.formula import FormulaCall
@@ -21,20 +25,32 @@ def _learn(
     call: FormulaCall, prefix: str, x: Tensor, incoming: Tensor, found: dict[str, Tensor]
 ) -> None:
     """Add to `found` the gradients of the layer that has this input."""
-    if prefix + "weight" in call.wanted:
-        found[prefix + "weight"] = call.run(ops.linear, _as_matrix(incoming).T, _as_matrix(x).T)
+    x, incoming = _as_matrix(x), _as_matrix(incoming)
+    if prefix + "weight" in call.wanted:  # Laid out as the weight is, or autograd would copy it.
+        if statically_known_true(call[prefix + "weight"].stride(1) == 1):
+            found[prefix + "weight"] = call.run(ops.linear, incoming.T, x.T)
+        else:
+            found[prefix + "weight"] = call.run(ops.linear, x.T, incoming.T).T
     if prefix + "bias" in call.wanted:
-        found[prefix + "bias"] = _as_matrix(incoming).sum(0)
+        total = (IDENTITY.serialised(), [incoming], incoming.dtype, "sum", [0], False)
+        found[prefix + "bias"] = call.run(ops.reduce_expression, *total)
+
+
+def _mapped(call: FormulaCall, expression: Expression, *operands: Tensor) -> Tensor:
+    """In a launch list, this becomes the epilogue of the GEMM that gives an operand."""
+    h, text = operands[0], expression.serialised()
+    y: Tensor = call.run(ops.map_expression, text, list(operands), h.dtype, list(range(h.ndim)))
+    return y
 
 
 def _of_first_layers(call: FormulaCall, incoming: dict[str, Tensor]) -> dict[str, Tensor]:
     """The gradients of the layers that read `x`, from those of their results by prefix."""
     found: dict[str, Tensor] = {}
-    for prefix, gradient in incoming.items():
-        _learn(call, prefix, call["x"], gradient, found)
+    for prefix, of_result in incoming.items():
+        _learn(call, prefix, call["x"], of_result, found)
         if "x" in call.wanted:
             weight = call[prefix + "weight"].T
-            found["x"] = call.run(ops.linear, gradient, weight, residual=found.get("x"))
+            found["x"] = call.run(ops.linear, of_result, weight, residual=found.get("x"))
     return found
 
 
@@ -42,14 +58,14 @@ def forward(call: FormulaCall) -> tuple[Tensor, ...]:
     if call["activation"] is None:
         return (call.run(ops.linear, **call.arguments),)
     h = call.run(ops.linear, call["x"], call["weight"], call["bias"])
-    y = call.run(ops.apply_gate, h, None, call["activation"])
+    y = _mapped(call, activation_of(call["activation"], h.dtype), h)
     return y if call["residual"] is None else y + call["residual"], h
 
 
 def backward(call: FormulaCall, incoming: Tensor, h: Tensor | None = None) -> dict[str, Tensor]:
     of_h = incoming
     if h is not None:
-        of_h, _ = call.run(ops.gate_gradients, incoming, h, None, call["activation"])
+        of_h = _mapped(call, gradient(activation_of(call["activation"], h.dtype), 0), h, incoming)
     return {"residual": incoming, **_of_first_layers(call, {"": of_h})}
 
 

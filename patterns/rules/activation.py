@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -29,9 +30,10 @@ _tanh_argument = (x + _cubic) * _ROOT_2_OVER_PI | product(
 
 
 @rule(_half_of_product(call(aten.tanh.default, _tanh_argument) + 1, x))
-def spell_tanh_gelu(x: Tensor) -> Tensor:
+def spell_tanh_gelu(x: Tensor, result: Tensor) -> Tensor:
+    """On a GPU, autocast takes the cube in float32, and so the rest."""
     require_floats(x)
-    return F.gelu(x, approximate="tanh")
+    return F.gelu(x.float() if result.dtype == torch.float32 else x, approximate="tanh")
 
 
 @rule(_half_of_product(call(aten.erf.default, x / math.sqrt(2) | x * math.sqrt(0.5)) + 1, x))

@@ -1,7 +1,8 @@
 """Softmax attention, stock or written out, and the copies and scalings in front of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import dropwhile
 from typing import Any, NoReturn
 
@@ -134,8 +135,9 @@ def recognise_written_out(
         if reduction is not None:
             require_last(reduction["dim"], reduction["self"], f"{what} is")
             require(reduction.arguments.get("keepdim", True), f"{what} drops its axis")
-    for dropout in (step["dropout"] for step in later_steps if "dropout" in step):
-        require(not dropout["train"] or same(dropout["p"], 0), "dropout is active")
+    dropouts = (step["dropout"] for step in later_steps if "dropout" in step)
+    rates = [specialised(x["p"]) for x in dropouts if x["train"] and not same(x["p"], 0)]
+    require(len(rates) < 2, "its weights are dropped twice")
     if key is None:
         assert transposed_key is not None
         require(transposed_key.ndim > 1, "the keys are a vector")
@@ -170,7 +172,9 @@ def recognise_written_out(
     value = heads.operand(as_dtype(value, result.dtype), weights, grouped)
     # Scores may be float32 beside 16-bit values; `absorb_upcasts` then takes these casts back.
     dtype = product.dtype if product.dtype == value.dtype else torch.float32
-    output = ops.attention(
+    # A mask that was drawn before the weights were broadcast is shared by several heads.
+    require(not rates or same(weights.numel(), stages[len(steps)].numel()), "heads share a mask")
+    output = _attention_with(*rates or [0])(
         as_dtype(scores.query, dtype),
         as_dtype(key, dtype),
         as_dtype(value, dtype),
@@ -187,6 +191,11 @@ def recognise_written_out(
     shape = [*queries_moved(weights.shape, query_axis)[:-1], value.shape[-1]]
     output = as_shape(as_dtype(output, result.dtype), shape)
     return output if restore is None else Labelled(output, restore[0]).arranged(restore[1])
+
+
+def _attention_with(dropout_p: float) -> Callable[..., Tensor]:
+    require(0 <= dropout_p < 1, "its dropout keeps nothing")
+    return partial(ops.attention_with_dropout, dropout_p=dropout_p) if dropout_p else ops.attention
 
 
 def _spans(leading: Sequence[Any], x: Tensor) -> bool:
@@ -263,7 +272,7 @@ def _has_mask_autocast(node: fx.Node) -> bool:
 def recognise_stock(stock: Call, result: Tensor, casts_mask: bool = False) -> Tensor:
     query, key, value = (stock[name] for name in ("query", "key", "value"))
     require_floats(query, key, value)
-    require(specialised(stock["dropout_p"]) == 0, "dropout is active")
+    attention = _attention_with(specialised(stock["dropout_p"]))
     heads = Heads.of([result])
     query, key, value = (as_dtype(x, result.dtype) for x in (query, key, value))
     if not (stock["enable_gqa"] and result.ndim == 4):
@@ -275,7 +284,7 @@ def recognise_stock(stock: Call, result: Tensor, casts_mask: bool = False) -> Te
     boolean = mask is None or mask.dtype == torch.bool
     if mask is not None and casts_mask:
         mask = mask.to(result.dtype)  # The lowest float32 becomes -inf, which hides a row whole.
-    output = ops.attention(
+    output = attention(
         heads.operand(query, result),
         key,
         value,

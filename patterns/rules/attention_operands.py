@@ -28,7 +28,8 @@ query, key, value = tensor("query"), tensor("key"), tensor("value")
 
 
 def _attention(**arguments: Any) -> Pattern:
-    return call(ops.attention, keep="attention", **arguments)
+    kinds = (ops.attention, ops.attention_with_dropout)
+    return one_of(*(call(op, keep="attention", **arguments) for op in kinds))
 
 
 def _repeats(node: fx.Node, axis: int) -> bool:

@@ -25,6 +25,7 @@ from fusedk.patterns.spellings import (
     require_floats,
     reshaped,
     square,
+    upcast,
 )
 
 x, addend = tensor("x"), tensor("addend")
@@ -113,6 +114,13 @@ def absorb_addend(layer: Call, addend: Tensor, result: Tensor) -> Any:
 
 @rule(activated(_layer(activation=None)))
 def absorb_activation(layer: Call, activation: str) -> Any:
+    return layer(activation=activation)
+
+
+@rule(cast(activated(upcast(_layer(activation=None)))))
+def absorb_wide_activation(layer: Call, activation: str, result: Tensor) -> Any:
+    """The op takes its activation in float32 anyway."""
+    require(result.dtype == layer.result.dtype)
     return layer(activation=activation)
 
 
@@ -217,6 +225,7 @@ ABSORB = (
     absorb_unflattening,
     absorb_addend,
     absorb_activation,
+    absorb_wide_activation,
     absorb_square,
     recognise_gated_pair,
     recognise_scaled_gated_pair,

@@ -52,7 +52,9 @@ def _pays(node: fx.Node) -> bool:
     result, depth = value_of(node), math.prod(value_of(named_arguments(node)["weight"]).shape[1:])
     narrow = result.dtype in (torch.float16, torch.bfloat16)
     # The padding is worked out from K, which therefore must not be symbolic.
-    return narrow and not result.requires_grad and isinstance(depth, int) and depth > 0
+    # Folding the patches' gradient back into the input would be a slow pass of its own.
+    learns_input = result.requires_grad and value_of(node.args[0]).requires_grad
+    return narrow and not learns_input and isinstance(depth, int) and depth > 0
 
 
 def _has_one_reader(node: fx.Node) -> bool:

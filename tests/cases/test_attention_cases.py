@@ -157,5 +157,4 @@ def test_attention_dropout(t):
     assert torch.allclose(first, p * kept / 0.75, rtol=1e-3), "wrong rescaling"
     first.backward(q)
     assert torch.allclose(v.grad, first.mT @ q, atol=1e-4), "backward uses another mask"
-    assert t.fused == {}
-    assert t.missed == ["dropout is active"]
+    assert (t.fused, t.missed) == ({"attention": 1}, [])

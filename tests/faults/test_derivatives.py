@@ -93,3 +93,15 @@ def test_a_rounded_maximum_equals_one_of_its_elements(t):
 
     found = t.call(f, *t.randns(2, 9, 33, dtype=torch.bfloat16))
     assert all(x.all() for x in found)
+
+
+def test_a_descent_step_within_a_graph_that_is_differentiated(t):
+    """Inductor's own passes leave a write with no example, beside the ops that are to be joined."""
+
+    def model(x, weight, offset, last):
+        torch._foreach_add_([weight], [F.linear(x, weight).tanh().T @ x], alpha=-0.05)
+        return (F.linear(x, weight) + offset) @ last.T
+
+    given = t.randn(2, 2), t.randn(24, 2), t.randn(2, 24, grad=True), t.randn(24, 24)
+    t.run(model, *given, options={"kernels": "own"})
+    assert t.fused["linear"]

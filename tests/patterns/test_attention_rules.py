@@ -216,9 +216,10 @@ def test_near_misses_say_why(t, row):
     assert [row[1] in reason for reason in t.missed] == [True]
 
 
-def test_stock_dropout_is_left_to_torch(t):
+def test_stock_dropout_outside_training_is_left_to_torch(t):
     result = t.call(lambda *xs: sdpa(*xs, dropout_p=0.5), *t.randns(3, 1, 2, 6, 8))
-    assert (result.shape, t.fused, t.missed) == ((1, 2, 6, 8), {}, ["dropout is active"])
+    assert (result.shape, t.fused, t.missed) == ((1, 2, 6, 8), ONE, [])
+    assert t.ops == ["attention_with_dropout"]
 
 
 def test_float16_queries_are_scaled_before_the_product(t):

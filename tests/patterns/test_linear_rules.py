@@ -1,6 +1,7 @@
 import math
 
 import einops
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -79,6 +80,16 @@ def test_other_functions_are_not_absorbed(t, row):
 def test_an_activation_after_the_residual_stays(t):
     t.run(lambda x, w: (x + F.linear(x, w)).relu(), *t.randns(2, 8, 8))
     assert (t.fused, t.others) == ({"linear": 1}, ["relu"])
+
+
+@pytest.mark.parametrize("narrowed", [True, False])
+def test_an_activation_in_float32_is_absorbed_if_it_is_rounded_at_once(t, narrowed):
+    def model(x, w):
+        y = tanh_gelu(F.linear(x, w).float())
+        return y.to(BF16) if narrowed else y
+
+    t.run(model, *t.randns(2, 8, 8, dtype=BF16, scale=0.6, grad=True))
+    assert t.arguments[0]["activation"] == ("gelu_tanh" if narrowed else None)
 
 
 def test_flattened_rows_under_autocast(t):

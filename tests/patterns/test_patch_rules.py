@@ -142,7 +142,7 @@ def test_strides_that_can_be_seen_are_eagers(t, row):
     assert t.fused["linear"] == 1 and "relayout" in t.others
 
 
-def test_the_first_residual_stream_is_in_the_launch_list(lists):
+def test_the_first_residual_stream_is_in_the_launch_list(lists, many_rows):
     def model(x, w, b, positions, projection):
         y = tokens(F.conv2d(x, w, b, 3, "valid")) + positions
         return norm(y + F.linear(norm(y), projection))
@@ -175,6 +175,12 @@ def also_read_as_an_image(x, w, b):
 def test_other_convolutions_are_no_sites(t, row):
     t.run(row, *operands(t))
     assert (t.fused, t.missed) == ({}, [])
+
+
+def test_weights_that_are_trained_on_images_that_are_not(t):
+    x, w, b = operands(t)
+    t.run(embed, x, w.requires_grad_(), b.requires_grad_())
+    assert t.fused == {"linear": 1} and "conv2d" not in t.others
 
 
 @each(float32={"dtype": F32}, training={"grad": True})

@@ -11,6 +11,7 @@ from support.targets import launches_of
 ALL_OPS = set(EVERY_OP.values())
 # These run as other ops.
 ALL_OPS -= {ops.gated_mlp, ops.linear_cross_entropy, ops.cross_entropy_in_chunks}
+ALL_OPS.remove(ops.attention_with_dropout)
 
 
 def kernel_files(folder):
@@ -26,10 +27,15 @@ def launches_for(target):
 def test_every_op_has_a_portable_kernel(target):
     launches = launches_for(target)
     assert {step.op for launch in launches for step in launch.steps} == ALL_OPS
-    assert {launch.kernel for launch in launches} == kernel_files("portable")
+    kernels = kernel_files("portable") - {"portable/align_rows"}  # Only TMA needs that.
+    if target == "sm_80":  # Its 16-bit attention has a kernel of its own.
+        kernels = kernels - {"portable/flash_attention"} | kernel_files("ampere")
+    assert {launch.kernel for launch in launches} == kernels
     assert not any(launch.dependent or launch.cluster > 1 for launch in launches)
 
 
 def test_every_kernel_is_reached_on_hopper():
     kernels = {launch.kernel for launch in launches_for("sm_90a")}
-    assert kernels == kernel_files("hopper") | kernel_files("portable")
+    # With clusters, attention merges its own parts.
+    portable = kernel_files("portable") - {"portable/merge_attention"}
+    assert kernels == kernel_files("hopper") | kernel_files("ampere") | portable

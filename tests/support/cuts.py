@@ -10,5 +10,5 @@ from fusedk.lowering.passes.footprint import Footprint
 def lists_cut_at_random(chance, seed):
     """Within this, a new list starts at each op with this chance."""
     rng = random.Random(seed)
-    cutting = mock.patch.object(Footprint, "is_wasteful", lambda _: rng.random() < chance)
+    cutting = mock.patch.object(Footprint, "is_wasteful", lambda *_: rng.random() < chance)
     return cutting if chance else nullcontext()

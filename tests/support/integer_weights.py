@@ -39,9 +39,8 @@ def check_integers(launches, tokens, dtype, stored, packing, depth, block, zeros
         exact += spread(zeros) * (1 if options.get("adds_zeros") else -spread(scales))
     x, bias = torch.randn(tokens, depth, dtype=dtype), torch.randn(outputs, dtype=dtype)
     arguments = {"zeros": zeros, "packing": packing, **options}
-    got = check(
-        ops.scaled_linear, launches, ["few_rows"], x, None, weight, scales, bias, **arguments
-    )
+    kernels = ["few_rows" if tokens <= 16 else "hopper/gemm"]
+    got = check(ops.scaled_linear, launches, kernels, x, None, weight, scales, bias, **arguments)
     assert_accurate(got, x.double() @ exact.T + bias)
 
 

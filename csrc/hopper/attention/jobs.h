@@ -33,10 +33,11 @@ struct Tile {
   static constexpr int BOXES = (WIDTH + 63) / 64, BOX_BYTES = TOKENS * 128;
   T boxes[BOXES][TOKENS * 64];
 
-  FK_FUNCTION void load(const TensorMap& map, int batch, int head, int tile, Barrier& full) {
+  FK_FUNCTION void load(const TensorMap& map, int batch, int head, int tile, Barrier& full,
+                        int channel = 0) {
     FK_UNROLL
     for (int box = 0; box < BOXES; ++box)
-      load_box(boxes[box], map, {64 * box, tile * TOKENS, head, batch}, full);
+      load_box(boxes[box], map, {channel + 64 * box, tile * TOKENS, head, batch}, full);
   }
 };
 

@@ -10,12 +10,12 @@ struct Consumer {
   Cursor<STAGES> cursor;
   StagedOutput output;
 
-  FK_FUNCTION Consumer(Shared& shared, int warp, int lane)
+  FK_FUNCTION Consumer(Shared& shared, const CacheSlots& slots, int warp, int lane)
       : shared(shared),
         group(warp / 4),
         lane(lane),
         first_row(PING_PONG ? 0 : group * GROUP_ROWS),
-        output(shared.output[warp], lane) {}
+        output(shared.output[warp], slots, lane) {}
 
   FK_FUNCTION void skip(const Tile& tile) {
     for (int step = 0; step < tile.steps; ++step, cursor.advance()) {
@@ -117,6 +117,7 @@ struct Consumer {
     const Stage& stage = shared.stages[cursor.stage];
     const SharedMatrix<A_TRANSPOSED> a(stage.a + first_row * TILE_K, BOX_BYTES);
     const SharedMatrix<B_TRANSPOSED> b(stage.b, BOX_BYTES);
+    if (NarrowWeights::ARE_USED) publish_to_tma();  // The tensor cores read as TMA does.
     wgmma_begin();
     FK_UNROLL
     for (int k = 0; k < TILE_K; k += 16) {

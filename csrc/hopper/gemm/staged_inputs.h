@@ -17,9 +17,9 @@ FK_FUNCTION int row_in_box(int lane, int i) { return (32 * i + lane) / ROW_VECTO
 // Past the edges it reads the last row or vector again; those results are not stored.
 struct StagedInputs {
   // Where registers allow, all of the held input is loaded while the main loop runs.
-  static constexpr bool HOLDS = HELD_INPUT >= 0, EARLY = HOLDS && STRIPS * TILE_N <= 256;
+  static constexpr bool HOLDS = HELD_INPUT >= 0,
+                        EARLY = HOLDS && FINISHED_STRIPS * TILE_N <= (SKINNY ? 128 : 256);
   static constexpr int HELD = HOLDS ? HELD_INPUT : 0;
-  static_assert(!(HOLDS && LONG_EPILOGUE));
 
   const int lane;
   Vector held[STRIPS][BOXES > 0 ? BOXES : 1][LANE_VECTORS];
@@ -47,32 +47,46 @@ struct StagedInputs {
 
   FK_FUNCTION void load_early(const Problem& p, const Tile& tile, int row) {
     FK_UNROLL
-    for (int n = 0; EARLY && n < STRIPS * BOXES; ++n) load_held(p, tile, row, n / BOXES, n % BOXES);
+    for (int n = 0; EARLY && n < FINISHED_STRIPS * BOXES; ++n)
+      load_held(p, tile, row, n / BOXES, n % BOXES);
   }
 
   FK_FUNCTION void begin_box(const Problem& p, const Tile& tile, int row, int strip, int box) {
-    if (HOLDS && !EARLY) load_held(p, tile, row, strip, box);
+    if (HOLDS && !EARLY && strip + box == 0) load_held(p, tile, row, strip, box);
     values.load<Loading::for_all_rows>(p.epilogue.inputs, RowIndex{}, column_in(tile, box),
                                        p.parts[0].columns);
+  }
+
+  // Once a box is staged, its accumulators' registers can take the next box's input.
+  FK_FUNCTION void load_next(const Problem& p, const Tile& tile, int row, int strip, int box) {
+    const int next = strip * BOXES + box + 1;
+    if (HOLDS && !EARLY && next < FINISHED_STRIPS * BOXES)
+      load_held(p, tile, row, next / BOXES, next % BOXES);
   }
 
   // `staged(row)` is this lane's vector of a row of the box.
   template <class Staged>
   FK_FUNCTION void finish_box(const Problem& p, const Tile& tile, int row, int strip, int box,
                               Staged staged) {
-    const auto finish = [&](int i) {
+    Vector(&waiting)[LANE_VECTORS] = held[strip][box];
+    const auto finish = [&](int i, const Vector& input) {
       const int own_row = row_in_box(lane, i);
       FK_UNROLL
-      for (int w = 0; HOLDS && w < 4; ++w) values.words[HELD][w] = held[strip][box][i].words[w];
+      for (int w = 0; HOLDS && w < 4; ++w) values.words[HELD][w] = input.words[w];
       staged(own_row) =
           finish_vector(p, tile, row + 64 * strip + own_row, column_in(tile, box), staged(own_row));
     };
     if constexpr (LONG_EPILOGUE) {
       FK_NO_UNROLL
-      for (int i = 0; i < LANE_VECTORS; ++i) finish(i);
+      for (int i = 0; i < LANE_VECTORS; ++i) {
+        finish(i, waiting[0]);
+        FK_UNROLL  // Registers cannot be indexed, so they move up.
+        for (int later = 1; HOLDS && later < LANE_VECTORS; ++later)
+          waiting[later - 1] = waiting[later];
+      }
     } else {
       FK_UNROLL
-      for (int i = 0; i < LANE_VECTORS; ++i) finish(i);
+      for (int i = 0; i < LANE_VECTORS; ++i) finish(i, waiting[i]);
     }
   }
 

@@ -1,8 +1,10 @@
 // A warp's way out for 16-bit results: boxes of 16 rows go through shared memory to TMA,
 // which writes whole lines while the warp goes on.
-// Constants: OUTPUT_BOX (columns), OUTPUT_BUFFERS, QUANTISES, GATE_PASS with its functions
-// gradient_of_first() and gradient_of_second(), and those of the headers.
+// Constants: OUTPUT_BOX (columns), OUTPUT_BUFFERS, RAGGED (TMA cannot store y), QUANTISES,
+// GATE_PASS with its functions gradient_of_first() and gradient_of_second(), and those of the
+// headers.
 #pragma once
+#include "hopper/gemm/cache_slots.h"
 #include "hopper/gemm/staged_inputs.h"
 #include "portable/quantised.h"
 
@@ -12,9 +14,9 @@ struct Quantiser {
   Scaling scaling;
 };
 
-// In training a gate's forward pass keeps its two GEMMs' results. In its backward pass the
-// accumulators are the gradient of its result: they give the gradients of those two, and y is that
-// result once more.
+// In training an activation's forward pass keeps its GEMM's result, and a gate's its two GEMMs'. In
+// a gate's backward pass the accumulators are the gradient of its result: they give the gradients
+// of those two, and y is that result once more.
 struct GatePair {
   Matrices<T> kept[2], gradients[2];  // The gate's, then the up projection's.
 };
@@ -25,11 +27,13 @@ struct StagedOutput {
   };
 
   Shared& shared;
+  const CacheSlots& slots;
   const int lane;
   int buffer = 0;
   StagedInputs inputs;
 
-  FK_FUNCTION StagedOutput(Shared& shared, int lane) : shared(shared), lane(lane), inputs(lane) {}
+  FK_FUNCTION StagedOutput(Shared& shared, const CacheSlots& slots, int lane)
+      : shared(shared), slots(slots), lane(lane), inputs(lane) {}
 
   // `fragment(i)` gives the values of eight columns. `revise(column)` may change a box once staged.
   template <class Fragments, class Revise>
@@ -53,6 +57,7 @@ struct StagedOutput {
       }
       const int column = tile.column + box * OUTPUT_BOX;
       if constexpr (HAS_EPILOGUE) {
+        inputs.load_next(p, tile, row, strip, box);
         warp_barrier();
         inputs.finish_box(p, tile, row, strip, box, [&](int own_row) -> Vector& {
           return staged(own_row, lane % ROW_VECTORS);
@@ -61,7 +66,11 @@ struct StagedOutput {
       revise(column);
       publish_to_tma();
       warp_barrier();
-      if (ROW_GROUPS && row + 64 * strip + 16 > tile.end_row) {
+      if constexpr (RAGGED) {
+        store_singly(p, tile, row + 64 * strip, column);
+      } else if (slots.takes(tile.part)) {
+        store_in_slots(p, tile, row + 64 * strip, column);
+      } else if (ROW_GROUPS && row + 64 * strip + 16 > tile.end_row) {
         store_own_rows(p, tile, row + 64 * strip, column);
       } else if (is_leader()) {
         store_box(shared.boxes[buffer], y, {column, row + 64 * strip, 0, tile.inner, tile.outer});
@@ -153,6 +162,36 @@ struct StagedOutput {
   }
 
   FK_FUNCTION int row_of(int i) const { return row_in_box(lane, i); }
+
+  // Rows that are not aligned. Neighbouring lanes store neighbouring numbers.
+  FK_FUNCTION void store_singly(const Problem& p, const Tile& tile, int row, int column) const {
+    const auto& part = p.parts[tile.part];
+    const int rows = tile.end_row - row, columns = part.columns - column;
+    Out* y = part.y.at(tile, 0, row).data + column + lane;
+    FK_UNROLL
+    for (int own = 0; own < 16; ++own, y += part.y.row_stride) {
+      FK_UNROLL
+      for (int first = 0; first < OUTPUT_BOX; first += 32) {
+        const Out* vector = reinterpret_cast<const Out*>(&staged(own, (first + lane) / 8));
+        if (own < rows && first + lane < columns) y[first] = vector[lane % 8];
+      }
+    }
+  }
+
+  FK_FUNCTION void store_in_slots(const Problem& p, const Tile& tile, int row, int column) const {
+    const auto& part = slots.parts[tile.part];
+    column += lane % ROW_VECTORS * 8;
+    Index positions[LANE_VECTORS];
+    FK_UNROLL
+    for (int i = 0; i < LANE_VECTORS; ++i)
+      positions[i] = part.position(smaller(row + row_of(i), tile.end_row - 1));
+    FK_UNROLL
+    for (int i = 0; i < LANE_VECTORS; ++i) {
+      if (row + row_of(i) < tile.end_row && column < p.parts[tile.part].columns)
+        part.store(positions[i], row + row_of(i), column, staged(row_of(i), lane % ROW_VECTORS));
+    }
+    if (is_leader()) store_nothing();
+  }
 
   // TMA would write the next group's rows as well.
   FK_FUNCTION void store_own_rows(const Problem& p, const Tile& tile, int row, int column) const {

@@ -3,8 +3,9 @@
 //
 // Its own tokens are queries and the others are keys; or, if OF_KEYS, the reverse. One pass of each
 // kind gives all the gradients with no atomic addition, so they repeat exactly.
-// Constants: QUERY_TILE, KEY_TILE, OF_KEYS, OF_BIAS, KEY_WIDTH, VALUE_WIDTH, and those of the
-// headers.
+// With BY_QUERY_HEAD, keys and values get a gradient from each query head, to be added up later.
+// Constants: BY_QUERY_HEAD, QUERY_TILE, KEY_TILE, OF_KEYS, OF_BIAS, KEY_WIDTH, VALUE_WIDTH, and
+// those of the headers.
 #pragma once
 #include "portable/attention/fragments.h"
 #include "portable/attention/query_terms.h"
@@ -21,6 +22,7 @@ using ValueChannels = float[OF_KEYS ? padded_width(VALUE_WIDTH) / 2 : 16];
 
 struct Problem {
   ScoreParams scores;
+  DropoutParams dropout;
   Summary summary;  // Its lists are for the own tiles, of each head of queries.
   GLOBAL const QueryPair* pairs;
   Heads<T> of_own, of_values;
@@ -35,7 +37,7 @@ struct Problem {
   }
 
   // The heads of queries that a job goes through.
-  FK_FUNCTION int query_heads() const { return OF_KEYS ? group : 1; }
+  FK_FUNCTION int query_heads() const { return OF_KEYS && !BY_QUERY_HEAD ? group : 1; }
   FK_FUNCTION int query_head(Job job, int i) const { return job.head * query_heads() + i; }
 
   FK_FUNCTION GLOBAL const QueryPair* pair_of(int batch, int head, int query) const {
@@ -84,21 +86,26 @@ struct Gradients {
 
   // Hands each fragment's four weights to `take(fragment, weights)`, and leaves in place of each
   // product the slope of its weight, less the scale. If OF_KEYS, `pairs` are those of the tile.
+  // The slope of a weight that is dropped gets the sign bit.
   template <class Pairs, class Take>
   FK_FUNCTION void weigh(Scores& products, int head, Visit visit, Pairs pairs, Take take) const {
-    if (visit.mixed()) {
+    const Dropout dropout(p.dropout, job.batch, head);
+    const auto for_each_fragment = [&](auto weigh_one) {
       FK_UNROLL
-      for (int i = 0; i < OTHER_TILE / 8; ++i) {
-        float weights[4];
-        weigh_altered(products + 4 * i, weights, head, visit, i, pairs + (OF_KEYS ? 4 * i + t : 0));
-        take(i, weights);
+      for (int i = 0; i < OTHER_TILE / 8; i += 2) {
+        float weights[8];
+        weigh_one(i, weights), weigh_one(i + 1, weights + 4);
+        if (DROPS) drop(dropout, visit.tile() * OTHER_TILE + 8 * i, weights, products + 4 * i);
+        take(i, weights), take(i + 1, weights + 4);
       }
-      return;
+    };
+    if (visit.mixed()) {
+      return for_each_fragment([&](int i, float* weights) {
+        weigh_altered(products + 4 * i, weights, head, visit, i, pairs + (OF_KEYS ? 4 * i + t : 0));
+      });
     }
     const float factor = (CAPPED ? p.scores.cap : p.scores.scale) * LOG2_E;
-    FK_UNROLL
-    for (int i = 0; i < OTHER_TILE / 8; ++i) {
-      float weights[4];
+    for_each_fragment([&](int i, float* weights) {
       FK_UNROLL
       for (int j = 0; j < 4; ++j) {
         const float shift =
@@ -107,8 +114,7 @@ struct Gradients {
         weights[j] = fast_exp2(fmaf(x, factor, -shift));
         products[4 * i + j] = CAPPED ? weights[j] * (1.0f - x * x) : weights[j];
       }
-      take(i, weights);
-    }
+    });
   }
 
   // Turns those slopes into the gradients of the products, less the scale.
@@ -118,8 +124,13 @@ struct Gradients {
     FK_UNROLL
     for (int n = 0; n < OTHER_TILE / 2; ++n) {
       const int row = n / 2 % 2, key = visit.tile() * KEY_TILE + n / 4 * 8 + 2 * t + n % 2;
-      slopes[n] *=
-          of_weights[n] - (OF_KEYS ? pairs[n / 4 * 4 + t].usual.sums[n % 2] : own.usual.sums[row]);
+      const float sum = OF_KEYS ? pairs[n / 4 * 4 + t].usual.sums[n % 2] : own.usual.sums[row];
+      if constexpr (DROPS) {
+        const bool kept = int(float_as_bits(slopes[n])) >= 0;
+        slopes[n] = fabsf(slopes[n]) * (kept ? fmaf(of_weights[n], p.dropout.gain, -sum) : -sum);
+      } else {
+        slopes[n] *= of_weights[n] - sum;
+      }
       if (OF_BIAS && is_present(row) && key < p.keys)
         p.of_bias.at(job.batch, job.head, own_token(row)).data[key] = from_float<Bias>(slopes[n]);
     }
@@ -133,7 +144,8 @@ struct Gradients {
       };
       store_row<KEY_WIDTH>(to(p.of_own), of_own, row, p.scores.scale, is_present(row), t);
       if constexpr (OF_KEYS)
-        store_row<VALUE_WIDTH>(to(p.of_values), of_values, row, 1.0f, is_present(row), t);
+        store_row<VALUE_WIDTH>(to(p.of_values), of_values, row,
+                               DROPS ? float(p.dropout.gain) : 1.0f, is_present(row), t);
     }
   }
 
@@ -144,6 +156,22 @@ struct Gradients {
     return smaller(first_own + 8 * row, p.own_tokens() - 1);
   }
   FK_FUNCTION int other_token(int token) const { return smaller(token, p.other_tokens() - 1); }
+
+  // Two fragments, from this other token on.
+  FK_FUNCTION void drop(const Dropout& dropout, int first, float* weights, float* slopes) const {
+    FK_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const int other = first + 2 * t + odd;
+      const Dropout::Draw draw =
+          OF_KEYS ? dropout.draw(other, first_own) : dropout.draw(first_own, other);
+      FK_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const int row = j % 2, fragment = j / 2, n = 4 * fragment + 2 * row + odd;
+        if (OF_KEYS ? draw.keeps(fragment, row) : draw.keeps(row, fragment)) continue;
+        weights[n] = 0.0f, slopes[n] = bits_as_float(float_as_bits(slopes[n]) | 0x80000000u);
+      }
+    }
+  }
 
   template <class Pairs>
   FK_FUNCTION void weigh_altered(float* products, float* weights, int head, Visit visit,

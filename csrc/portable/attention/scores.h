@@ -1,7 +1,8 @@
 // What happens to a score between the product and the softmax, and which keys that hides.
-// Constants: MASKED, BIASED, CAUSAL, CAPPED, ROUND_SCORES, and those of the header.
+// Constants: MASKED, BIASED, CAUSAL, CAPPED, ROUND_SCORES, DROPS, and those of the header.
 #pragma once
 #include "portable/attention/bias.h"
+#include "portable/attention/dropout.h"
 
 // A key this far down has no weight, provided that its row has a key above half of it.
 constexpr float HIDDEN = is_same<T, f16> ? -6e4f : -1e9f;

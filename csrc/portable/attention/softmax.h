@@ -3,7 +3,7 @@
 // With FOLDED, scores stay as the product gave them, and the scale joins the exponent's one fused
 // multiply-add. That needs a positive scale, no bias, and a masked score that hides its key.
 // Constants: QUERY_TILE, KEY_TILE, FOLDED, FILLED (the masked score is finite), BIAS_VECTOR,
-// VALUE_WIDTH, WIDE_RESULT, and those of the headers.
+// STAGED_BIAS, VALUE_WIDTH, WIDE_RESULT, and those of the headers.
 #pragma once
 #include "portable/attention/fragments.h"
 #include "portable/attention/partial.h"
@@ -17,6 +17,7 @@ using Weighted = float[VALUE_COLUMNS / 2];
 
 struct Problem {
   ScoreParams scores;
+  DropoutParams dropout;
   Summary summary;
   Output output;
   Heads<float> log_sum_exp;  // Rounded, and what that lost. Null if it is not wanted.
@@ -35,12 +36,17 @@ struct Softmax {
   const Problem& p;
   const Job job;
   const int first_query, t;
+  const Dropout dropout;
   float peak[2] = {-FK_INFINITY, -FK_INFINITY};  // When FOLDED, as a power of two.
   float total[2] = {}, rescale[2] = {};
   Pack<u32, WORDS> bits[2];
 
   FK_FUNCTION Softmax(const Problem& p, Job job, int warp, int lane)
-      : p(p), job(job), first_query(job.tile * QUERY_TILE + 16 * warp + lane / 4), t(lane % 4) {}
+      : p(p),
+        job(job),
+        first_query(job.tile * QUERY_TILE + 16 * warp + lane / 4),
+        t(lane % 4),
+        dropout(p.dropout, job.batch, job.head) {}
 
   // Call this early: the bits then arrive while the scores are computed.
   FK_FUNCTION void load_mask(Visit visit) {
@@ -52,11 +58,13 @@ struct Softmax {
     }
   }
 
-  // Turns products into weights.
-  FK_FUNCTION void add_tile(Scores& scores, Visit visit) {
+  // Turns products into weights. With a STAGED_BIAS, `add_staged_bias()` adds it to the scores.
+  template <class AddBias>
+  FK_FUNCTION void add_tile(Scores& scores, Visit visit, AddBias add_staged_bias) {
     FK_UNROLL
     for (int n = 0; n < KEY_TILE / 2; ++n) scores[n] = scaled(scores[n]);
     if (visit.mixed()) {
+      if constexpr (STAGED_BIAS) add_staged_bias();
       add_computed_bias<true>(scores, p.scores.bias, visit.tile() * KEY_TILE);
       FK_UNROLL
       for (int row = 0; row < 2; ++row) alter(scores, row, visit.tile() * KEY_TILE);
@@ -65,6 +73,11 @@ struct Softmax {
     }
     FK_UNROLL
     for (int row = 0; row < 2; ++row) exponentiate(scores, row);
+    if constexpr (DROPS) drop(scores, visit.tile() * KEY_TILE);
+  }
+
+  FK_FUNCTION void add_tile(Scores& scores, Visit visit) {
+    add_tile(scores, visit, [] {});
   }
 
   // Brings the earlier tiles' result to the scale of the latest weights.
@@ -88,9 +101,10 @@ struct Softmax {
         const float logarithm = logf(all.total), rounded = all.peak + logarithm;
         terms[0] = rounded, terms[1] = all.total == 0.0f ? 0.0f : all.peak - rounded + logarithm;
       }
+      const float factor = DROPS ? all.quotient() * p.dropout.gain : all.quotient();
       store_row<VALUE_WIDTH>(p.output.y.at(job.batch, job.head, query(row)).data, weighted, row,
-                             all.quotient(), stores, t);
-      if (WIDE_RESULT && stores) store_wide(weighted, row, all.quotient());
+                             factor, stores, t);
+      if (WIDE_RESULT && stores) store_wide(weighted, row, factor);
     }
   }
 
@@ -149,7 +163,7 @@ struct Softmax {
 
   template <class Source>
   FK_FUNCTION void add_stored_bias(Scores& scores, const Source& source, int row, int key) const {
-    if constexpr (BIASED && !is_same<Source, BiasExpression>) {
+    if constexpr (BIASED && !STAGED_BIAS && !is_same<Source, BiasExpression>) {
       constexpr int N = smaller(BIAS_VECTOR, 2);
       const int keys = p.keys;
       const Row<const Bias> bias = source.at(job.batch, job.head, query(row));
@@ -161,9 +175,31 @@ struct Softmax {
     }
   }
 
+  // Whether only the bias makes this a mixed tile, for the whole warp.
+  FK_FUNCTION bool is_all_kept(int row, int first_key) const {
+    if constexpr (!MASKED) return first_key + KEY_TILE <= p.keys;
+    u32 common = ~0u;
+    FK_UNROLL
+    for (int word = 0; word < WORDS; ++word) common &= bits[row].words[word];
+    return !ballot(~common);
+  }
+
+  FK_FUNCTION void drop(Scores& weights, int first_key) const {
+    FK_UNROLL
+    for (int n = 0; n < KEY_TILE / 8; ++n) {
+      const int i = n / 2 * 4 + n % 2;
+      const Dropout::Draw draw = dropout.draw(first_query, first_key + 2 * t + column(i));
+      FK_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        if (!draw.keeps(j / 2, j % 2)) weights[place(j / 2, i + j % 2 * 2)] = 0.0f;
+      }
+    }
+  }
+
   FK_FUNCTION void alter(Scores& scores, int row, int first_key) const {
     const int keys = p.keys, key = first_key + 2 * t;
     add_stored_bias(scores, p.scores.bias, row, key);
+    if (BIASED && !CAUSAL && is_all_kept(row, first_key)) return;
     const float fill = !FILLED ? -FK_INFINITY : FOLDED ? FOLDED_FILL : p.scores.masked_score;
     const int visible = (CAUSAL ? smaller(query(row) + 1, keys) : keys) - key;
     FK_UNROLL

@@ -57,7 +57,12 @@ struct InputValues {
     using Element = typename Kind::Type;
     GLOBAL const Element* first = static_cast<GLOBAL const Element*>(x.data);
     if constexpr (Kind::ROW_AXES > 0) first += row.template offset<Kind::ROW_AXES>(x);
-    if constexpr (Kind::PACKED) {
+    if constexpr (Kind::PACKED && sizeof(Element) == 1 && N % 4 == 0) {
+      const auto pack =
+          ::load<N / 4>(reinterpret_cast<GLOBAL const u32*>(first + smaller(column, columns - N)));
+      FK_UNROLL
+      for (int i = 0; i < N / 4; ++i) to[i] = pack.words[i];
+    } else if constexpr (Kind::PACKED && sizeof(Element) > 1) {
       const Pack<Element, N> pack = ::load<N>(first + smaller(column, columns - N));
       FK_UNROLL
       for (int i = 0; i < int(sizeof(pack)) / 4; ++i) to[i] = pack.words[i];
@@ -82,6 +87,8 @@ struct InputValues {
       if constexpr (Kind::PACKED && sizeof(typename Kind::Type) == 2) {
         const Pack<typename Kind::Type, 2> pair = {{words[I][column / 2]}};
         values[I] = pair[column % 2];
+      } else if constexpr (Kind::PACKED && sizeof(typename Kind::Type) == 1 && N % 4 == 0) {
+        values[I] = words[I][column / 4] >> column % 4 * 8 & 0xff ? 1.0f : 0.0f;
       } else if constexpr (sizeof(typename Kind::Type) == 2) {
         values[I] = to_float(typename Kind::Type(u16(words[I][column])));
       } else {

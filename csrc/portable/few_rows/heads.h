@@ -58,7 +58,7 @@ struct Epilogue {
         inner(token % int(p.inner_tokens)),
         stores(finishes && head(pair) < segment.heads) {}
 
-  FK_FUNCTION WeightRow weight_row(int of_pair, int member) const {
+  FK_FUNCTION WeightRow weight_row(int of_pair, int member, int = 1) const {
     return segment.layer.row(output(of_pair, member));
   }
 

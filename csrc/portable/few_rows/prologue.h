@@ -1,4 +1,5 @@
 // The input of the GEMV, and the norm in front of it.
+// Constants: NORM, NormAffine.
 #pragma once
 
 // An RMS norm's scale can be applied to the accumulators, which saves a pass over x. Not in

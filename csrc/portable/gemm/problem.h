@@ -66,6 +66,7 @@ struct Problem {
 
 struct Tile {
   int outer = 0, inner = 0;  // Its batch.
+  int number = 0;            // Among all tiles, whatever their splits. Only if SPLIT.
   int split = 0, part = 0, row, column, first_step = 0, steps, end_row;
 
   FK_FUNCTION Tile(const Problem& p, u32 work, int rank = 0) : steps(p.steps), end_row(p.rows) {
@@ -73,6 +74,7 @@ struct Tile {
       const u32 tiles = p.row_tiles * p.column_tiles, matrix = work / tiles;
       const u32 batch = SPLIT ? matrix / u32(p.splits) : matrix;
       work %= tiles;
+      if (SPLIT) number = (batch * tiles + work) * CLUSTER + rank;
       if (BATCHED) outer = batch / u32(p.inner_batches), inner = batch % u32(p.inner_batches);
       if (SPLIT) split = matrix % u32(p.splits), first_step = split * p.steps_per_split;
       if (SPLIT) steps = smaller<int>(p.steps_per_split, steps - first_step);

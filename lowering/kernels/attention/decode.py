@@ -1,5 +1,6 @@
 """Plans for portable/decode_attention.cu."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,9 @@ from fusedk.lowering.runtime.platform import Device
 _MOST_ROWS = 8
 _TILE = 16
 _MERGE_THREADS = 128
+_RESIDENT_WARPS = (
+    16  # On a multiprocessor, as their registers allow. With wide heads, half as many.
+)
 _SPACE = {
     "warps": powers_of_two(1, 16),
     "cluster": powers_of_two(1, 8),
@@ -71,10 +75,18 @@ def choose_split(units: int, keys: int, rows: int, value_width: int, device: Dev
     splits = 1 << (wanted.bit_length() - 1)
     if not device.architecture.clusters:
         return Split(warps, 1, min(splits, 32))
-    # A second launch to merge clusters costs more than it saves, until a warp has many tiles.
-    cluster = min(splits, 8)
-    clusters = splits // cluster if tiles > 8 * cluster * warps else 1
-    return Split(warps, cluster, min(clusters, 32))
+    # Merging clusters costs more than it saves, until a warp has many tiles.
+    cluster, clusters = min(splits, 8), 1
+    if splits > cluster and tiles > 8 * cluster * warps:
+        # One large block for each multiprocessor. Small clusters are the quickest to start.
+        warps *= 2 if value_width <= 64 and _fits(2 * warps, rows, value_width, device) else 1
+        cluster = min(max(splits // 16, 2), 8)
+        clusters = min(splits // 2 // cluster, 32)
+    # Blocks that all start at once also end together.
+    resident = _RESIDENT_WARPS * device.multiprocessors // min(ceil_div(value_width, 64), 2)
+    while warps > 1 and units * cluster * clusters * warps > resident:
+        warps //= 2
+    return Split(warps, cluster, clusters)
 
 
 def _choice(step: Step, source: Source, units: int, rows: int, device: Device) -> Choice[Split]:
@@ -105,10 +117,12 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
     levels = scores.score_tensors(step)
     group = heads // key_heads
     rows = min(group * queries, _MOST_ROWS)
-    one_mask = queries == 1 and all(x.stride(1) == 0 for x in levels)
+    sharers = rows if queries == 1 else math.gcd(group, _MOST_ROWS)
     units = batch * key_heads * ceil_div(group * queries, rows)
     choice = _choice(step, source, units, rows, device)
     split = choice.config
+    merges = split.clusters > 1 and device.architecture.clusters
+    counters = query.new_empty(units, split.cluster, dtype=torch.int32) if merges else None
     vector = VECTOR_BYTES // query.element_size() if source.aligned else 1
 
     constants = scores.score_constants(step) | scores.result_constants(step) | source.constants
@@ -116,7 +130,8 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         "KEY_WIDTH": key_width,
         "GROUP": group,
         "ROWS": rows,
-        "MASK_ROWS": 1 if one_mask else rows,
+        "MASK_STEP": sharers if all(x.stride(1) == 0 for x in levels) else 1,
+        "PARTS": split.clusters if merges else 1,
         "WARPS": split.warps,
         "CLUSTER": split.cluster,
         "RESIDENT_BLOCKS": split.resident_blocks,
@@ -134,6 +149,7 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         "scores": scores.score_params(step),
         "output": output,
         "partials": partials,
+        "counters": counters,
         "key_heads": key_heads,
         "queries": queries,
         "keys": keys,
@@ -147,9 +163,10 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         threads=32 * split.warps,
         cluster=split.cluster,
         early=[*levels, *source.early],
+        zeroed=[] if counters is None else [counters],
         choice=choice,
     )
-    if partials is None:
+    if partials is None or merges:
         return [launch]
     merge = Launch(
         "portable/merge_attention",

@@ -6,11 +6,12 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.attention import decode, flash, gradients, scores
 from fusedk.lowering.kernels.layouts import fits_tma
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_wgmma
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_mma, with_wgmma
 from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
-_FEW_QUERIES = 16
+_FEW_QUERIES, _DRAFTED = 16, 8  # In all, and of each sequence.
+_SHORT = 64  # Tokens, that would leave most of a larger tile empty.
 _INFERENCE = (ops.attention, ops.attention_with_expression)
 
 
@@ -21,7 +22,10 @@ def _plan_decode(step: Step, device: Device) -> list[Launch]:
 
 def _decode_cost(step: Step, device: Device) -> float:
     batch, _, queries, _ = step["query"].shape
-    supported(queries == 1 or batch * queries <= _FEW_QUERIES, "there are too many queries")
+    # A block shares each key among eight queries or heads, where other kernels take a head each.
+    speculative = queries <= _DRAFTED and step["key"].shape[2] > _SHORT
+    few = queries == 1 or speculative or batch * queries <= _FEW_QUERIES
+    supported(few, "there are too many queries")
     return device.architecture.costs.decode_attention
 
 
@@ -33,6 +37,16 @@ def _wgmma_cost(step: Step, device: Device) -> float:
         return costs.wgmma_attention
     supported(step.op is ops.attention_for_backward, "the heads are too wide")
     return (costs.wgmma_attention + costs.portable_attention) / 2  # With its backward pass.
+
+
+def _mma_cost(step: Step, device: Device) -> float:
+    is_narrow = step["query"].itemsize == 2
+    supported(is_narrow and scores.has_aligned_heads(step), "the heads are not 16-bit and aligned")
+    costs = device.architecture.costs
+    if step.op is ops.attention_for_backward and not device.architecture.wgmma:
+        return (costs.mma_attention + costs.portable_attention) / 2  # With its backward pass.
+    is_short = max(step["query"].shape[2], step["key"].shape[2]) <= _SHORT
+    return costs.short_attention if is_short else costs.mma_attention
 
 
 def _portable_cost(step: Step, device: Device) -> float:
@@ -57,8 +71,9 @@ _attention = partial(Kernel, anchors=True, stores_anywhere=True)
 enter(_INFERENCE, _attention(_plan_decode, _decode_cost))
 enter(
     [*_INFERENCE, ops.attention_for_backward],
-    _attention(partial(flash.plan_attention, hopper=True), _wgmma_cost, with_wgmma),
-    _attention(partial(flash.plan_attention, hopper=False), _portable_cost),
+    _attention(partial(flash.plan_attention, family="hopper"), _wgmma_cost, with_wgmma),
+    _attention(partial(flash.plan_attention, family="ampere"), _mma_cost, with_mma),
+    _attention(partial(flash.plan_attention, family="portable"), _portable_cost),
     Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),
     Stock(
         "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",
@@ -67,7 +82,7 @@ enter(
 )
 enter(
     [ops.attention_gradients],
-    Kernel(partial(gradients.plan_gradients, hopper=True), _wgmma_cost, with_wgmma, anchors=True),
-    Kernel(partial(gradients.plan_gradients, hopper=False), _portable_cost, anchors=True),
+    _attention(partial(gradients.plan_gradients, hopper=True), _wgmma_cost, with_wgmma),
+    _attention(partial(gradients.plan_gradients, hopper=False), _portable_cost),
     Stock("stock ops are faster for float32 gradients", _stock_cost),
 )

@@ -1,9 +1,9 @@
-"""Plans for hopper/flash_attention.cu and its portable sibling."""
+"""Plans for the three flash_attention.cu: on wgmma, on mma.sync, and portable."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,15 +14,20 @@ from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.attention.summary import summary_of, tile_constants
+from fusedk.lowering.kernels.copies import aligned
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
     ceil_div,
+    fits_tma,
     is_vectorised,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.torch_internals import storage_of
 
+Family = Literal["hopper", "ampere", "portable"]
+_SPARE_REGISTERS = 64  # That a thread on mma.sync needs beside its accumulators.
 _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 
 
@@ -33,12 +38,16 @@ class Tiling:
     turns: bool = True  # Ping-pong between the warpgroups.
 
 
+def suits_three_groups(tokens: int) -> bool:
+    """Whether tiles of 192 would be little emptier than those of 128."""
+    return ceil_div(tokens, 192) * 192 < 1.13 * ceil_div(tokens, 128) * 128
+
+
 def choose_tiling(key_width: int, value_width: int, queries: int, capped: bool) -> Tiling:
     if key_width > 192 or value_width > 128:
         return Tiling(128, 64)
     # Narrow heads are bound by the softmax, which a third warpgroup hides better.
-    padding = ceil_div(queries, 192) * 192 / (ceil_div(queries, 128) * 128)
-    if max(key_width, value_width) <= 64 and not capped and padding < 1.13:
+    if max(key_width, value_width) <= 64 and not capped and suits_three_groups(queries):
         return Tiling(192, 128)
     return Tiling(128, 128, turns=not capped)
 
@@ -63,17 +72,40 @@ def _choice(step: Step, device: Device) -> Choice[Tiling]:
     default = choose_tiling(key_width, value_width, queries, step["soft_cap"] is not None)
     if scores.computes_bias(step):
         default = _with_room_for_inputs(default, scores.inputs_by_key(step), value_width)
+    if _stages_bias(step) or scores.drops(step):
+        default = replace(default, queries=128)
+    if _stages(step, default, device)[0] <= 0:
+        default = replace(default, keys=64)
     kind, sizes = scores.kind_of(step), scores.sizes_of(step)
     return Choice("attention", kind, sizes, device, default, _SPACE, rules)
 
 
-def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int]:
-    """How many stages of queries, and of keys with their values, fit. The keys need two."""
+def _stages_bias(step: Step) -> bool:
+    """Whether TMA brings the bias to the wgmma kernel, which otherwise loads it into registers."""
+    bias = scores.dense_bias(step)
+    return bias is not None and bias.dtype == step["query"].dtype
+
+
+def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int, int]:
+    """The stages that fit: of queries, of keys with their values, and of a bias. Keys need two."""
     key_row, value_row = (row_bytes(step[name]) for name in ("key", "value"))
     query_stage, stage = tiling.queries * key_row, tiling.keys * (key_row + value_row)
-    room = device.architecture.most_shared_bytes - 512  # Less the barriers.
+    room = device.architecture.most_shared_bytes - 768  # Less the barriers.
+    bias_stage = 2 * tiling.queries * tiling.keys * _stages_bias(step)
+    bias_stages = 2 if 0 < 2 * bias_stage <= room - 2 * stage - query_stage else 1
+    room -= bias_stages * bias_stage
     query_stages = min((room - 2 * stage) // query_stage, 2)
-    return query_stages, min((room - query_stages * query_stage) // stage, 4)
+    return query_stages, min((room - query_stages * query_stage) // stage, 4), bias_stages
+
+
+def _ampere_tiling(step: Step) -> Tiling:
+    """With two strips of queries a warp reads half as much shared memory, where registers allow."""
+    queries, width = step["query"].shape[2], step["value"].shape[3]
+    has_room = width <= 64 and not (scores.is_biased(step) or scores.drops(step))
+    return Tiling(
+        128 if queries > 64 and has_room else 64,
+        64 if width <= 128 else 32,
+    )
 
 
 def result_vector(results: Sequence[Tensor]) -> int:
@@ -103,14 +135,18 @@ def jobs_of(
     }
 
 
-def plan_attention(step: Step, device: Device, hopper: bool) -> list[Launch]:
+def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
     scores.check_sizes(step)
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
     key_heads, keys = value.shape[1:3]
-    choice = _choice(step, device) if hopper else None
-    tiling = choice.config if choice else Tiling(64, 32)
+    choice = _choice(step, device) if family == "hopper" else None
+    tiling = (
+        choice.config if choice else _ampere_tiling(step) if family == "ampere" else Tiling(64, 32)
+    )
     launches: list[Launch] = []
+    is_staged = family == "hopper" and _stages_bias(step)
+    step = _with_readable_bias(step, is_staged, launches)
     is_training = step.op is ops.attention_for_backward
     keeps_wide = is_training and step["wide_softmax"]
     summary = summary_of(step, tiling.queries, tiling.keys, device, launches)
@@ -121,6 +157,7 @@ def plan_attention(step: Step, device: Device, hopper: bool) -> list[Launch]:
     constants = scores.score_constants(step) | scores.result_constants(step)
     constants |= tile_constants(step, tiling.queries, tiling.keys) | {
         "KEY_WIDTH": key_width,
+        "STAGED_BIAS": is_staged,
         "FOLDED": not scores.is_biased(step) and hides and 1e-6 < factor < 1e6,
         "FILLED": fill != -math.inf,
         "WIDE_RESULT": keeps_wide,
@@ -128,6 +165,7 @@ def plan_attention(step: Step, device: Device, hopper: bool) -> list[Launch]:
     }
     problem = {
         "scores": params,
+        "dropout": scores.dropout_params(step),
         "summary": summary,
         "output": scores.output_params(step),
         "log_sum_exp": heads_of(step.results[1] if is_training else None),
@@ -140,10 +178,41 @@ def plan_attention(step: Step, device: Device, hopper: bool) -> list[Launch]:
     }
     jobs = batch * heads * ceil_div(queries, tiling.queries)
     supported(jobs < 2**30, "there are too many queries")
-    attend = _plan_hopper if choice else _plan_portable
+    attend = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[family]
     launch = attend(step, constants, problem, tiling, jobs, device)
     launch.choice = choice
     return [*launches, launch]
+
+
+def _with_readable_bias(step: Step, is_staged: bool, launches: list[Launch]) -> Step:
+    """The step with a copy of its dense bias, if that is strided, or unaligned for TMA."""
+    bias = scores.dense_bias(step)
+    if bias is None or (fits_tma(bias) if is_staged else bias.stride(3) == 1):
+        return step
+    copy = aligned(bias, launches, step.reusable)
+    readers = {storage_of(copy): step.readers.get(storage_of(bias), 1)}
+    return replace(step, arguments=step.arguments | {"bias": copy}, readers=readers)
+
+
+def _plan_ampere(
+    step: Step,
+    constants: dict[str, Constant],
+    problem: dict[str, Any],
+    tiling: Tiling,
+    jobs: int,
+    device: Device,
+) -> Launch:
+    operands = {name: step[name] for name in ("query", "key", "value")}
+    key_row, value_row = (32 * ceil_div(step[name].shape[3], 16) + 16 for name in ("key", "value"))
+    room = tiling.queries * key_row + tiling.keys * (key_row + value_row)
+    supported(
+        room <= device.architecture.most_shared_bytes, "the tiles do not fit in shared memory"
+    )
+    strips = tiling.queries // 64
+    accumulators = strips * (tiling.keys + step["value"].shape[3]) // 2
+    constants = constants | {"STRIPS": strips, "RESIDENT": 512 // (accumulators + _SPARE_REGISTERS)}
+    params = {name: heads_of(x) for name, x in operands.items()} | {"problem": problem}
+    return Launch("ampere/flash_attention", constants, params, jobs, 128, shared_bytes=room)
 
 
 def _plan_hopper(
@@ -155,18 +224,22 @@ def _plan_hopper(
     device: Device,
 ) -> Launch:
     query, key, value = (step[name] for name in ("query", "key", "value"))
-    query_stages, stages = _stages(step, tiling, device)
+    stages = dict(
+        zip(("QUERY_STAGES", "STAGES", "BIAS_STAGES"), _stages(step, tiling, device), strict=True)
+    )
+    bias = scores.dense_bias(step) if constants["STAGED_BIAS"] else None
     head_bytes = key.shape[2] * (row_bytes(key) + row_bytes(value))
     params = {
         "query": TensorMap(query, tiling.queries),
         "key": TensorMap(key, tiling.keys),
         "value": TensorMap(value, tiling.keys),
+        "bias": TensorMap(query if bias is None else bias, tiling.queries),
         "problem": problem,
         "jobs": jobs_of(query, tiling.queries, head_bytes, problem["group"], device),
     }
     return Launch(
         "hopper/flash_attention",
-        constants | {"QUERY_STAGES": query_stages, "STAGES": stages, "PING_PONG": tiling.turns},
+        constants | stages | {"PING_PONG": tiling.turns},
         params,
         blocks=min(jobs, device.multiprocessors),
         threads=2 * tiling.queries + 128,

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice, Rules
+from fusedk.lowering.expression.ir import Expression
+from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.attention import flash, scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.attention.summary import (
@@ -27,9 +31,11 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.pointwise.elementwise import plan_elementwise
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
+from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
 
 _WIDEST_ON_WARPGROUPS = 128  # Beyond it, the gradients of keys and values do not fit in registers.
+_LARGEST_SUMMED_GROUP = 8
 _TERM_BYTES = 16  # For each query, in portable/attention/query_terms.h.
 _SIDE = ("scored", "weighted")
 _SPACE = {"own": (128, 192), "other": (64, 128), "own_stages": (1, 2)}
@@ -42,9 +48,12 @@ class Tiling:
     own_stages: int = 1
 
 
-def choose_tiling(of_keys: bool, width: int) -> Tiling:
+def choose_tiling(of_keys: bool, width: int, keys: int, is_crowded: bool) -> Tiling:
+    """A third warpgroup hides more, but has no registers to spare for dropout or a bias."""
+    if of_keys and width <= 64:
+        return Tiling(192 if flash.suits_three_groups(keys) and not is_crowded else 128, 64, 2)
     if of_keys:
-        return Tiling(192, 64, 2) if width <= 64 else Tiling(128, 64)
+        return Tiling(128, 64)
     return Tiling(128, 128, 2 if width <= 64 else 1)
 
 
@@ -56,7 +65,9 @@ def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
         yield _stages(tiling, row, of_keys, device) > 1, "the tiles do not fit in shared memory"
 
     kind = {"of": "keys" if of_keys else "queries", **scores.kind_of(step)}
-    default = choose_tiling(of_keys, _widest(step))
+    keys = count_to_choose_for(step["key"].shape[2], device)
+    is_crowded = scores.drops(step) or scores.is_biased(step)
+    default = choose_tiling(of_keys, _widest(step), keys, is_crowded)
     return Choice(
         "attention gradients", kind, scores.sizes_of(step), device, default, _SPACE, rules
     )
@@ -94,29 +105,35 @@ def plan_gradients(step: Step, device: Device, hopper: bool) -> list[Launch]:
     pairs = _query_terms(step, incoming, by_keys.other, launches)
     summary = summary_of(step, by_keys.other, by_keys.own, device, launches)
     passes = [
-        (True, by_keys, transposed(step, summary, launches)),
+        (True, by_keys, transposed(step, summary, by_keys.own, launches)),
         (
             False,
             by_queries,
             summary_of(step, by_queries.own, by_queries.other, device, launches),
         ),
     ]
+    apart = hopper and _leaves_gpu_idle(step, by_keys, device)
+    shares = [
+        x.new_empty(*query.shape[:2], *x.shape[2:]) if apart else x for x in (of_key, of_value)
+    ]
     for of_keys, tiling, summary in passes:
         tiles = (tiling.other, tiling.own) if of_keys else (tiling.own, tiling.other)
         constants = scores.score_constants(step) | tile_constants(step, *tiles)
         constants |= {
             "OF_KEYS": of_keys,
+            "BY_QUERY_HEAD": of_keys and apart,
             "OF_BIAS": step["of_bias"] and not of_keys,
             "KEY_WIDTH": key.shape[3],
             "VALUE_WIDTH": value.shape[3],
-            "RESULT_VECTOR": flash.result_vector([of_key, of_value]),
+            "RESULT_VECTOR": flash.result_vector([of_query, of_key, of_value]),
         }
         problem = {
             "scores": scores.score_params(step),
+            "dropout": scores.dropout_params(step),
             "summary": summary,
             "pairs": pairs,
-            "of_own": heads_of(of_key if of_keys else of_query),
-            "of_values": heads_of(of_value if of_keys else None),
+            "of_own": heads_of(shares[0] if of_keys else of_query),
+            "of_values": heads_of(shares[1] if of_keys else None),
             "of_bias": heads_of(of_bias if constants["OF_BIAS"] else None),
             "batches": len(query),
             "heads": query.shape[1],
@@ -129,7 +146,27 @@ def plan_gradients(step: Step, device: Device, hopper: bool) -> list[Launch]:
         plan = _plan_hopper if hopper else _plan_portable
         launches.append(plan(sides, constants, problem, tiling, device))
         launches[-1].choice = choices[of_keys]
+    for terms, total in zip(shares, (of_key, of_value), strict=True):
+        launches += _plan_sum(terms, total, device) if apart else []
     return launches
+
+
+def _leaves_gpu_idle(step: Step, tiling: Tiling, device: Device) -> bool:
+    """Whether jobs that take all of a key's query heads would be too few."""
+    batch, key_heads, keys = step["key"].shape[:3]
+    jobs = batch * key_heads * ceil_div(keys, tiling.own)
+    return bool(
+        1 < step["query"].shape[1] // key_heads <= _LARGEST_SUMMED_GROUP
+        and 2 * jobs <= device.multiprocessors
+    )
+
+
+def _plan_sum(terms: Tensor, total: Tensor, device: Device) -> list[Launch]:
+    members = list(terms.unflatten(1, (total.shape[1], -1)).unbind(2))
+    adding = Expression.building(lambda *x: reduce(add, x), len(members)).serialised()
+    arguments = ops.map_expression.bind(adding, members, total.dtype, [0, 1, 2, 3])
+    launches = table.plan(Step(ops.map_expression, arguments, total), device, "own")
+    return [replace(launch, auxiliary=True) for launch in launches]
 
 
 def _query_terms(step: Step, incoming: Tensor, tile: int, launches: list[Launch]) -> Tensor:
@@ -179,7 +216,8 @@ def _plan_hopper(
     row = sum(map(flash.row_bytes, own))
     head_bytes, group = other[0].shape[2] * row, problem["group"]
     job_bytes, sharers = (head_bytes * group, 1) if of_keys else (head_bytes, group)
-    jobs = flash.jobs_of(own[0], tiling.own, job_bytes, sharers, device)
+    job_bytes = head_bytes if constants["BY_QUERY_HEAD"] else job_bytes
+    jobs = flash.jobs_of(problem["of_own"]["data"], tiling.own, job_bytes, sharers, device)
     params = {
         "own": {name: TensorMap(x, tiling.own) for name, x in zip(_SIDE, own, strict=True)},
         "other": {name: TensorMap(x, tiling.other) for name, x in zip(_SIDE, other, strict=True)},

@@ -13,6 +13,7 @@ from fusedk.lowering.expression.ir import Expression, term
 from fusedk.lowering.kernels.epilogue_params import MOST_INPUTS, is_packed
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, strided
 from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.ops.dropout import threshold_of
 
 _WIDEST = 256
 _NO_EXPRESSION = Expression.of(term(0), 0)
@@ -44,6 +45,23 @@ def computes_bias(step: Step) -> bool:
 
 def is_biased(step: Step) -> bool:
     return computes_bias(step) or step["bias"] is not None
+
+
+def drops(step: Step) -> bool:
+    return bool(step.arguments.get("dropout_p"))
+
+
+def dropout_params(step: Step) -> dict[str, Any]:
+    seeds, rate = step.arguments.get("seeds"), step.arguments.get("dropout_p", 0.0)
+    batch, head = (0, 0) if seeds is None else seeds.stride()
+    params = {"seeds": seeds, "batch_stride": batch, "head_stride": head}
+    return params | {"threshold": threshold_of(rate) << 16, "gain": 1 / (1 - rate)}
+
+
+def dense_bias(step: Step) -> Tensor | None:
+    """The stored bias, if it has an element for each pair of a query and a key."""
+    _, bias = mask_and_bias(step)
+    return bias if bias is not None and _varies(bias, 2) and _varies(bias, 3) else None
 
 
 def _expression_inputs(step: Step) -> list[Tensor]:
@@ -99,6 +117,7 @@ def score_constants(step: Step) -> dict[str, Constant]:
         "CAUSAL": step["causal"],
         "CAPPED": step["soft_cap"] is not None,
         "ROUND_SCORES": step["round_scores"],
+        "DROPS": drops(step),
     }
 
 
@@ -114,6 +133,7 @@ def kind_of(step: Step) -> dict[str, Any]:
         "biased": is_biased(step),
         **({"computed bias": True} if computes_bias(step) else {}),
         "capped": step["soft_cap"] is not None,
+        "dropout": drops(step),
     }
 
 

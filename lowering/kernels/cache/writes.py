@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.copies import plan_copy, slot_targets
+from fusedk.lowering.kernels.copies import check_writes_are_apart, plan_copy, slot_targets
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import RopeSteps, plan_rotations
@@ -31,18 +31,23 @@ def plan_append(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_roll(step: Step, device: Device) -> list[Launch]:
-    cache, axis, values = step["cache"], step["axis"], step["values"]
+    return [_plan_rolls([step])] if step["cache"].numel() else []
+
+
+def _plan_rolls(steps: Sequence[Step]) -> Launch:
+    caches, axis = [step["cache"] for step in steps], steps[0]["axis"]
+    cache = caches[0]
     supported(axis % cache.ndim != cache.ndim - 1, "the slots lie along the last axis")
-    if not cache.numel():
-        return []
-    vector = widest_vector([cache, values])
+    vector = widest_vector([*caches, *(step["values"] for step in steps)])
     vectors = math.gcd(2, cache.shape[-1] // vector)  # Two vectors are one sector of memory.
-    strips = (-1, vectors * vector)
+    tensors = {f"values[{i}]": step["values"] for i, step in enumerate(steps)}
+    tensors |= {f"caches[{i}]": x.narrow(axis, 0, 1) for i, x in enumerate(caches)}
     rank, params = as_rows(
-        values=values.unflatten(-1, strips), cache=cache.narrow(axis, 0, 1).unflatten(-1, strips)
+        **{k: x.unflatten(-1, (-1, vectors * vector)) for k, x in tensors.items()}
     )
     constants = {
         "T": cache.dtype,
+        "CACHES": len(steps),
         "RANK": rank,
         "VECTORS": vectors,
         "VECTOR": vector,
@@ -50,9 +55,18 @@ def plan_roll(step: Step, device: Device) -> list[Launch]:
         "THREADS": _ROLL_THREADS,
     }
     params |= {"slots": cache.shape[axis], "slot_stride": cache.stride(axis)}
-    return [
-        Launch("portable/roll_slots", constants, params, params["shape"]["rows"], _ROLL_THREADS)
-    ]
+    blocks = params["shape"]["rows"]
+    return Launch("portable/roll_slots", constants, params, blocks, _ROLL_THREADS, len(steps))
+
+
+def plan_pair(steps: Sequence[Step], device: Device) -> Launch:
+    """Two writes, or two rolls, of caches that lie alike."""
+    check_writes_are_apart(steps)
+    kinds = {(x["axis"], x["cache"].dtype, x["cache"].shape, x["cache"].stride()) for x in steps}
+    supported(len(kinds) == 1 and steps[0]["cache"].numel(), "the caches differ, or are empty")
+    if steps[0].op is ops.cache_roll:
+        return _plan_rolls(steps)
+    return plan_rotations([RopeSteps(None, write=step) for step in steps], device)
 
 
 def plan_claims(steps: Sequence[Step]) -> Launch:

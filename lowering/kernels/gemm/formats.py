@@ -57,6 +57,10 @@ class Weight:
         return NarrowWeight(**{name: x for name, x in vars(self).items() if name != "bias"})
 
     @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.data, self.scales, self.zeros
+
+    @property
     def is_mxfp4(self) -> bool:
         return self.scales is not None and self.narrow.is_mxfp4
 

@@ -18,19 +18,13 @@ from fusedk.lowering.kernels.gemm.formats import (
     layer_of,
     shared,
 )
+from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.gemv_tiles import GemvProblem, choice_of, folded
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
     ceil_div,
     is_vectorised,
     power_of_two_above,
-    row_stride,
-)
-from fusedk.lowering.kernels.norm.affine import (
-    affine_params,
-    affine_tensors,
-    affine_type,
-    norm_kind,
 )
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
@@ -83,14 +77,14 @@ def _kind(weight: Weight) -> str:
     return "mxfp4" if weight.is_mxfp4 else "byte" if weight.narrow.is_symmetric else "integer"
 
 
-def _numbers_in_a_vector(weight: Weight) -> int:
+def numbers_in_a_vector(weight: Weight) -> int:
     bits = 8 * weight.data.itemsize if weight.scales is None else weight.narrow.bits
     return 8 * VECTOR_BYTES // bits
 
 
 def _format(weight: Weight) -> dict[str, Constant]:
     rows, depth = (WHOLE, WHOLE) if weight.scales is None else extents_of(weight.narrow)
-    vector = _numbers_in_a_vector(weight)
+    vector = numbers_in_a_vector(weight)
     supported(depth >= vector, f"a scale serves under {vector} weights")
     constants: dict[str, Constant] = {
         "FK_WEIGHTS": Header(f"portable/few_rows/{_kind(weight)}_weights.h"),
@@ -116,12 +110,12 @@ def weight_constants(weights: Sequence[Weight]) -> dict[str, Constant]:
     return shared(map(_format, weights), "how their weights are stored") | biases
 
 
-def _vector(x: Tensor, norm: Step | None, weights: Sequence[Weight]) -> int:
+def _vector(given: Input, weights: Sequence[Weight]) -> int:
     """How many numbers of a row a lane takes at a time."""
     matrices = [weight.matrix for weight in weights]
     supported(all(w.stride(-1) == 1 or w.shape[-1] == 1 for w in matrices), "a weight is strided")
-    widest = _numbers_in_a_vector(weights[0])
-    aligned = all(is_vectorised(t, widest) for t in (x, *affine_tensors(norm)))
+    widest = numbers_in_a_vector(weights[0])
+    aligned = given.is_aligned(widest)
     if weights[0].scales is not None:
         supported(aligned, "the rows are not aligned")
         return widest
@@ -137,19 +131,18 @@ def _suits_tensor_cores(x: Tensor, norm: Step | None, weight: Weight, vector: in
 
 
 def plan_gemv(
-    x: Tensor,
-    norm: Step | None,
+    given: Input,
     weights: Sequence[Weight],
     output_for: Callable[[int], Output],
     device: Device,
     head_pairs: int = 0,
     chosen: Chosen = DENSE,
 ) -> Launch:
-    """Plan `x`, or the `norm` that gives it, times `weights`. `output` is told a block's pairs."""
+    """Plan the input times `weights`. `output_for` is told a block's pairs."""
+    x, norm = given.source, given.norm
     tokens, depth = token_count(x) * chosen.sharers, x.shape[-1]
     supported(0 < depth < 2**30, "the rows are empty or too long")
-    x = x if norm is None else norm["x"]
-    stored, vector = weight_constants(weights), _vector(x, norm, weights)
+    stored, vector = weight_constants(weights), _vector(given, weights)
     tensor_cores = device.architecture.tensor_cores and _suits_tensor_cores(
         x, norm, weights[0], vector
     )
@@ -163,12 +156,12 @@ def plan_gemv(
     tiling = choice.config
     reason = choice.reason(tiling)
     supported(reason is None, str(reason))
-    fold, block_tokens = folded(problem, tiling)
-    output = output_for(8 * tiling.tiles)
-    constants: dict[str, Constant] = {
-        "T": x.dtype,
+    fold, padded_tokens = folded(problem, tiling)
+    output, threads = output_for(8 * tiling.tiles), 32 * tiling.warps
+    constants, rows = given.described(tokens, block_tokens, threads, output.blocks, device)
+    constants |= {
         "DEPTH": depth,
-        "TOKENS": block_tokens,
+        "TOKENS": padded_tokens,
         "WARPS": tiling.warps,
         "TILES": tiling.tiles,
         "STAGES": tiling.stages,
@@ -177,27 +170,19 @@ def plan_gemv(
         "TENSOR_CORES": tensor_cores,
         "FOLD": fold,
         "TERMS": terms,
-        "NORM": norm_kind(norm),
-        "NormAffine": affine_type(norm),
-    }
-    rows = {
-        "x": x,
-        "row_stride": row_stride(x, "x"),
-        "tokens": tokens,
-        "affine": affine_params(norm),
     }
     params = {
         "input": rows,
         "choices": chosen.params,
         "output": output.params,
     }
-    early = (t for weight in weights for t in (weight.data, weight.scales, weight.zeros))
+    early = (t for weight in weights for t in weight.tensors)
     return Launch(
         "portable/few_rows",
         constants | stored | chosen.constants | output.constants,
         params,
         output.blocks,
-        32 * tiling.warps,
+        threads,
         block_groups=groups,
         cluster=output.cluster,
         early=chosen.early(*early, *output.early),
@@ -211,5 +196,5 @@ def cost(step: Step, device: Device) -> float:
     supported(token_count(x) <= MOST_TOKENS and x.shape[-1], "there are too many rows, or no depth")
     supported(step.arguments.get("x_scales") is None, "the rows are quantised")
     weights = layer_of(step).weights
-    supported(_vector(x, None, weights) > 1, "the rows are not aligned")
+    supported(_vector(Input(x), weights) > 1, "the rows are not aligned")
     return device.architecture.costs.gemv

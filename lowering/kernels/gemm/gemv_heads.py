@@ -12,7 +12,9 @@ from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params, viewed_as_matrix
 from fusedk.lowering.kernels.gemm.formats import layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv, token_count
-from fusedk.lowering.kernels.layouts import ceil_div, strided
+from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed, plan_columns
+from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, strided
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotation_constants
@@ -45,7 +47,7 @@ def _whole(linear: Step, like: Sequence[int]) -> HeadSegment:
 
 
 def plan_heads(
-    linears: Sequence[Step], segments: Sequence[HeadSegment], norm: Step | None, device: Device
+    linears: Sequence[Step], segments: Sequence[HeadSegment], given: Input, device: Device
 ) -> Launch:
     """Plan one GEMV for `linears` with one input. Those without `segments` are only stored."""
     x = linears[0]["x"]
@@ -98,7 +100,13 @@ def plan_heads(
         )
 
     weights = [layer_of(step).weights[0] for step in linears]
-    return plan_gemv(x, norm, weights, epilogue, device, width // 2 if norms else 0)
+    if not is_transposed(weights[0]):
+        return plan_gemv(given, weights, epilogue, device, width // 2 if norms else 0)
+    # A thread loads a vector of neighbouring columns, which must lie in one head.
+    starts = (n for s in segments for n in (width, s.source.stride(2), s.source.storage_offset()))
+    in_vectors = all(n * weights[0].data.itemsize % VECTOR_BYTES == 0 for n in starts)
+    supported(in_vectors and constants["ADJACENT_IN"] and not norms, "a head's pairs lie apart")
+    return plan_columns(given, weights, epilogue, device, neighbours=True)
 
 
 def _segment_params(segment: HeadSegment, first_block: int) -> dict[str, Any]:

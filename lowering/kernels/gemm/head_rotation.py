@@ -34,7 +34,6 @@ class RopeEpilogue:
     def of(layers: Sequence[Step], segments: Sequence[HeadSegment]) -> "RopeEpilogue":
         """The epilogue for these segments, each of which is all of one of the layers."""
         by_layer = {segment.linear: segment for segment in segments}
-        supported(segments, "no layer is rotated")
         width = segments[0].source.shape[3]
         supported(width % 16 == 0, "the heads do not suit the tiles")
         for segment in segments:

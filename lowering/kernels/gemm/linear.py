@@ -9,13 +9,15 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.epilogue_params import as_sequences
-from fusedk.lowering.kernels.gemm import gemv, gemv_layer, vendor
+from fusedk.lowering.kernels.gemm import gemv_layer, narrow, skinny, vendor
+from fusedk.lowering.kernels.gemm.cache_slots import CacheSlots
 from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of
 from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
-from fusedk.lowering.kernels.gemm.problem import Gemm, folded, gemm_of
+from fusedk.lowering.kernels.gemm.problem import Gemm, expanding_gemm_of, folded, gemm_of
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
+from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus
@@ -69,26 +71,61 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
     )
 
 
-def as_gemm(steps: Sequence[Step]) -> tuple[Gemm, list[Launch]]:
-    """Layers with one input as one GEMM, and the copies that must come first."""
+def as_gemm(steps: Sequence[Step], expands: bool = False) -> tuple[Gemm, list[Launch]]:
+    """Layers with one input as one GEMM, and the copies that must come first.
+
+    Narrow weights are among those, unless it `expands` them itself, as it can for few rows.
+    """
     if not _have_even_rows(steps):
         return _by_sequence(steps), []
     copies: list[Launch] = []
     weights = [weight for step in steps for weight in layer_of(step).weights]
     residual = steps[0].arguments.get("residual")
-    gemm = gemm_of(
-        _rows_of(steps[0], copies),
-        replace(layer_of(steps[0]), weights=weights),
-        [viewed_as_matrix(step.result, "the result") for step in steps],
-        copies,
-        epilogue_of(steps[0], None if residual is None else as_matrix(residual, copies)),
-    )
-    return gemm, copies
+    x, layer = _rows_of(steps[0], copies), replace(layer_of(steps[0]), weights=weights)
+    ys = [viewed_as_matrix(step.result, "the result") for step in steps]
+    epilogue = epilogue_of(steps[0], None if residual is None else as_matrix(residual, copies))
+    if (
+        expands
+        and isinstance(x, Tensor)
+        and len(x) <= skinny.MOST_ROWS
+        and narrow.can_expand(x, weights)
+    ):
+        return expanding_gemm_of(x, layer, ys, epilogue), copies
+    return gemm_of(x, layer, ys, copies, epilogue), copies
 
 
-def plan_tiled(steps: Sequence[Step], device: Device) -> list[Launch]:
-    gemm, copies = as_gemm(steps)
-    return [*copies, *table.plan(gemm, device)]
+def _plan_after(
+    gemm: Gemm, copies: list[Launch], prologue: NormRows | None, device: Device
+) -> list[Launch]:
+    if prologue:
+        supported(not (copies or gemm.scaling), "an operand is converted first")
+        supported(gemm.has_few_rows, "a pass of its own is as fast")
+    return [*copies, *table.plan(replace(gemm, prologue=prologue), device)]
+
+
+def plan_tiled(
+    steps: Sequence[Step], device: Device, prologue: NormRows | None = None
+) -> list[Launch]:
+    return _plan_after(*as_gemm(steps, device.architecture.wgmma), prologue, device)
+
+
+def _plan_alone(step: Step, device: Device) -> list[Launch]:
+    gemm, copies = as_gemm([step], device.architecture.wgmma)
+    return [*copies, *table.plan(replace(gemm, reusable=step.reusable), device)]
+
+
+def plan_with_sums(step: Step, summed: Tensor, sums: Tensor, device: Device) -> list[Launch]:
+    """A layer that also sums each row of `summed`, which is its `x` or its weight.
+
+    Those are the gradients of a weight and of its bias.
+    """
+    gemm, copies = as_gemm([step])
+    supported(not copies and sums.is_contiguous(), "an operand is converted first")
+    if summed is not step["x"]:
+        bare = step["bias"] is None and not gemm.epilogue.tensors
+        supported(bare, "its epilogue's tensors would be transposed")
+        gemm = replace(gemm, a=gemm.bs[0], bs=[gemm.a], ys=[gemm.ys[0].mT])
+    return table.plan(replace(gemm, row_sums=sums), device)
 
 
 def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
@@ -103,17 +140,22 @@ def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
     return [*copies, *table.plan(gemm, device)]
 
 
-def plan_rotated(
-    steps: Sequence[Step], segments: Sequence[HeadSegment], device: Device
+def plan_by_head(
+    steps: Sequence[Step],
+    segments: Sequence[HeadSegment],
+    device: Device,
+    prologue: NormRows | None = None,
 ) -> list[Launch]:
-    """Plan layers with one input as one GEMM, with RoPE on `segments` in its epilogue."""
+    """Plan layers with one input as one GEMM, with the stages of `segments` in its epilogue."""
     whole = [step for step in steps if all(x.linear is not step for x in segments)]
     segments = list(map(_with_a_layer_of_its_own, segments))
     layers = [*(segment.linear for segment in segments), *whole]
     supported(len(layers) <= MOST_PARTS, "the layers have too many parts")
-    gemm, copies = as_gemm(layers)
-    rotation = RopeEpilogue.of(layers, [segment for segment in segments if segment.stages])
-    return [*copies, *table.plan(replace(gemm, rotation=rotation), device)]
+    gemm, copies = as_gemm(layers, device.architecture.wgmma)
+    rotated = [segment for segment in segments if segment.stages.keys() - {ops.cache_write}]
+    rotation = RopeEpilogue.of(layers, rotated) if rotated else None
+    slots = CacheSlots.of(layers, segments)
+    return _plan_after(replace(gemm, rotation=rotation, slots=slots), copies, prologue, device)
 
 
 def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
@@ -127,8 +169,13 @@ def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
     )
     names = () if is_whole else ("weight", "bias")
     parts = {name: step[name][start : start + count] for name in names if step[name] is not None}
-    try:
-        result = segment.y.view(*step.result.shape[:-1], count)
+    shape = *step.result.shape[:-1], count
+    try:  # What goes to a cache is never stored as a matrix.
+        result = (
+            step.result.new_empty(shape)
+            if ops.cache_write in segment.stages
+            else segment.y.view(shape)
+        )
     except (RuntimeError, ValueError):
         raise Unsupported("the heads are stored in another order") from None
     return replace(segment, linear=Step(step.op, step.arguments | parts, result))
@@ -141,7 +188,7 @@ def plan_accumulation(step: Step, device: Device) -> list[Launch]:
 
 
 def _tiled_cost(step: Step, device: Device) -> float:
-    gemm, copies = as_gemm([step])
+    gemm, copies = as_gemm([step], device.architecture.wgmma)
     # Inductor fuses such a copy with whatever makes the operand, unless it widens a weight.
     mixed = layer_of(step).weights[0].data.dtype != rounding_of(step)
     return table.cost(gemm, device) + (
@@ -156,10 +203,10 @@ def _plain_cost(step: Step, device: Device) -> float:
 
 
 GEMV = Kernel(
-    gemv_layer.plan_layer, gemv.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
+    gemv_layer.plan_layer, gemv_layer.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
 )
 TILED = Kernel(
-    lambda step, device: plan_tiled([step], device),
+    _plan_alone,
     _tiled_cost,
     anchors=True,
     takes_epilogue=True,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,20 +12,24 @@ from fusedk.lowering.expression.ir import IDENTITY, Expression
 from fusedk.lowering.expression.primitives import instructions
 from fusedk.lowering.kernels.copies import as_terms
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
+from fusedk.lowering.kernels.gemm.cache_slots import NO_SLOTS, CacheSlots
 from fusedk.lowering.kernels.gemm.dequantise import as_floats, as_pairs, float_scales
 from fusedk.lowering.kernels.gemm.formats import (
     Layer,
+    Weight,
     extents_of,
     mxfp4_params,
     shared,
 )
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
-from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
+from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
-from fusedk.lowering.kernels.records import Launch, supported
+from fusedk.lowering.kernels.records import Launch, Reusable, supported
 from fusedk.lowering.ops.blocks import Scaled
 
+FEW_ROWS = 256
 _MOST_UNROLLED_INSTRUCTIONS = 40
 
 
@@ -41,7 +45,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class GatePair:
-    """The results of the gate and the up projection: stored, or read for their `gradients`."""
+    """What an activation or a gate is taken of: stored, or read for a gate's `gradients`."""
 
     kept: Sequence[Tensor]
     gradients: Sequence[Tensor] = ()
@@ -63,11 +67,16 @@ class Gemm:
     interleaved: bool = False  # The even rows of the one `b` gate the odd ones.
     epilogue: Epilogue = NO_EPILOGUE
     rotation: RopeEpilogue | None = None
+    slots: CacheSlots = NO_SLOTS  # Where some of the results go instead of `ys`.
     groups: Groups | None = None
     mxfp4: dict[str, Any] | None = None  # The scales, if `bs` are words of MXFP4.
+    narrow: Sequence[Weight] = ()  # What the GEMM expands, if `bs` give only their shapes.
     scaling: Scaling | None = None
     quantising: Quantising | None = None  # Where the result goes instead of `ys`.
     gate_pair: GatePair | None = None
+    prologue: NormRows | None = None  # The norm that gives `a`, if this launch is to do it.
+    row_sums: Tensor | None = None  # Where the sum of each row of `a` goes, if that is wanted.
+    reusable: Reusable = field(default_factory=dict)
 
     @property
     def gated(self) -> bool:
@@ -76,6 +85,18 @@ class Gemm:
     @property
     def batches(self) -> int:
         return math.prod(self.a.shape[:2])
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether its rows are so few that reading the weights is most of its time."""
+        return self.batches * self.a.shape[3] <= FEW_ROWS and self.groups is None
+
+    @property
+    def needs_wgmma(self) -> bool:
+        """Whether it asks for what only hopper/gemm.cu has."""
+        return bool(
+            self.quantising or self.gate_pair or self.rotation or self.slots.is_used or self.narrow
+        )
 
     def steps(self, tile_depth: int) -> int:
         return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)
@@ -91,6 +112,20 @@ def folded(gemm: Gemm) -> Gemm:
         gemm.activation.arity,
     )
     return replace(gemm, activation=activation, epilogue=NO_EPILOGUE)
+
+
+def with_result_kept(gemm: Gemm) -> Gemm:
+    """If an epilogue only keeps the result and activates it, both leave from the accumulators."""
+    epilogue, y = gemm.epilogue, gemm.ys[0]
+    kept = epilogue.kept
+    if not kept or epilogue.inputs or gemm.gated or gemm.narrow or not gemm.activation.is_identity:
+        return gemm
+    alike = kept.tensor.dtype == y.dtype == epilogue.rounding == gemm.a.dtype
+    aligned = is_vectorised(kept.tensor, 8) and is_vectorised(y, 8) and kept.tensor.shape == y.shape
+    if not (alike and aligned and kept.expression.is_identity) or is_long(epilogue.expression):
+        return gemm
+    activating = replace(gemm, epilogue=replace(epilogue, kept=None))
+    return replace(folded(activating), gate_pair=GatePair([kept.tensor]))
 
 
 def is_long(expression: Expression) -> bool:
@@ -140,6 +175,13 @@ def scaled_gemm_of(
         groups=groups,
         scaling=Scaling(scales[0], scales[1:], *blocks),
     )
+
+
+def expanding_gemm_of(x: Tensor, layer: Layer, ys: Sequence[Tensor], epilogue: Epilogue) -> Gemm:
+    """The GEMM of few rows through narrow weights, which it reads as they are stored."""
+    bs = [as_matrices(x.new_empty(weight.outputs, x.shape[1])) for weight in layer.weights]
+    gemm = Gemm(as_matrices(x), bs, list(map(as_matrices, ys)), narrow=layer.weights)
+    return _completed(gemm, layer, epilogue)
 
 
 def gemm_of(

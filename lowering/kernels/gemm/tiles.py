@@ -29,7 +29,9 @@ class Shape:
     two_transposed: bool  # Whether a tile takes its columns from two transposed weights.
     activated: bool
     adds: bool
+    may_sum_apart: bool = True  # Whether a later launch can add up split-K partials.
     may_split: bool = True
+    expands: bool = False  # Whether its weights are narrow.
     scaled: bool = False
     output_columns: int = 0  # Of a tile, if they are prescribed.
     head_width: int = 0  # Of a rotation, whose tiles hold whole heads.
@@ -61,6 +63,7 @@ class Tiling:
 
 _PORTABLE_TILE = Tiling(64, 64)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_LONG_SPLIT = 24  # K steps, that repay storing their partials.
 _SPACE = {
     "rows": (64, 128, 256),
     "columns": (64, 128, 192, 256),
@@ -78,7 +81,7 @@ def _rates(shape: Shape, device: Device) -> Mapping[Tile, float]:
     return model.fp8_tiles if shape.scaled else model.tiles
 
 
-def _tiles(shape: Shape, tiling: Tiling) -> int:
+def tile_count(shape: Shape, tiling: Tiling) -> int:
     width, height = tiling.output_columns(shape.gated), tiling.rows * tiling.cluster
     row_tiles = shape.batches * ceil_div(shape.rows, height)
     if shape.row_unit and shape.rows > height // 2:  # On average, half of a last tile is spare.
@@ -94,23 +97,27 @@ def _with_splits(tiling: Tiling, steps: int, wanted: int) -> Tiling:
 
 def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
     yield tiling.tile in _rates(shape, device), "the kernel has no such tile"
-    yield (
-        not (shape.two_transposed and tiling.columns % 128),
-        "a transposed box is 64 wide, and may not hold parts of both weights",
-    )
+    yield from weight_rules(shape, tiling)
     yield (
         shape.output_columns in (0, tiling.output_columns(shape.gated)),
         "a tile's columns must be a block of the quantised result",
     )
     shares = shape.rows > tiling.rows and tiling.columns >= 128 and device.multiprocessors > 1
     yield (
-        tiling.cluster == 1 or (shares and tiling.splits == 1),
-        "a cluster needs two tiles of rows, 128 columns and an undivided sum",
+        tiling.cluster == 1 or shares,
+        "a cluster needs two tiles of rows and 128 columns",
     )
-    yield from _split_rules(shape, tiling)
+    yield from split_rules(shape, tiling)
 
 
-def _split_rules(shape: Shape, tiling: Tiling) -> Rules:
+def weight_rules(shape: Shape, tiling: Tiling) -> Rules:
+    yield (
+        not (shape.two_transposed and tiling.columns % 128),
+        "a transposed box is 64 wide, and may not hold parts of both weights",
+    )
+
+
+def split_rules(shape: Shape, tiling: Tiling) -> Rules:
     yield tiling.splits == 1 or shape.may_split, "this sum cannot be split"
     yield (
         tiling.splits == 1
@@ -120,33 +127,59 @@ def _split_rules(shape: Shape, tiling: Tiling) -> Rules:
 
 
 def holds_heads(shape: Shape, tiling: Tiling) -> bool:
-    return not shape.head_width or (tiling.splits == 1 and tiling.columns % shape.head_width == 0)
+    return not shape.head_width or tiling.columns % shape.head_width == 0
 
 
 def _is_sensible(shape: Shape, device: Device, tiling: Tiling) -> bool:
-    waves = _tiles(shape, tiling) / device.multiprocessors
+    waves = tile_count(shape, tiling) / device.multiprocessors
     workspace = 8 * shape.batches * shape.rows * sum(shape.columns) * tiling.splits
     splits_pay = waves * tiling.splits <= 4 and workspace <= MOST_WORKSPACE_BYTES
     usual_band = 16 if tiling.cluster == tiling.splits == 1 else 8
     return (
         holds_heads(shape, tiling)
-        and (tiling.splits == 1 or (splits_pay and waves < 1))
+        and (tiling.splits == 1 or (splits_pay and waves < 2))
         and (tiling.band == usual_band or waves > 2)
     )
 
 
 def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
     for tile in starmap(Tiling, _rates(shape, device)):
-        spare = min(device.multiprocessors // _tiles(shape, tile), shape.steps // 4)
-        split = [_with_splits(tile, shape.steps, spare)] if spare > 1 else []
-        for tiling in (replace(tile, band=16), replace(tile, cluster=2), *split):
+        paired = replace(tile, cluster=2)
+        split = [*_split(shape, tile, device), *_split(shape, paired, device)]
+        for tiling in (replace(tile, band=16), paired, *split):
             if all(holds for holds, _ in _rules(shape, device, tiling)):
                 yield tiling
 
 
+def _split(shape: Shape, tile: Tiling, device: Device) -> list[Tiling]:
+    """The ways to split K that fill one wave of blocks, or a few if K is long."""
+    count, room = tile_count(shape, tile), device.multiprocessors
+    ways = {min(room // count, shape.steps // 4)}
+    ways |= {n for waves in (2, 3) if (n := waves * room // count) <= shape.steps // _LONG_SPLIT}
+    return [_with_splits(tile, shape.steps, n) for n in sorted(ways) if n > 1]
+
+
+def _summing_cycles(shape: Shape, tiling: Tiling, device: Device) -> tuple[float, float]:
+    """What adding up split-K partials costs within the launch, and in another."""
+    model = device.architecture.gemm
+    partial_bytes = 4 * min(tiling.rows, shape.rows) * tiling.columns
+    each = max(partial_bytes / model.l2_bytes_per_cycle, model.l2_latency_cycles)
+    within = 2 * model.l2_latency_cycles + (1 + tiling.splits) * each
+    columns = sum(shape.columns) * (2 if shape.gated else 1)
+    moved = 8 * shape.batches * tiling.splits * shape.rows * columns
+    apart = model.launch_cycles + each + 0.75 * moved / model.memory_bytes_per_cycle
+    return within, apart if shape.may_sum_apart else math.inf
+
+
+def gathers(shape: Shape, tiling: Tiling, device: Device) -> bool:
+    """Whether the GEMM's own launch adds up its split-K partials."""
+    within, apart = _summing_cycles(shape, tiling, device)
+    return within <= apart
+
+
 def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     model, rate = device.architecture.gemm, _rates(shape, device)[tiling.tile]
-    works = _tiles(shape, tiling) * tiling.splits
+    works = tile_count(shape, tiling) * tiling.splits
     waves = ceil_div(works, device.multiprocessors)
     area = tiling.rows * tiling.columns
     loaded = 2 * TILE_K * (min(tiling.rows, shape.rows) + tiling.columns / tiling.cluster)
@@ -163,8 +196,7 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * TILE_K
     total = max(total, operands / model.memory_bytes_per_cycle + total / 10)
     if tiling.splits > 1:
-        splits = 8 * shape.batches * tiling.splits * shape.rows * columns
-        total += model.launch_cycles + splits / model.memory_bytes_per_cycle / 2
+        total += min(_summing_cycles(shape, tiling, device))
     if not holds_heads(shape, tiling):  # RoPE then takes a pass of its own.
         total += model.launch_cycles + 4 * shape.rows * columns / model.memory_bytes_per_cycle
     # Sharing loads saves power, and under a long load that is what limits a 16-bit GEMM's clock.
@@ -192,24 +224,28 @@ def _costs_over(span: Span, shape: Shape, device: Device) -> dict[Hashable, floa
     return {kernel: math.prod(at.get(kernel, math.inf) for at in costs) for kernel in costs[0]}
 
 
+def _portable_may_split(shape: Shape) -> bool:
+    return shape.may_split and shape.may_sum_apart
+
+
 def choose_portable(shape: Shape, device: Device) -> Tiling:
     tile = _PORTABLE_TILE
-    spare = min(2 * device.multiprocessors // _tiles(shape, tile), shape.steps // 16)
-    return _with_splits(tile, shape.steps, spare) if shape.may_split else tile
+    spare = min(2 * device.multiprocessors // tile_count(shape, tile), shape.steps // 16)
+    return _with_splits(tile, shape.steps, spare) if _portable_may_split(shape) else tile
 
 
-def _sizes(shape: Shape) -> dict[str, int]:
+def sizes_of(shape: Shape) -> dict[str, int]:
     counts = shape.batches, shape.rows, sum(shape.columns), shape.steps
     return dict(zip(("batches", "rows", "columns", "steps"), counts, strict=True))
 
 
 def portable_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
     return Choice(
-        *("gemm", {"portable": True, **kind}, _sizes(shape), device),
+        *("gemm", {"portable": True, **kind}, sizes_of(shape), device),
         default=choose_portable(shape, device),
         space={"splits": _SPLITS},
-        rules=partial(_split_rules, shape),
-        is_sensible=lambda x: _tiles(shape, x) * (x.splits - 1) < 8 * device.multiprocessors,
+        rules=partial(split_rules, replace(shape, may_split=_portable_may_split(shape))),
+        is_sensible=lambda x: tile_count(shape, x) * (x.splits - 1) < 8 * device.multiprocessors,
     )
 
 
@@ -221,13 +257,13 @@ def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choi
 
     def traits(sizes: Mapping[str, int], tiling: Tiling) -> Iterable[float]:
         other, fewest = resized(**sizes)
-        waves = _tiles(other, tiling) * tiling.splits / device.multiprocessors
+        waves = tile_count(other, tiling) * tiling.splits / device.multiprocessors
         slowness = cycles(other, tiling, device) / fewest
         return fewest, slowness, waves, other.steps / tiling.splits, other.rows / tiling.rows
 
     default = (choose_for_span if device.tokens_vary else choose)(shape, device)
     return Choice(
-        *("gemm", kind, _sizes(shape), device, default, _SPACE),
+        *("gemm", kind, sizes_of(shape), device, default, _SPACE),
         rules=partial(_rules, shape, device),
         is_sensible=partial(_is_sensible, shape, device),
         hints=lambda: sorted(candidates(shape, device), key=lambda x: cycles(shape, x, device))[:6],
@@ -242,7 +278,7 @@ def share_memory(
     stage = 2 * TILE_K * (tiling.rows + tiling.columns) + 4 * scales
     buffer, room = (
         8 * 16 * output_box * 2,
-        device.architecture.most_shared_bytes - 256,
+        device.architecture.most_shared_bytes - 384,
     )  # Less the barriers.
     # With a short sum, the results are most of the traffic.
     stages = min((room - buffer) // stage, 10 if steps > 4 else max(steps + 1, 3))

@@ -20,7 +20,7 @@ from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import gemm_of
 from fusedk.lowering.kernels.moe.routing import Routes, plan_gather_rows, plan_scatter_rows, route
 from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
-from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
@@ -52,11 +52,13 @@ def _grouped(
     y: Tensor,
     device: Device,
     epilogue: Epilogue = NO_EPILOGUE,
+    reusable: Reusable | None = None,
 ) -> list[Launch]:
     launches: list[Launch] = []
     groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
     dequantises = not device.architecture.wgmma or groups.expected_rows <= _MOST_ROWS_TO_DEQUANTISE
     gemm = gemm_of(x, layer, [y], launches, epilogue, groups, dequantises)
+    gemm = gemm if reusable is None else replace(gemm, reusable=reusable)
     return [*launches, *table.plan(gemm, device)]
 
 
@@ -122,9 +124,10 @@ def _sorted(
     assert routes.offsets is not None
     rows = x.new_empty(choices.ids.numel(), x.shape[1])
     launches.append(plan_scatter_rows(x, routes, rows))
+    schedules: Reusable = {}
     for layer, y in zip(layers, ys, strict=True):
         source, stored = _in_fp8(rows, layer, launches, device) if fp8 else (rows, layer)
-        launches += _grouped(source, routes.offsets, stored, y, device)
+        launches += _grouped(source, routes.offsets, stored, y, device, reusable=schedules)
         rows = y
     return launches, routes
 

@@ -22,7 +22,7 @@ def plan_sum_of_partials(
         for parts, sums, size in zip(stored, results, sizes, strict=True)
     )
     params = {"first": first, "second": second, "pieces": pieces, "first_blocks": blocks[0]}
-    constants: dict[str, Constant] = {"LANES": lanes, "THREADS": _THREADS}
+    constants: dict[str, Constant] = {"Sum": results[0].dtype, "LANES": lanes, "THREADS": _THREADS}
     return Launch(
         "portable/sum_pieces", constants, params, sum(blocks), _THREADS, splits, auxiliary=True
     )

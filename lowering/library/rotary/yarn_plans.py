@@ -11,6 +11,7 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.gemm import linear
 from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment, plan_heads
+from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import RopeSteps, broadcast_tables, plan_rotations
@@ -82,7 +83,7 @@ def plan_fused_qkv(step: Step, device: Device) -> list[Launch]:
             for rope in ropes
         ]
         segments.append(HeadSegment(product, sources[2], targets[2]))
-        return [launch, plan_heads([product], segments, None, device)]
+        return [launch, plan_heads([product], segments, Input(product["x"]), device)]
     except Unsupported:
         rotations = plan_rotations(list(map(RopeSteps, ropes)), device)
         values = plan_copy(sources[2], targets[2])

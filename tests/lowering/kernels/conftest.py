@@ -1,15 +1,8 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from fusedk.lowering.kernels.gemm import tiles
-from fusedk.lowering.runtime.platform import runtime_for
-
-
-@pytest.fixture
-def runtime(launches):
-    return runtime_for(torch.empty(0).device)
 
 
 @pytest.fixture
@@ -19,7 +12,7 @@ def tiled(runtime):
 
 
 @pytest.fixture
-def force(monkeypatch, runtime):
+def force(monkeypatch, runtime, many_rows):
     """Sets the tiling. With few multiprocessors, each block has several tiles."""
     monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=2))
 
@@ -35,9 +28,3 @@ def force(monkeypatch, runtime):
 def survives_failure(gpu):
     if not gpu:
         pytest.skip("a failed check ends a real GPU's context, as it does in eager")
-
-
-@pytest.fixture
-def hopper(runtime):
-    if not runtime.device.architecture.wgmma:
-        pytest.skip("only Hopper's kernels do this")

@@ -75,3 +75,9 @@ def test_hidden_tiles_are_not_read(launches):
 def test_odd_and_misaligned_heads(launches):
     check(launches, *map(misaligned, operands(70, 45, (35, 13))))
     assert launches[-1].kernel == "portable/attention_gradients"
+
+
+def test_few_keys_get_a_gradient_from_each_query_head(launches, hopper, runtime, monkeypatch):
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=16))
+    check(launches, *operands(150, 150, heads=(6, 2), dtype=F16), causal=True)
+    assert any(launch.constants.get("BY_QUERY_HEAD") for launch in launches)

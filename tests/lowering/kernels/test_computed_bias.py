@@ -80,3 +80,19 @@ def test_the_oracle_slices_its_inputs(monkeypatch):
     arguments = op.bind(*alibi(torch.randn(9, 20)), *heads, causal=True)
     slices.compute_in_slices(op, arguments, [result := op.layout(arguments)])
     torch.testing.assert_close(result, op.reference(**arguments))
+
+
+@pytest.mark.parametrize(
+    ("fill", "apart"), [(torch.finfo(torch.bfloat16).min, True), (-9.0, False)]
+)
+def test_a_mask_within_a_stored_bias_is_taken_apart(lists, launches, fill, apart):
+    """As T5 spells it. The second sequence has no visible key."""
+
+    def model(query, key, value, keep, bias):
+        hidden = torch.where(keep, bias, fill)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, hidden)
+
+    heads = torch.randn(3, 2, 2, 72, 32).bfloat16()
+    keep = torch.arange(72) < torch.tensor([50, 0]).view(2, 1, 1, 1)
+    lists(model, *heads, keep, torch.randn(1, 2, 72, 72).bfloat16())
+    assert (launches[-1].steps[0]["mask"] is not None) == apart

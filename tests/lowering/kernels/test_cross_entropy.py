@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from fusedk.lowering import ops
-from support.accuracy import FLOATS, check, check_gradients, misaligned
+from fusedk.lowering.ops import losses
+from support.accuracy import FLOATS, check, check_gradients, distance, misaligned
 
 pytestmark = pytest.mark.usefixtures("own")
 KERNEL = ["cross_entropy"]
@@ -53,3 +54,38 @@ def test_logits_that_are_huge_or_not_finite(launches):
 def test_a_label_out_of_range(launches, survives_failure, label):
     with pytest.raises(RuntimeError, match="a label is out of range"):
         ops.cross_entropy(torch.randn(1, 8), torch.tensor([label]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "chunk_bytes", "wanted"),
+    [
+        (torch.bfloat16, 2**30, [True, True, True]),
+        (torch.bfloat16, 1, [False, True, False]),  # Its five chunks are summed in float32.
+        (torch.float16, 2**30, [True, False, True]),
+        (torch.bfloat16, 2**30, [False, False, False]),
+    ],
+    ids=str,
+)
+def test_on_hopper_the_chunks_are_one_list(
+    launches, hopper, monkeypatch, dtype, chunk_bytes, wanted
+):
+    monkeypatch.setattr(losses, "_CHUNK_BYTES", chunk_bytes)
+    x, weight = torch.randn(300, 24, dtype=dtype), torch.randn(203, 24, dtype=dtype) / 4
+    bias, labels = torch.randn(203, dtype=dtype), torch.randint(-1, 203, (300,))
+    total, *found = ops.cross_entropy_in_chunks(x, weight, bias, labels, -1, 0.1, 1.0, None, wanted)
+    assert {launch.entry for launch in launches} - {"sum_splits"} == {
+        "gemm",
+        "cross_entropy",
+        "reduce_expression",
+    }
+    leaves = [t.double().requires_grad_() for t in (x, weight, bias)]
+    exact = F.cross_entropy(
+        F.linear(*leaves), labels, ignore_index=-1, label_smoothing=0.1, reduction="sum"
+    )
+    torch.testing.assert_close(total.double(), exact, rtol=5e-4, atol=0)
+    for got, right, needed in zip(found, torch.autograd.grad(exact, leaves), wanted, strict=True):
+        if needed:
+            assert (
+                distance(got / losses.gain_for(dtype, 1.0, None), right)
+                < torch.finfo(dtype).eps ** 2
+            )

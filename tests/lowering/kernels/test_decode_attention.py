@@ -27,10 +27,22 @@ def test_key_counts(launches, runtime, keys):
     check(ops.attention, launches, kernels, *operands(keys, batch=1))
 
 
-def test_a_long_cache_is_merged_by_a_second_launch(launches, policy):
+def test_a_long_cache_is_merged_by_its_last_cluster_or_by_a_second_launch(
+    launches, runtime, policy
+):
     mask = torch.arange(20000) % 5000 < 40
     query, key, value = operands(20000, 1, 1, widths=(16, 16), batch=1)
-    check(ops.attention, launches, [*KERNELS, "merge_attention"], query, key, value, mask)
+    within = runtime.device.architecture.clusters and policy == "own"
+    kernels = KERNELS if within else [*KERNELS, "merge_attention"]
+    first = check(ops.attention, launches, kernels, query, key, value, mask)
+    assert (launches[0].constants["PARTS"] > 1) == within
+    assert torch.equal(ops.attention(query, key, value, mask), first)
+
+
+@pytest.mark.parametrize("heads", [8, 6])
+def test_drafted_queries_have_masks_of_their_own(launches, policy, heads):
+    mask = torch.arange(100) <= 45 + torch.arange(6)[:, None] * 7
+    check(ops.attention, launches, KERNELS, *operands(100, heads, queries=6, batch=3), mask)
 
 
 @pytest.mark.parametrize("widths", [(8, 8), (80, 80), (192, 128), (256, 256)])

@@ -11,7 +11,7 @@ from support.tensors import BF16, F16, F32, column_major
 pytestmark = pytest.mark.usefixtures("own")
 CLAMPED = {"gate": "interleaved", "activation": "gelu_sigmoid", "limit": 1.0, "up_offset": 1.0}
 GROUPED = ["schedule_groups", "gemm"]
-SORTED = ["rank_assignments", "scatter_rows", *GROUPED, *GROUPED, "gather_rows"]
+SORTED = ["rank_assignments", "scatter_rows", *GROUPED, "gemm", "gather_rows"]
 
 
 def layer(outputs, depth, stored=BF16, experts=4):
@@ -54,8 +54,8 @@ def test_few_tokens_read_their_experts_in_place(launches, policy, dtype, stored)
 
 @FORMATS
 def test_many_tokens_are_sorted(launches, dtype, stored):
-    products = ["split_floats"] * (dtype == F32) + GROUPED
-    kernels = [*SORTED[:2], *products, *products, SORTED[-1]]
+    terms = ["split_floats"] * (dtype == F32)
+    kernels = [*SORTED[:2], *terms, *GROUPED, *terms, *SORTED[-2:]]
     check(ops.experts, launches, kernels, *mixture(37, dtype, stored), **CLAMPED)
 
 

@@ -76,7 +76,7 @@ def test_rows_with_nothing_visible(launches, empty_row):
 
 @pytest.mark.parametrize("hide", ["mask", "bias"])
 def test_hidden_tiles_are_not_read(launches, hide):
-    query, key, value = operands(130, 512)
+    query, key, value = operands(130, 512, heads=(6, 1))
     mask = window(130, 512, 40)
     hiding = {hide: mask if hide == "mask" else torch.where(mask, 0, torch.finfo().min)}
     want = check(ops.attention, launches, KERNELS, query, key, value, **hiding)
@@ -97,3 +97,52 @@ def test_odd_and_misaligned_heads(launches):
 def test_log_sum_exp(launches, policy):
     inputs, options = operands(30, 150, heads=(2, 1)), {"sinks": torch.randn(2), "causal": True}
     check(ops.attention_for_backward, launches, KERNELS, *inputs, **options)
+
+
+@pytest.mark.parametrize("widths", [(64, 64), (128, 128)])
+def test_a_dense_bias_comes_by_tma_for_the_tiles_that_it_alters(launches, hopper, widths):
+    """Eight sequences share the bias, so it is summarised, and its zeros are not loaded."""
+    bias = torch.randn(130, 392, dtype=torch.bfloat16)
+    bias[:, 128:256] = 0
+    check(ops.attention, launches, KERNELS, *operands(130, 392, widths, batch=8), bias=bias)
+    assert launches[-1].constants["STAGED_BIAS"] and not launches[0].constants["UNREAD_BIAS"]
+
+
+@pytest.mark.parametrize("copy", ["align_rows", "transpose_tiles"])
+def test_a_bias_that_tma_cannot_read_is_copied(launches, hopper, copy):
+    bias = torch.randn(2, 70, 141, dtype=torch.bfloat16)
+    bias = bias if copy == "align_rows" else bias.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+    check(ops.attention, launches, [copy, *KERNELS], *operands(70, 141, heads=(2, 2)), bias=bias)
+
+
+@pytest.mark.parametrize("masked_score", [None, -3e38])
+def test_an_unread_bias_may_hide_all_that_the_mask_keeps(launches, masked_score):
+    mask = torch.arange(392) < 100
+    bias = torch.randn(2, 70, 392, dtype=torch.bfloat16)
+    bias[:, 5, :100] = -torch.inf
+    given = operands(70, 392, heads=(2, 2))
+    check(ops.attention, launches, KERNELS, *given, mask, bias, masked_score=masked_score)
+    assert launches[0].constants["UNREAD_BIAS"]
+
+
+@pytest.fixture
+def on_mma(runtime, monkeypatch):
+    if not runtime.device.architecture.tensor_cores:
+        pytest.skip("it needs mma.sync")
+    architecture = replace(runtime.device.architecture, wgmma=False)
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, architecture=architecture))
+    return ["summarise_mask", "ampere/flash_attention"]
+
+
+@pytest.mark.parametrize("widths", [(32, 32), (72, 40), (128, 128), (256, 256)])
+def test_on_mma_sync(launches, on_mma, widths):
+    for queries, keys in [(63, 65), (129, 190)]:
+        given = operands(queries, keys, widths, (2, 1))
+        check(ops.attention, launches, on_mma, *given, window(queries, keys, 70))
+
+
+def test_short_windows_with_a_bias_take_small_tiles(launches, hopper):
+    bias = torch.randn(5, 3, 49, 49, dtype=torch.bfloat16)
+    kernels = ["summarise_mask", "ampere/flash_attention"]
+    check(ops.attention, launches, kernels, *operands(49, 49, (32, 32), (3, 3), 5), bias=bias)
+    assert launches[0].blocks == 1

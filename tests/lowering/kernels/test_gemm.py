@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from fusedk import ops
+from fusedk.lowering.kernels.gemm import tiled as tiled_plans
+from fusedk.lowering.kernels.gemm import tiles
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from support.accuracy import FLOATS, assert_accurate, check, misaligned
 
@@ -42,18 +44,55 @@ def test_gated_pair_from_one_packed_weight(launches, tiled, force, tiling):
 
 
 @pytest.mark.parametrize("alternating", [False, True])
-def test_a_split_sum_is_finished_by_a_second_launch(launches, tiled, force, alternating):
+def test_a_split_sum_is_finished_by_a_second_launch(
+    launches, tiled, force, monkeypatch, alternating
+):
     force(Tiling(128, 128, alternating, splits=3))
+    monkeypatch.setattr(tiles, "gathers", lambda *_: False)
     x, weight, bias = operands(40, 2 * 68, 456)
     kernels = [tiled, "sum_splits"]
     check(ops.linear, launches, kernels, x, weight, bias, "silu", torch.randn(40, 136).to(x))
     check(ops.gated_linear, launches, kernels, x, *weight.chunk(2), *bias.chunk(2))
 
 
-def test_an_odd_width_is_stored_from_registers(launches, tiled, force):
-    force(Tiling(128, 64))
-    residual = torch.randn(37, 20, dtype=torch.bfloat16).t()
-    check(ops.linear, launches, [tiled], *operands(20, 37, 24), "gelu_tanh", residual)
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        Tiling(128, 256, cluster=2, splits=2),
+        Tiling(128, 192, True, splits=3),
+        Tiling(64, 64, True, splits=8),
+    ],
+    ids=str,
+)
+def test_a_split_sum_is_finished_within_its_launch(launches, hopper, force, monkeypatch, tiling):
+    force(tiling)
+    monkeypatch.setattr(tiles, "gathers", lambda *_: True)
+    x, weight, bias = operands(150, 2 * 136, 456)
+    given = x, weight, bias, "silu", torch.randn(150, 272).to(x)
+    first = check(ops.linear, launches, ["hopper/gemm"], *given)
+    assert launches[0].constants["GATHERS"] and torch.equal(ops.linear(*given), first)
+    check(ops.gated_linear, launches, ["hopper/gemm"], x, *weight.chunk(2), *bias.chunk(2))
+
+
+@pytest.mark.parametrize("tiling", [Tiling(128, 64), Tiling(128, 192, True)], ids=str)
+def test_rows_of_an_odd_width(launches, tiled, force, tiling):
+    force(tiling)
+    residual = torch.randn(203, 140, dtype=torch.bfloat16).t()
+    check(ops.linear, launches, [tiled], *operands(140, 203, 24), "gelu_tanh", residual)
+    check(ops.linear, launches, [tiled], *operands(140, 203, 24), None, residual.contiguous())
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_operands_that_tma_cannot_read_are_aligned_if_that_pays(
+    launches, hopper, monkeypatch, layout
+):
+    monkeypatch.setattr(tiled_plans, "_LEAST_REALIGNED", 0)
+    a, b, _ = operands(259, 261, 45)
+    out = a.new_empty(259, 261)
+    ops.gemm(*stored(a, b, layout), out, layout)
+    assert [x.kernel for x in launches] == [*["portable/align_rows"] * 2, "hopper/gemm"]
+    assert_accurate(out, a.double() @ b.double().t())
+    check(ops.linear, launches, PORTABLE, *operands(259, 40, 45))
 
 
 def stored(a, b, layout):

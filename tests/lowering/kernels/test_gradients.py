@@ -46,7 +46,7 @@ def test_clamped_gates(launches, gate):
 def test_a_linear_layer(launches, own):
     given = (randn(*shape, dtype=BF16) for shape in [(2, 20, 24), (40, 24), (40,)])
     residual = randn(2, 20, 40, dtype=BF16)
-    check_gradients(ops.linear, launches, {"gemm", "gate"}, *given, "gelu", residual)
+    check_gradients(ops.linear, launches, {"gemm", "map_expression"}, *given, "gelu", residual)
 
 
 def test_a_gated_pair(launches, own):
@@ -62,7 +62,7 @@ def test_a_gate_in_the_epilogues_of_its_products(launches, own, force, hopper, t
     shapes = [(2, 67, 24), (264, 24), (264, 24), (264,), (264,), (24, 264), (24,), (2, 67, 24)]
     given = [randn(*shape, dtype=BF16) for shape in shapes]
     check_gradients(ops.gated_mlp, launches, {"gemm"}, *given[:5], "gelu", *given[5:])
-    assert {launch.kernel for launch in launches} == {"hopper/gemm"}
+    assert {launch.kernel for launch in launches} == {"hopper/gemm", "portable/reduce_expression"}
 
 
 def routed(tokens, dtype):

@@ -12,6 +12,11 @@ def test_each_format(launches, row):
     check_integers(launches, 3, BF16, *row)
 
 
+@each(**INTEGERS)
+def test_the_skinny_gemm_expands_each_format(launches, hopper, row):
+    check_integers(launches, 20, BF16, *row)
+
+
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, F32), (16, F16)])
 def test_other_rows(launches, tokens, dtype):
     check_integers(launches, tokens, dtype, *INTEGERS["nibbles_by_32"])
@@ -22,6 +27,6 @@ def test_experts_are_read_in_place(launches, own):
 
 
 def test_many_tokens_have_their_experts_written_out(launches, own):
-    layer = ["decode_blocks", "schedule_groups", "gemm"]
-    kernels = ["rank_assignments", "scatter_rows", "decode_blocks", *layer * 2, "gather_rows"]
+    layers = ["decode_blocks", "schedule_groups", "gemm", "decode_blocks", "gemm"]
+    kernels = ["rank_assignments", "scatter_rows", "decode_blocks", *layers, "gather_rows"]
     check(ops.experts, launches, kernels, **int8_experts(20, F16))

@@ -105,7 +105,7 @@ def test_a_norm_quantises_its_result(launches, dtype, width, block, adds):
     inputs = (*uneven(2, 2, 3, width, dtype=dtype), torch.randn(width, dtype=dtype))
     got, plain = torch.compile(model, backend="fusedk", options={"remainder": "aten"})(*inputs)
     assert [launch.entry for launch in launches] == ["norm_rows"]
-    assert (launches[0].fields["y.data"] is not None) == adds
+    assert (launches[0].fields["norm.y.data"] is not None) == adds
     wanted, wanted_plain = model(*inputs)
     assert_quantised_alike(got, wanted)
     torch.testing.assert_close(plain, wanted_plain)

@@ -56,7 +56,7 @@ def ints(*values):
 def test_both_sides_of_every_tile_edge(launches, force, tiled, tiling):
     force(tiling)
     m, n = tiling.rows * tiling.cluster + 1, tiling.columns + 8
-    kernels = [tiled, *["sum_splits"] * (tiling.splits > 1)]
+    kernels = [tiled, *["sum_splits"] * (tiling.splits > 1 and tiled == "portable/gemm")]
     out = torch.empty(m, n, dtype=BF16)
     check(scaled_gemm, launches, kernels, *operand(m, 144), *weight(n, 144), out)
 
@@ -214,15 +214,16 @@ def test_experts_of_quantised_rows(launches):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("tokens", [1, 9, 20])
-def test_wide_rows_meet_stored_weights(launches, stored, block, dtype, tokens):
+@pytest.mark.parametrize("tokens", [1, 9, 20, 130])
+def test_wide_rows_meet_stored_weights(launches, runtime, stored, block, dtype, tokens):
     w, scales = weight(136, 320, block=block, dtype=stored)
     if stored == FP4:
         w, scales = w.view(136, 10, 16), (scales * 4 + 120).to(torch.uint8)
     else:
         w = torch.randint(-128, 127, w.shape).to(stored)
     x, bias = torch.randn(tokens, 320, dtype=dtype), torch.randn(136, dtype=dtype)
-    kernels = ["few_rows"] if tokens < 20 else DECODE + GEMM
+    expands = tokens <= 128 and dtype != F32 and runtime.device.architecture.wgmma
+    kernels = ["few_rows"] if tokens < 20 else GEMM if expands else DECODE + GEMM
     check(ops.scaled_linear, launches, kernels, x, None, w, scales, bias)
 
 

@@ -109,7 +109,7 @@ def test_keys_are_repeated_unless_torch_would_pick_a_grouped_kernel(monkeypatch,
             torch.backends.cuda, f"can_use_{name}_attention", lambda _, n=name: n == able
         )
     x = SimpleNamespace(device=torch.device("cuda"))
-    assert vendor._has_grouped_kernel(x, x, x, x, False) == grouped
+    assert vendor._has_grouped_kernel(x, x, x, x, 0.0, False) == grouped
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs torch's GPU kernels")

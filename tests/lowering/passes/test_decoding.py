@@ -19,19 +19,21 @@ GROUPED = SIZES | {"num_key_value_heads": 1, "head_dim": 32}
 LAYER = ["few_rows", "decode_attention", "few_rows", "few_rows", "few_rows"]
 
 
-def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, **options):
+def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, new=1, **options):
     """Assert that two compiled steps give eager's logits and cache. Returns the last's kernels."""
     model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
     with torch.no_grad():
         for parameter in model.eval().parameters():
             parameter.normal_(float(parameter.ndim == 1), 0.15)
         cache = (
-            hf.StaticCache(config, max_cache_len=40) if static else hf.DynamicCache(config=config)
+            hf.StaticCache(config, max_cache_len=40 * new)
+            if static
+            else hf.DynamicCache(config=config)
         )
         model(torch.randint(48, (batch, 17)), past_key_values=cache)
         eager_cache = copy.deepcopy(cache)
         compiled = torch.compile(model, backend="fusedk", options={"remainder": "aten"} | options)
-        for token in torch.randint(48, (2, batch, 1)):
+        for token in torch.randint(48, (2, batch, new)):
             launches.clear()
             got = compiled(token, past_key_values=cache).logits
             assert_accurate(got, model(token, past_key_values=eager_cache).logits.double(), slack=4)
@@ -53,6 +55,35 @@ def decode(config, dtype, launches, batch=1, attention="sdpa", static=True, **op
 def test_a_layer_is_five_dependent_launches(launches, config, dtype, batch):
     assert decode(config(**GROUPED), dtype, launches, batch) == [*LAYER, *LAYER, "few_rows"]
     assert all(launch.dependent for launch in launches[-10:])
+
+
+@pytest.mark.parametrize(
+    ("config", "batch", "new"),
+    [(hf.LlamaConfig, 17, 1), (hf.Qwen3Config, 60, 1), (hf.Qwen2Config, 5, 4)],
+)
+def test_a_layer_of_more_rows_is_five_launches_too(launches, hopper, config, batch, new):
+    sizes = GROUPED | {"num_hidden_layers": 1}
+    kernels = decode(
+        config(**sizes), torch.bfloat16, launches, batch, new=new, remainder="inductor"
+    )
+    assert kernels == ["gemm", "decode_attention", *["gemm"] * 4]
+    assert all(launch.dependent for launch in launches[1:])
+
+
+@pytest.mark.parametrize(
+    ("batch", "kernel"), [(1, "few_columns"), (3, "few_columns"), (20, "gemm")]
+)
+def test_weights_that_are_stored_transposed(launches, hopper, batch, kernel):
+    config = hf.GPT2Config(vocab_size=48, n_embd=64, n_layer=1, n_head=2)
+    kernels = decode(config, torch.bfloat16, launches, batch)
+    assert kernels[:-1] == [kernel, "decode_attention", *[kernel] * 3]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_norms_after_the_products_join_the_next_ones(launches, batch):
+    config = hf.Gemma3TextConfig(**GROUPED, sliding_window=8, sliding_window_pattern=2)
+    kernels = decode(config, torch.bfloat16, launches, batch)
+    assert kernels == [LAYER[0], "roll_slots", *LAYER[1:], *LAYER, "few_rows"]
 
 
 def test_through_inductor_with_written_out_attention(launches):
@@ -107,7 +138,7 @@ def test_on_the_cpus_own_kernels(recorded, config, attention, mixture):
 
 
 def mixture_layer(product):
-    return [*LAYER[:3], "norm_rows", "few_rows", "top_k", product, product, "gather_rows"]
+    return [*LAYER[:3], "few_rows", "top_k", product, product, "gather_rows"]
 
 
 @pytest.mark.parametrize("spelling", ["batched_mm", "grouped_mm"])
@@ -123,6 +154,6 @@ def test_gpt_oss_with_a_window_that_rolls(launches):
     sizes = {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 8}
     config = hf.GptOssConfig(**GROUPED, **sizes, experts_implementation="batched_mm")
     kernels = decode(config, torch.float32, launches, attention="eager")
-    assert kernels.count("roll_slots") == 2
+    assert kernels.count("roll_slots") == 1
     others = [kernel for kernel in kernels if kernel != "roll_slots"]
     assert others == [*mixture_layer("few_columns") * 2, "few_rows"]

@@ -11,6 +11,7 @@ from fusedk import ops
 from support.expressions import random_function
 from support.tensors import BF16, F16, F32
 
+pytestmark = pytest.mark.usefixtures("many_rows")
 WIDTH = 48
 # The tokens of each of two sequences, and the kernel of their layers. 70 rows end inside a tile.
 SIZES = [(3, "few_rows"), (35, "gemm")]
@@ -29,6 +30,11 @@ def norm(x):
     return F.layer_norm(x, [WIDTH])
 
 
+def norm_before(kernel):
+    """The launches of a norm and the layer that reads it."""
+    return [kernel] if kernel == "few_rows" else ["norm_rows", kernel]
+
+
 @both_kernels
 def test_an_adaln_block_at_batch_2_is_one_list(lists, tokens, kernel):
     def block(x, condition, modulation, up, down):
@@ -38,7 +44,7 @@ def test_an_adaln_block_at_batch_2_is_one_list(lists, tokens, kernel):
         return norm(x) * (1 + scale[:, None]) + shift[:, None], x
 
     given = rows(tokens), rows(1)[:, 0], *weights(1, outputs=3 * WIDTH), *weights(2)
-    assert lists(block, *given) == [["few_rows", "norm_rows", kernel, kernel, "norm_rows"]]
+    assert lists(block, *given) == [["few_rows", *norm_before(kernel), kernel, "norm_rows"]]
 
 
 @both_kernels
@@ -48,7 +54,7 @@ def test_modulation_in_float32(lists, tokens, kernel):
         h = (norm(x.float()) * (1 + scale) + shift).type_as(x)
         return (x.float() + F.linear(h, weight) * gate).type_as(x)
 
-    assert lists(block, rows(tokens), rows(3, F32), *weights(1)) == [["norm_rows", kernel]]
+    assert lists(block, rows(tokens), rows(3, F32), *weights(1)) == [norm_before(kernel)]
 
 
 def by_each_axis(x, first, second):
@@ -148,7 +154,7 @@ def test_a_random_expression_joins_each_kind_of_core(lists, launches, expression
 
     x = rows(tokens, dtype)
     small = (torch.randn(shape).to(dtype) for shape in [WIDTH, (2, 1, WIDTH), (2, tokens, 1)])
-    assert lists(model, x, *weights(2, dtype), *small) == [[kernel, "norm_rows", kernel]]
+    assert lists(model, x, *weights(2, dtype), *small) == [[kernel, *norm_before(kernel)]]
 
 
 @both_kernels
@@ -224,7 +230,7 @@ def test_one_graph_serves_the_gemv_and_the_gemm(lists, remainder):
         x = rows(tokens)
         torch._dynamo.mark_dynamic(x, 1)
         ran = lists(model, x, rows(1), *weights(2), remainder=remainder)
-        assert ran == [[kernel, "norm_rows", kernel]]
+        assert ran == [[kernel, *norm_before(kernel)]]
 
 
 def overwritten(x, weight):

@@ -33,7 +33,7 @@ def test_a_norm_that_is_also_returned_is_stored(launches):
         return F.linear(rows, weight), rows.t()
 
     agrees(model, torch.randn(2, 16), torch.randn(8, 16))
-    assert entries(launches) == ["norm_rows", "few_rows"]
+    assert entries(launches) == ["few_rows"] and launches[0].fields["input.rows.y.data"] is not None
 
 
 @pytest.mark.parametrize("remainder", ["aten", "inductor"])

@@ -10,6 +10,7 @@ from fusedk.patterns.rules import precision
 from support.accuracy import assert_accurate, distance
 from support.tables import each
 
+pytestmark = pytest.mark.usefixtures("many_rows")
 SIZES = {"vocab_size": 48, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 GROUPED = SIZES | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 BLOCK = ["gemm", "flash_attention", "gemm", "norm_rows", "gemm", "gemm", "norm_rows"]
@@ -72,7 +73,7 @@ def test_the_rotation_stores_keys_and_values_in_the_cache(launches):
 
 def test_heads_that_the_product_rotates_reach_the_cache(launches):
     kernels = prefill(hf.Qwen3Config(**GROUPED), launches, cached=True)
-    assert kernels == ["norm_rows", *["gemm", "copy_rows", "copy_rows", *BLOCK[1:]] * 2]
+    assert kernels == ["norm_rows", *["gemm", "rotary", *BLOCK[1:]] * 2]
 
 
 def test_two_norms_and_the_add_between_them_are_one_pass(launches):
@@ -89,8 +90,8 @@ def test_gpt_oss_turns_its_heads_in_the_product_and_sorts_its_tokens(launches, m
     monkeypatch.setattr(tables, "_LEAST_ELEMENTS", 0)  # Its tables are stored transposed.
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 1}
     kernels = prefill(hf.GptOssConfig(**GROUPED | sizes), launches, "eager")
-    grouped = ["schedule_groups", "gemm"]
-    experts = ["top_k", "rank_assignments", "scatter_rows", *grouped * 2, "gather_rows"]
+    sorting = ["top_k", "rank_assignments", "scatter_rows", "schedule_groups"]
+    experts = [*sorting, "gemm", "gemm", "gather_rows"]
     assert kernels == ["norm_rows", *BLOCK[:5], *experts, "norm_rows"]
 
 

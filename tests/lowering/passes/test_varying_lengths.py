@@ -13,7 +13,14 @@ from support.planning import meta, planner_of
 from support.tables import each
 
 H100 = cuda.describe((9, 0), 132, "NVIDIA H100 80GB HBM3")  # By name, it has a predictor.
-SPANS = [range(17, 257, 13), range(257, 1025, 37), range(1025, 20_000, 501)]
+SPANS = [
+    range(17, 33),
+    range(33, 65, 3),
+    range(65, 129, 7),
+    range(129, 257, 9),
+    range(257, 1025, 37),
+    range(1025, 20_000, 501),
+]
 
 
 @each(
@@ -31,7 +38,7 @@ def test_a_span_has_one_set_of_kernels(row):
     def sets_in_each_span(device):
         return [len({kernels(length, device) for length in span}) for span in SPANS]
 
-    assert sets_in_each_span(replace(H100, tokens_vary=True)) == [1, 1, 1]
+    assert sets_in_each_span(replace(H100, tokens_vary=True)) == [1] * len(SPANS)
     assert max(sets_in_each_span(H100)) > 1
 
 
@@ -46,7 +53,7 @@ def test_only_symbolic_tokens_are_planned_by_span(launches, axis_of, tokens_vary
     def model(x, weight, keys):
         return F.scaled_dot_product_attention(F.linear(x, weight), keys, keys)
 
-    shapes = {"x": (1, 1, 20, 32), "weight": (32, 32), "keys": (1, 1, 24, 32)}
+    shapes = {"x": (1, 1, 20, 32), "weight": (32, 32), "keys": (1, 1, 72, 32)}
     given = {name: torch.randn(shape, dtype=torch.bfloat16) / 3 for name, shape in shapes.items()}
     if axis_of:
         torch._dynamo.mark_dynamic(given[axis_of], 2)

@@ -35,7 +35,7 @@ PROBLEMS = {
     "elementwise 2-D": lambda: of_template(templates.elementwise(torch.mul), X, X.T),
     "few columns": lambda: planner_of(ops.chosen_linear, X[:2], CHOSEN, meta(4, 2048, 512).mT),
     "few rows": lambda: planner_of(ops.linear, X[:2], X),
-    "gemm": lambda: planner_of(ops.linear, X[:128], X),
+    "gemm": lambda: planner_of(ops.linear, X[:256], X),
     "indexer": lambda: planner_of(
         indexer_logits, meta(8, 8, 64), X[:, :64], None, X[:8, :8].float()
     ),
@@ -45,8 +45,9 @@ PROBLEMS = {
     "reduce 1-D": lambda: of_template(templates.reduce(torch.mul), X, X),
     "reduce columns": lambda: of_template(templates.reduce(torch.mul, dim=0), X, X),
     "reduce rows": lambda: of_template(templates.reduce(torch.mul, dim=1), X, X),
+    "skinny gemm": lambda: planner_of(ops.linear, X[:48], X),
 }
-ONLY_HOPPER = ("attention", "attention gradients", "indexer")
+ONLY_HOPPER = ("attention", "attention gradients", "indexer", "skinny gemm")
 
 
 @pytest.mark.parametrize("family", get_args(Family))

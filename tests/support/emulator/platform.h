@@ -126,6 +126,7 @@ inline void cluster_announce() { emulator::cluster_arrive(); }
 inline void cluster_await_peers() { emulator::cluster_wait(); }
 
 #include "hopper/barriers.h"
+#include "hopper/counters.h"
 
 struct Mailbox {
   Barrier barrier;

@@ -39,7 +39,7 @@ struct Exchange {
 
 struct Block {
   alignas(1024) unsigned char shared[SHARED_BYTES];
-  Barrier barrier, named[4];
+  Barrier barrier, named[16];
   bool votes[2] = {};
   Exchange warps[32], waves[16];
 };
@@ -166,9 +166,13 @@ void cluster_arrive() {
 }
 void cluster_wait() { wait(cluster->barrier, current->cluster_generation); }
 
-void named_barrier(int name, bool waits) {
-  const unsigned generation = block().named[name].arrive(256);
+void named_barrier(int name, unsigned threads, bool waits) {
+  const unsigned generation = block().named[name].arrive(threads);
   if (waits) wait(block().named[name], generation);
+}
+
+void wait_for_count(const unsigned* counter, unsigned count) {
+  wait_until([=] { return *counter >= count; });
 }
 
 void wait_while_equal(const unsigned char* flag, unsigned char value) {

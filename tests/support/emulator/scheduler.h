@@ -19,8 +19,8 @@ void* in_peer(void* shared, int rank);
 
 void cluster_arrive();
 void cluster_wait();
-// A barrier for two warpgroups.
-void named_barrier(int name, bool waits);
+void named_barrier(int name, unsigned threads, bool waits);
+void wait_for_count(const unsigned* counter, unsigned count);
 void wait_while_equal(const unsigned char* flag, unsigned char value);
 
 // A thread's asynchronous work, in groups. Plain pointers spare kernels the standard headers.

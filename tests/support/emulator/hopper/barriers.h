@@ -15,8 +15,9 @@ void grow_registers() {}
 
 inline void stop() { fail("the kernel stopped"); }
 
-inline void await_turn(int group) { emulator::named_barrier(group, true); }
-inline void pass_turn(int group) { emulator::named_barrier(group, false); }
+inline void await_turn(int group) { emulator::named_barrier(group, 256, true); }
+inline void pass_turn(int group) { emulator::named_barrier(group, 256, false); }
+inline void meet(int name, int threads) { emulator::named_barrier(4 + name, threads, true); }
 
 struct Barrier {
   int bytes;

@@ -1,0 +1,153 @@
+"""Describing a GEMM and its tiles to portable/gemm/problem.h."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from torch import Tensor
+
+from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.kernels.epilogue_params import (
+    activation_constants,
+    matrix_epilogue,
+)
+from fusedk.lowering.kernels.gemm import tiles
+from fusedk.lowering.kernels.gemm.dequantise import scale_params
+from fusedk.lowering.kernels.gemm.formats import WHOLE, bias_dtype
+from fusedk.lowering.kernels.gemm.problem import Gemm, Scaling, is_long
+from fusedk.lowering.kernels.gemm.tiles import Tiling
+from fusedk.lowering.kernels.layouts import (
+    ceil_div,
+    is_vectorised,
+    strided,
+)
+from fusedk.lowering.kernels.records import supported
+
+AXES = ("outer_stride", "inner_stride", "fold_stride", "row_stride", "step")
+
+
+def is_transposed(x: Tensor) -> bool:
+    """Whether the operand lies in memory across the summed axis."""
+    return x.stride(-2) == 1 and x.stride(-1) != 1 and x.shape[-2] > 1
+
+
+def as_stored(x: Tensor) -> Tensor:
+    return x.mT if is_transposed(x) else x
+
+
+def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
+    shape = tiles.Shape(
+        gemm.batches,
+        gemm.a.shape[3],
+        tuple(y.shape[4] for y in gemm.ys),
+        gemm.steps(tile_k),
+        gemm.gated,
+        is_transposed(gemm.bs[0]) and len(gemm.bs) > len(gemm.ys),
+        not gemm.activation.is_identity or is_long(gemm.epilogue.expression),
+        bool(gemm.epilogue.inputs),
+        # The sum of split-K partials reads a gate and its partner from two tensors.
+        may_sum_apart=not (gemm.interleaved or gemm.needs_wgmma),
+        may_split=not gemm.groups,
+        expands=bool(gemm.narrow),
+        scaled=gemm.scaling is not None,
+        output_columns=gemm.quantising.block[1] if gemm.quantising else 0,
+        head_width=gemm.rotation.head_width if gemm.rotation else 0,
+    )
+    if (groups := gemm.groups) is None:
+        return shape
+    if groups.cuts_sum:
+        return replace(shape, steps=ceil_div(groups.expected_rows, tile_k * (1 + shape.scaled)))
+    batches = min(shape.batches, shape.rows) if groups.form == "offsets" else shape.batches
+    return replace(shape, batches=batches, rows=groups.expected_rows, row_unit=groups.alignment)
+
+
+def describe(
+    gemm: Gemm, tiling: Tiling, tile_k: int, compiled_dims: str = "", vector: int = 2
+) -> tuple[dict[str, Constant], dict[str, Any]]:
+    """The constants and the `Problem` of portable/gemm/problem.h."""
+    a, ys = gemm.a, gemm.ys
+    of_epilogue, tensors = matrix_epilogue(gemm.epilogue, ys[0].dtype, vector)
+    stored = ys[0].dtype if gemm.epilogue.is_empty else None
+    biases = gemm.biases or [None] * len(gemm.bs)
+    output_columns = tiling.output_columns(gemm.gated)
+    *first_tiles, column_tiles = accumulate(
+        (ceil_div(y.shape[4], output_columns) for y in ys), initial=0
+    )
+    row_tiles = ceil_div(a.shape[3], tiling.rows * tiling.cluster)
+    works = gemm.batches * tiling.splits * row_tiles * column_tiles
+    schedule = gemm.groups.schedule if gemm.groups else None
+    row_groups = gemm.groups is not None and not gemm.groups.cuts_sum
+    if row_groups and schedule is not None:
+        works = (len(schedule) - 1) * column_tiles
+    supported(works < 2**30, "the matrices are too large")
+    constants: dict[str, Constant] = (
+        activation_constants(gemm.activation, stored)
+        | of_epilogue
+        | {
+            "T": a.dtype,
+            "Out": ys[0].dtype,
+            "Bias": bias_dtype(biases),
+            "GATED": gemm.gated,
+            "BIASED": any(bias is not None for bias in biases),
+            "INTERLEAVED": gemm.interleaved,
+            "PARTS": len(ys),
+            "BATCHED": gemm.batches > 1 and not row_groups,
+            "ROW_GROUPS": row_groups,
+            "K_GROUPS": gemm.groups is not None and not row_groups,
+            "SPLIT": tiling.splits > 1,
+            "PAIRED": _is_paired(gemm),
+            "TILE_M": tiling.rows,
+            "TILE_N": tiling.columns,
+            "TILE_K": tile_k,
+            "CLUSTER": tiling.cluster,
+            "HEAD_WIDTH": gemm.rotation.head_width if gemm.rotation else 0,
+        }
+    )
+    steps = gemm.steps(tile_k)
+    sizes = {
+        "m": {"ROWS": a.shape[3], "ROW_TILES": row_tiles},
+        "n": {"COLUMNS": ys[0].shape[4] if len(ys) == 1 else 0, "COLUMN_TILES": column_tiles},
+        "k": {"DEPTH": a.shape[4], "STEPS": steps},
+    }
+    for dim, named in sizes.items():
+        constants |= {f"COMPILED_{name}": n * (dim in compiled_dims) for name, n in named.items()}
+    return constants | _scaling_constants(gemm.scaling), {
+        "works": works,
+        "inner_batches": a.shape[1],
+        "rows": a.shape[3],
+        "depth": a.shape[4],
+        "row_tiles": row_tiles,
+        "column_tiles": column_tiles,
+        "band": min(tiling.band, row_tiles),
+        "steps": steps,
+        "splits": tiling.splits,
+        "steps_per_split": ceil_div(steps, tiling.splits),
+        "parts": [
+            {"y": strided(y, AXES), "columns": y.shape[4], "first_tile": first}
+            for y, first in zip(ys, first_tiles, strict=True)
+        ],
+        "schedule": schedule,
+        "a_scales": scale_params(gemm.scaling.a if gemm.scaling else None),
+        "b_scales": list(
+            map(scale_params, gemm.scaling.bs if gemm.scaling else [None] * len(gemm.bs))
+        ),
+        "biases": [strided(bias, AXES) for bias in biases],
+        "epilogue": tensors,
+    }
+
+
+def _is_paired(gemm: Gemm) -> bool:
+    return all(x is None or is_vectorised(x, 2) for x in (*gemm.ys, *gemm.biases))
+
+
+def _scaling_constants(scaling: Scaling | None) -> dict[str, Constant]:
+    extents = (*scaling.a_block, *scaling.b_block) if scaling else (WHOLE,) * 4
+    names = ("A_SCALE_ROWS", "A_SCALE_K", "B_SCALE_ROWS", "B_SCALE_K")
+    return {"SCALED": scaling is not None, **dict(zip(names, extents, strict=True))}
+
+
+def orientations(gemm: Gemm) -> dict[str, Constant]:
+    return {
+        "A_TRANSPOSED": is_transposed(gemm.a),
+        "B_TRANSPOSED": is_transposed(gemm.bs[0]),
+    }
