@@ -99,7 +99,8 @@ def _plan_after(
 ) -> list[Launch]:
     if prologue:
         supported(not (copies or gemm.scaling), "an operand is converted first")
-        supported(gemm.has_few_rows, "a pass of its own is as fast")
+        all_rows = prologue.count == gemm.a.shape[:4].numel()  # A pooler reads only some.
+        supported(gemm.has_few_rows and all_rows, "a pass of its own is as fast")
     return [*copies, *table.plan(replace(gemm, prologue=prologue), device)]
 
 

@@ -61,3 +61,11 @@ def test_many_rows_keep_their_pass(lists):
         return F.linear(rms_norm(x, scale), weight)
 
     assert lists(model, noise(500, 256), noise(256), layer(8, 256)) == [["norm_rows", "gemm"]]
+
+
+def test_a_layer_that_reads_a_few_of_many_rows_leaves_them_their_pass(lists):
+    def model(x, scale, weight):
+        rows = rms_norm(x, scale)
+        return rows, F.linear(rows[:, 0], weight)
+
+    assert lists(model, noise(20, 30, 64), noise(64), layer(8, 64)) == [["norm_rows", "gemm"]]
