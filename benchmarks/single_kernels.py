@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from fusedk import ops
 from fusedk.lowering.ops import attention_for_backward, attention_gradients
-from fusedk.lowering.ops.mxfp4 import decode
+from fusedk.lowering.ops.mxfp4 import dequantise
 
 aten = torch.ops.aten
 PRODUCTS = [
@@ -204,7 +204,7 @@ def mxfp4() -> Iterator[Case]:
         blocks = torch.randint(256, shape, dtype=torch.uint8, device="cuda")
         scales = torch.randint_like(blocks[..., 0], 118, 122)
         formats["MXFP4"] |= {f"{name}_weight": blocks, f"{name}_scales": scales}
-        formats["bfloat16"][f"{name}_weight"] = decode(blocks, scales, torch.bfloat16)
+        formats["bfloat16"][f"{name}_weight"] = dequantise(blocks, scales, torch.bfloat16)
     for dtype, tokens in product((torch.bfloat16, torch.float32), (1, 2, 4)):
         x, weights = random(tokens, width).to(dtype), random(tokens, chosen)
         ids = torch.randperm(experts, device="cuda")[: tokens * chosen].view(tokens, chosen)
