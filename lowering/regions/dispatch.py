@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.memo import Memo
@@ -23,7 +24,7 @@ RUN = torch.ops.fusedk.run.default
 _LAYOUTS: Memo[Any, list[Any]] = Memo(1024)
 
 
-def run_list(
+def _run(
     program: str, reads: list[Tensor], writes: list[Tensor], sizes: list[int], outputs: list[Tensor]
 ) -> None:
     Program.parse(program).run([*reads, *writes], sizes, outputs)
@@ -31,7 +32,14 @@ def run_list(
         torch.autograd.graph.increment_version(writes)
 
 
-LIBRARY.impl("run", run_list, "CompositeExplicitAutograd")
+def _run_directly(*arguments: Any) -> None:
+    """A profile shows only the calls that the dispatcher has seen."""
+    (RUN if profiler._is_profiler_enabled else _run)(*arguments)
+
+
+# Inductor's code calls this, also where it is loaded and nothing is compiled.
+torch.ops.fusedk.run.directly = _run_directly  # type: ignore[attr-defined]
+LIBRARY.impl("run", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("fusedk::run", lambda *_: None, lib=LIBRARY)
 
 
