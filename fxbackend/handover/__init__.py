@@ -1,10 +1,11 @@
 """Handing what is left of a graph to AOTAutograd and Inductor.
 
 Inductor is wrong on some ordinary programs, most of them with writes. This package steps in at
-three of its stages, and only while it compiles a graph of fusedk's:
+several of its stages, and only while it compiles a graph of fusedk's:
 
 | Stage | Module | What would go wrong |
 |---|---|---|
+| Tracing | `wrappers` | A view is made of the wrong output, or grad mode is lost |
 | Joint graph | `copies` | A copy is dropped though its source is written |
 | Joint graph | `layouts` | An output, or a value that strides address, gets another layout |
 | Joint graph | `spellings` | A rewrite ignores `alpha`, or a value is compared unrounded |
@@ -39,6 +40,7 @@ from fusedk.handover.size_asserts import fewer_size_asserts
 from fusedk.handover.spellings import respell_for_inductor
 from fusedk.handover.training_lists import lists_in_training
 from fusedk.handover.unknown_sizes import compiled_or_as_written
+from fusedk.handover.wrappers import bases_of_outputs_kept, grad_mode_left_by, leaving_grad_mode
 from fusedk.handover.write_order import reads_before_writes
 from fusedk.lowering.passes.outer_products import spell_outer_products
 from fusedk.lowering.runtime.disk_cache import sources_digest
@@ -52,7 +54,7 @@ def hand_over(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
     spell_outer_products(module)
-    tag = cache_tag(options)
+    tag, grad_mode = cache_tag(options), grad_mode_left_by(module)
 
     def compile_inner(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         """A backward graph gets here at the first backward pass, long after `hand_over`."""
@@ -81,6 +83,7 @@ def hand_over(
     with (
         _naming_the_way_without_a_compiler(),
         _tagged(tag),
+        bases_of_outputs_kept(),
         patch.object(compile_fx, "joint_graph_passes", partial(_joint_passes, rewrites)),
         # It takes a second to prepare those that are off. A torch without it loses only that.
         patch.object(joint_graph, "lazy_init", create=True),
@@ -89,7 +92,7 @@ def hand_over(
             compile_fx.compile_fx, module, inputs, inner_compile=inner, config_patches=patches
         )
         compiled = compiled_or_as_written(module, compile_all)
-    return refusing_second_derivatives(compiled, module)
+    return leaving_grad_mode(refusing_second_derivatives(compiled, module), grad_mode)
 
 
 def _joint_passes(

@@ -52,3 +52,15 @@ def test_writes_before_an_expansion_or_after_a_copy_leave_the_graph_compiled(t):
         return wide.contiguous().mul_(2), keep.expand(3, -1) & keep, F.relu(wide, False)
 
     assert not fusedk.explain(program, t.randn(4), t.keep_mask(4)).to_dict()["untouched_graphs"]
+
+
+def test_a_view_of_an_output_beside_written_inputs_that_overlap(t):
+    """The outputs are alike in shape, so a view of the wrong one would raise no error."""
+
+    def model(x, table, row, weight):
+        row.zero_()
+        y = F.linear(x, weight) + table
+        return weight * 2, weight * 3, weight * 4, y, y[1:]
+
+    table = t.randn(4, 4)
+    t.run(model, t.randn(4, 4), table, table[0], t.randn(4, 4, grad=True))

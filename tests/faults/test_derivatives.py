@@ -105,3 +105,16 @@ def test_a_descent_step_within_a_graph_that_is_differentiated(t):
     given = t.randn(2, 2), t.randn(24, 2), t.randn(2, 24, grad=True), t.randn(24, 24)
     t.run(model, *given, options={"kernels": "own"})
     assert t.fused["linear"]
+
+
+def test_grad_mode_that_is_switched_off_stays_off_after_a_graph_break(t):
+    def model(x, weight):
+        torch.set_grad_enabled(False)
+        y = F.linear(x, weight)
+        torch._dynamo.graph_break()
+        y = F.linear(y, weight)
+        torch.set_grad_enabled(True)
+        return y
+
+    y = t.call(model, t.randn(4, 4), t.randn(4, 4, grad=True), fullgraph=False)
+    assert not y.requires_grad and torch.is_grad_enabled()
