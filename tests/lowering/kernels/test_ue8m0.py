@@ -25,7 +25,12 @@ def test_the_reference():
 
 @pytest.mark.parametrize(
     ("op", "rows", "kernel"),
-    [("experts", 1, "few_rows"), ("experts", 20, "gemm"), ("layer", 20, "decode_blocks")],
+    [
+        ("experts", 1, "few_rows"),
+        ("experts", 20, "gemm"),
+        ("layer", 20, "gemm"),
+        ("layer", 130, "decode_blocks"),
+    ],
 )
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_mxfp4_weights(launches, op, rows, kernel, dtype):
