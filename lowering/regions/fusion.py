@@ -70,14 +70,9 @@ def _after_pointwise(step: Step, flow: Dataflow, device: Device) -> Attempts:
     yield from _casts(step, flow, device)
 
 
-def _groupings(step: Step, flow: Dataflow) -> list[tuple[list[Step], bool]]:
-    """The layers that may share a GEMV, and whether it follows their heads. The best is first."""
-    siblings = _siblings(step, flow)
-    return [(siblings, True), (siblings, False), ([step], False)]
-
-
 def _gemms(step: Step, flow: Dataflow, device: Device) -> Attempts:
-    for linears, by_head in _groupings(step, flow):
+    siblings = _siblings(step, flow)
+    for linears, by_head in ((siblings, True), (siblings, False), ([step], False)):
         for norm in dict.fromkeys((_sole_norm(linears, flow), None)):
             yield partial(_few_rows, linears, Input(step["x"], norm), by_head, flow, device)
     yield from _tiled_gemms(step, flow, device)
@@ -94,7 +89,7 @@ def _tiled_gemms(
     def fuse(after: Sequence[Step], launches: list[Launch]) -> Fusion:
         if prologue is None:
             return fused([*parts, *after], [step["x"]], launches)
-        before = [*filter(None, [prologue.first]), prologue.norm]
+        before = prologue.steps
         return fused([*before, *parts, *after], [*before[0].operands.values()], launches)
 
     def by_head(stages: heads.Stages) -> Fusion:

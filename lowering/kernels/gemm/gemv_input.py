@@ -33,8 +33,7 @@ class Input:
 
     @property
     def steps(self) -> list[Step]:
-        given = (self.rows.first, self.rows.norm) if self.rows else (self.norm,)
-        return [step for step in given if step]
+        return self.rows.steps if self.rows else [*filter(None, [self.norm])]
 
     @property
     def source(self) -> Tensor:

@@ -74,6 +74,10 @@ class NormRows:
         return {"sum": total, "y": self.norm.result, "kept": kept}
 
     @property
+    def steps(self) -> list[Step]:
+        return [self.first, self.norm] if self.first else [self.norm]
+
+    @property
     def x(self) -> Tensor:
         return self._start[0]
 
