@@ -4,7 +4,7 @@
     python benchmarks/sweep.py --sites 40 --device cpu --shrink 8
 
 The workers compile side by side. Once all have, each in turn times its sites, with the two backends
-taking turns. A site counts as slower if it is over 5% slower in each of two such timings. On a GPU
+taking turns. A site counts as slower if a second, longer timing finds it over 5% slower. On a GPU
 the times are the device's and the host's together, as a program without CUDA graphs has them.
 """
 
@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 import torch
 from random_sites import Site, site_for
 
-_BACKENDS = ("inductor", "fusedk")
-_ROUNDS, _ROUND_SECONDS = 7, 0.004
-_SLOWER = 1.05
+BACKENDS = ("inductor", "fusedk")
+_ROUNDS, _MORE_ROUNDS = 7, 25
+_ROUND_SECONDS = {"cuda": 0.004, "cpu": 0.03}
+SLOWER, _BEHIND = 1.05, 1.03
 Step = Callable[[], object]
 
 
@@ -52,31 +53,36 @@ def _seconds(step: Step, calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def _warm_steps(site: Site, compiled: Sequence[Any], device: str) -> list[Step]:
-    steps = [_step(site, function) for function in compiled]
+def _warm(steps: Sequence[Step], device: str) -> None:
     for step in steps:
         _seconds(step, 2, device)
-    return steps
 
 
-def _times(steps: list[Step], device: str) -> list[float]:
-    calls = max(round(_ROUND_SECONDS / _seconds(steps[0], 1, device)), 1)
-    rounds = [[_seconds(step, calls, device) for step in steps] for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+def _times(steps: Sequence[Step], device: str, rounds: int) -> list[float]:
+    calls = max(round(_ROUND_SECONDS[device] / _seconds(steps[0], 1, device)), 1)
+    times: dict[Step, list[float]] = {step: [] for step in steps}
+    for turn in range(rounds):
+        for step in reversed(steps) if turn % 2 else steps:
+            times[step].append(_seconds(step, calls, device))
+    return list(map(statistics.median, times.values()))
+
+
+def confirmed_times(steps: Sequence[Step], device: str) -> list[float]:
+    """The seconds of Inductor's step and of fusedk's, from a longer timing if fusedk is behind."""
+    _warm(steps, device)
+    theirs, ours = _times(steps, device, _ROUNDS)
+    return _times(steps, device, _MORE_ROUNDS) if ours > _BEHIND * theirs else [theirs, ours]
 
 
 def _compile(site: Site, device: str) -> list[Any]:
-    compiled = [torch.compile(site.function, backend=x, dynamic=False) for x in _BACKENDS]
-    _warm_steps(site, compiled, device)
+    compiled = [torch.compile(site.function, backend=x, dynamic=False) for x in BACKENDS]
+    _warm([_step(site, function) for function in compiled], device)
     return compiled
 
 
 def _time(seed: int, site: Site, compiled: Sequence[Any], device: str) -> Timing:
-    steps = _warm_steps(site, compiled, device)
-    theirs, ours = _times(steps, device)
-    if ours > _SLOWER * theirs:
-        theirs, ours = _times(steps, device)
-    return Timing(seed, site.name, theirs, ours)
+    steps = [_step(site, function) for function in compiled]
+    return Timing(seed, site.name, *confirmed_times(steps, device))
 
 
 @torch._dynamo.config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
@@ -124,7 +130,7 @@ def main() -> int:
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(f"{hardware}, torch {torch.__version__}\nseed  inductor_us  fusedk_us  speed-up")
     timed = [x for x in timings if not math.isnan(x.ours)]
-    slower = [x.seed for x in timed if x.ours > _SLOWER * x.theirs]
+    slower = [x.seed for x in timed if x.ours > SLOWER * x.theirs]
     for seed, name, theirs, ours in timings:
         figures = f"{seed:4} {1e6 * theirs:12.1f} {1e6 * ours:10.1f} {theirs / ours:9.2f}"
         print(figures, "SLOWER" * (seed in slower), name)

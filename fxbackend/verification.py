@@ -27,7 +27,8 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sites import Site, fused_sites, site_at, sites_in
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.select import is_result, select
+from fusedk.lowering.passes.op_nodes import is_result
+from fusedk.lowering.passes.select import select
 from fusedk.lowering.torch_internals import is_fake
 
 _ORIGIN = "fusedk_origin"

@@ -136,7 +136,7 @@ def many_rows(monkeypatch):
 @pytest.fixture
 def always_chunks(monkeypatch):
     """A loss takes its logits in chunks, however few they are."""
-    monkeypatch.setattr(import_module("fusedk.lowering.passes.select"), "_FEW_LOGITS", 0)
+    monkeypatch.setattr(import_module("fusedk.lowering.passes.losses"), "_FEW_LOGITS", 0)
 
 
 def pytest_collection_finish():

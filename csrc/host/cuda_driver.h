@@ -12,6 +12,7 @@ class CudaDriver : public Driver {
   CudaDriver(const std::string& path, std::uintptr_t context) : Driver(path), context_(context) {
     find("cuLaunchKernelEx", launch_);
     find("cuTensorMapEncodeTiled", encode_);
+    find("cuMemsetD8Async", fill_);
     find("cuCtxPushCurrent_v2", push_context_);
     find("cuCtxPopCurrent_v2", pop_context_);
     find("cuGetErrorString", error_string_);
@@ -32,6 +33,11 @@ class CudaDriver : public Driver {
                                        count};
     void* argument = params.data();
     check(launch_(&config, launch.function, &argument, nullptr));
+  }
+
+  void clear(std::uintptr_t address, std::size_t bytes, std::uintptr_t stream) const {
+    const Scope scope(*this);
+    check(fill_(address, 0, bytes, stream));
   }
 
   std::unique_ptr<Graph> graph_of(const std::vector<Launch>& launches) const override {
@@ -90,6 +96,8 @@ class CudaDriver : public Driver {
   std::uintptr_t context_;
   cuda::LaunchKernel* launch_;
   cuda::EncodeTensorMap* encode_;
+  int (*fill_)(std::uintptr_t address, unsigned char byte, std::size_t count,
+               std::uintptr_t stream);
   cuda::PushContext* push_context_;
   cuda::PopContext* pop_context_;
   cuda::GetErrorString* error_string_;

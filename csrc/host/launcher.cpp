@@ -64,7 +64,8 @@ PYBIND11_MODULE(_C, module) {
   bind_cpu(module);
   py::class_<Driver, std::shared_ptr<Driver>>(module, "Driver");
   py::class_<CudaDriver, Driver, std::shared_ptr<CudaDriver>>(module, "CudaDriver")
-      .def(py::init<const std::string&, std::uintptr_t>());
+      .def(py::init<const std::string&, std::uintptr_t>())
+      .def("clear", &CudaDriver::clear);
   py::class_<HipDriver, Driver, std::shared_ptr<HipDriver>>(module, "HipDriver")
       .def(py::init<const std::string&, int>())
       .def("load", &HipDriver::load);

@@ -4,12 +4,15 @@
 #include "portable/rows.h"
 #include "portable/team.h"
 
+constexpr u32 GEMM_STEP = 64;  // They read at most so many rows past their bound.
+
 struct Params {
   Shape shape;
   Rows<T> logits;
   Rows<const Index> labels;
   Rows<float> losses;
   Rows<float> log_sum_exp;  // The row's maximum, and the rest. Null if it is not wanted.
+  GLOBAL const int* bound;  // Of the GEMMs that read the gradients, if they have one.
   Index misalignment;       // Of the logits, in elements.
   Index classes, ignore_index;
   Real smoothing, scale, cap, gain;
@@ -141,6 +144,7 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
     }
   }
   if constexpr (IN_PLACE) {
+    if (p.bound && block_from_end() >= u32(*p.bound) + GEMM_STEP) return;
     const float other = SMOOTHED ? gain * smoothing / p.classes : 0.0f,
                 own = gain * (1.0f - smoothing) + other;
     for_each_vector(row, counts, [&](int first, auto x) {

@@ -25,21 +25,32 @@ def refusing_second_derivatives(
 
     def call(*args: Any) -> Any:
         outputs = compiled(*args)
-        bases = (x if x._base is None else x._base for x in map(outputs.__getitem__, places))
-        for node in {x.grad_fn for x in bases}:
+        for output in (outputs[place] for place in places):
+            node = (output if output._base is None else output._base).grad_fn
             if type(node).__name__ == "CompiledFunctionBackward":  # An output may be an input.
-                node.register_hook(_tie_to_leaves)
+                _tie_to_leaves(node._forward_cls)
+                places.clear()
+                break
         return outputs
 
     return call
 
 
-def _tie_to_leaves(gradients: Gradients, _: Gradients) -> Gradients | None:
-    """Under `create_graph`, make the gradients depend on all that is learned."""
-    if not torch.is_grad_enabled():
-        return None
-    leaves = list(_leaves_behind(torch._C._current_autograd_node()))
-    return tuple(x if x is None else _Refusal.apply(x, *leaves) for x in gradients)  # type: ignore[no-untyped-call]
+def _tie_to_leaves(function: Any) -> None:
+    """Under `create_graph`, make the gradients depend on all that is learned.
+
+    The class serves one graph alone. A hook on each call's node would slow a short step.
+    """
+    plain = function.backward
+
+    def backward(ctx: Any, *incoming: Any) -> Gradients:
+        gradients: Gradients = plain(ctx, *incoming)
+        if not torch.is_grad_enabled():
+            return gradients
+        leaves = list(_leaves_behind(ctx))
+        return tuple(x if x is None else _Refusal.apply(x, *leaves) for x in gradients)  # type: ignore[no-untyped-call]
+
+    function.backward = staticmethod(backward)
 
 
 def _leaves_behind(first: Any) -> Iterator[Tensor]:

@@ -11,8 +11,9 @@ from fusedk.lowering.kernels.records import Launch, StockCall
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.losses import chunk_rows
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.losses import chunked_launches
+from fusedk.lowering.passes.op_nodes import device_of, in_example, step_of
 from fusedk.lowering.passes.precompile import noted_launches
-from fusedk.lowering.passes.select import chunked_launches, device_of, in_example, step_of
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Unsupported

@@ -18,7 +18,7 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sites import Site, fused_sites, module_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.passes.select import in_example
+from fusedk.lowering.passes.op_nodes import in_example
 from fusedk.lowering.torch_internals import (
     HigherOrderOperator,
     OpOverload,

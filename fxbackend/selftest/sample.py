@@ -12,7 +12,7 @@ from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import tensors_in
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.select import is_result
+from fusedk.lowering.passes.op_nodes import is_result
 from fusedk.lowering.regions.program import Instruction, Program, Value, stand_in, traced_signature
 from fusedk.lowering.runtime.platform import Device
 

@@ -39,6 +39,13 @@ def gradients_of_experts(a: Tensor, b: Tensor, lengths: Tensor) -> Any:
     return ops.group_products(a, b, lengths)
 
 
+@sample(x=(3, 24), weights=(3, 2), ids=lambda: torch.tensor([[2, 0], [-1, 2], [0, 2]]))
+def padded_routes(x: Tensor, weights: Tensor, ids: Tensor) -> Any:
+    tables = ops.pad_routes(ids, 3, "skip")
+    rows = ops.sum_picked_rows(x, tables[3])
+    return *tables, ops.sum_picked_rows(rows, tables[2], weights, x)
+
+
 @sample(logits=(2, 3, 1032), labels=lambda: torch.tensor([1028, -100, 7]))
 def cross_entropy(logits: Tensor, labels: Tensor) -> Any:
     kept, replaced = logits[0, :, :1029], logits[1, :, :1029]

@@ -1,6 +1,11 @@
-"""The chunked loss as launches: for each chunk its logits, their loss, and the two gradients."""
+"""The chunked loss as launches: for each chunk its logits, their loss, and the two gradients.
 
-from dataclasses import replace
+A large one first moves the tokens that count to the front, and its GEMMs stop after those.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,8 +14,10 @@ from fusedk.lowering import ops
 from fusedk.lowering.expression.ir import IDENTITY
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue
-from fusedk.lowering.kernels.gemm.problem import Gemm, as_matrices
-from fusedk.lowering.kernels.layouts import fits_tma
+from fusedk.lowering.kernels.gemm.problem import Bound, Gemm, as_matrices
+from fusedk.lowering.kernels.layouts import ceil_div, fits_tma, strided
+from fusedk.lowering.kernels.losses import plan_cross_entropy
+from fusedk.lowering.kernels.moe.routing import plan_picked_rows
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma
 from fusedk.lowering.ops.losses import chunk_rows, gain_for, room_for_logits, sums_in_float32
@@ -18,11 +25,53 @@ from fusedk.lowering.runtime.platform import Device
 
 _MOST_CHUNKS = 64
 _OPTIONS = ("ignore_index", "smoothing", "scale", "cap")
+# With so many tokens and classes, moving the tokens costs under 2% where none is ignored. The
+# weight's gradient must also have tiles enough without split-K.
+_LEAST_TOKENS, _LEAST_CLASSES, _LEAST_WEIGHTS = 1024, 2**14, 2**21
+_THREADS = 1024
 
 
-def _gemm(a: Tensor, b: Tensor, y: Tensor, addend: Tensor | None = None) -> Gemm:
-    epilogue = Epilogue.adding(addend, y.dtype).viewed(as_matrices)
-    return Gemm(as_matrices(a), [as_matrices(b)], [as_matrices(y)], epilogue=epilogue)
+@dataclass(frozen=True)
+class _Compacted:
+    """The results of portable/compact_labels.cu."""
+
+    labels: Tensor
+    sources: Tensor
+    places: Tensor
+    counts: Tensor
+
+
+def _skips_ignored(step: Step) -> bool:
+    _, of_weight, of_bias = step["wanted"]
+    weight = step["weight"]
+    is_large = len(weight) >= _LEAST_CLASSES and weight.numel() >= _LEAST_WEIGHTS
+    return is_large and len(step["x"]) >= _LEAST_TOKENS and (of_weight or not of_bias)
+
+
+def _compact(step: Step, rows: int) -> tuple[Launch, _Compacted]:
+    labels = step["labels"]
+    tokens, chunks = len(labels), ceil_div(len(labels), rows)
+    tables = (labels.new_empty(n, dtype=torch.int32) for n in (tokens, tokens, chunks))
+    found = _Compacted(labels.new_empty(tokens), *tables)
+    params = {
+        "labels": strided(labels, ["step"]),
+        "compact": found.labels,
+        "sources": found.sources,
+        "places": found.places,
+        "counts": found.counts,
+        "tokens": tokens,
+        "ignore_index": step["ignore_index"],
+        "chunks": chunks,
+        "chunk_rows": rows,
+    }
+    return Launch("portable/compact_labels", {"THREADS": _THREADS}, params, 1, _THREADS), found
+
+
+def _gemm(
+    a: Tensor, b: Tensor, y: Tensor, bounded: Literal["rows", "depth"], count: Tensor | None
+) -> Gemm:
+    bound = None if count is None else Bound(bounded, count)
+    return Gemm(as_matrices(a), [as_matrices(b)], [as_matrices(y)], bound=bound)
 
 
 def _sum(terms: Tensor, total: Tensor) -> Step:
@@ -38,35 +87,61 @@ def _loss(step: Step, logits: Tensor, labels: Tensor, losses: Tensor) -> Step:
     return Step(op, op.bind(logits, labels, *options, gain), losses)
 
 
-def _problems(step: Step) -> list[Step | Gemm]:
+def _chunks(
+    step: Step, of_x: Tensor, compacted: _Compacted | None, device: Device
+) -> Iterator[Step | Gemm | Launch]:
     x, weight, bias, wanted = (step[name] for name in ("x", "weight", "bias", "wanted"))
-    total, of_x, of_weight, of_bias = step.results
-    rows = chunk_rows(x, len(weight))
+    total, _, of_weight, of_bias = step.results
+    rows, labels = chunk_rows(x, len(weight)), compacted.labels if compacted else step["labels"]
     starts, room = range(0, len(x), rows), room_for_logits(x, len(weight))[:, : len(weight)]
     losses, bias_terms = total.new_empty(len(x)), total.new_empty(len(starts), len(weight))
     wide = sums_in_float32(x, len(weight)) and of_weight.dtype != torch.float32
     running = total.new_empty(weight.shape) if wide else of_weight
-    problems: list[Step | Gemm] = []
+    biases = [None if bias is None else as_matrices(bias[None])]
     for index, start in enumerate(starts):
         chunk = slice(start, start + rows)
-        logits = room[: len(x[chunk])]
-        biases = [None if bias is None else as_matrices(bias[None])]
-        problems.append(replace(_gemm(x[chunk], weight, logits), biases=biases))
-        problems.append(_loss(step, logits, step["labels"][chunk], losses[chunk]))
+        tokens, count = x[chunk], compacted.counts[index] if compacted else None
+        logits = room[: len(tokens)]
+        if compacted:
+            tokens = x.new_empty(tokens.shape)
+            yield plan_picked_rows(x, compacted.sources[chunk, None], tokens)
+        yield replace(_gemm(tokens, weight, logits, "rows", count), biases=biases)
+        yield from plan_cross_entropy(
+            _loss(step, logits, labels[chunk], losses[chunk]), device, count
+        )
         if wanted[0]:
-            problems.append(_gemm(logits, weight.T, of_x[chunk]))
+            yield _gemm(logits, weight.T, of_x[chunk], "rows", count)
         if wanted[1]:
             y = of_weight if start == starts[-1] else running
-            gemm = _gemm(logits.T, x[chunk].T, y, running if index else None)
-            problems.append(replace(gemm, row_sums=bias_terms[index] if wanted[2] else None))
+            yield replace(
+                _gemm(logits.T, tokens.T, y, "depth", count),
+                epilogue=Epilogue.adding(running if index else None, y.dtype).viewed(as_matrices),
+                row_sums=bias_terms[index] if wanted[2] else None,
+            )
         elif wanted[2]:
-            problems.append(_sum(logits, bias_terms[index]))
-    return [*problems, _sum(losses, total), *([_sum(bias_terms, of_bias)] if wanted[2] else [])]
+            yield _sum(logits, bias_terms[index])
+    yield _sum(losses, total)
+    if wanted[2]:
+        yield _sum(bias_terms, of_bias)
+
+
+def _parts(step: Step, device: Device) -> Iterator[Step | Gemm | Launch]:
+    of_x = step.results[1]
+    if not _skips_ignored(step):
+        yield from _chunks(step, of_x, None, device)
+        return
+    launch, compacted = _compact(step, chunk_rows(step["x"], len(step["weight"])))
+    yield launch
+    yield from _chunks(step, of_places := of_x.new_empty(of_x.shape), compacted, device)
+    if step["wanted"][0]:
+        yield plan_picked_rows(of_places, compacted.places[:, None], of_x)
 
 
 def _plan(step: Step, device: Device) -> list[Launch]:
-    launches = [x for problem in _problems(step) for x in table.plan(problem, device)]
-    return [replace(x, auxiliary=x.entry != "cross_entropy") for x in launches]
+    planned = (
+        [x] if isinstance(x, Launch) else table.plan(x, device) for x in _parts(step, device)
+    )
+    return [replace(x, auxiliary=x.entry != "cross_entropy") for part in planned for x in part]
 
 
 def _cost(step: Step, device: Device) -> float:

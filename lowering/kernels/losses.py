@@ -1,5 +1,7 @@
 """Plans for portable/cross_entropy.cu."""
 
+from torch import Tensor
+
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, ceil_div, power_of_two_above
@@ -7,10 +9,10 @@ from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.runtime.platform import Device
 
-_MANY_CLASSES = 1024  # With fewer, a block for each row has too little to do.
+MANY_CLASSES = 1024  # With fewer, a block for each row has too little to do.
 
 
-def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
+def plan_cross_entropy(step: Step, device: Device, bound: Tensor | None = None) -> list[Launch]:
     logits, (losses, *kept) = step["logits"], step.results
     classes = logits.shape[-1]
     supported(classes < 2**30, "there are too many classes")
@@ -35,6 +37,7 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
         "CAPPED": step["cap"] is not None,
     }
     params |= {
+        "bound": bound,
         "misalignment": logits.storage_offset() % vector,
         "classes": classes,
         "ignore_index": step["ignore_index"],
@@ -48,7 +51,7 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
 
 def _cost(step: Step, device: Device) -> float:
     logits, costs = step["logits"], device.architecture.costs
-    wide = logits.shape[-1] >= _MANY_CLASSES and logits.stride(-1) == 1
+    wide = logits.shape[-1] >= MANY_CLASSES and logits.stride(-1) == 1
     return costs.one_pass if wide else costs.unfused
 
 

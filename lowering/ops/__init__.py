@@ -35,6 +35,7 @@ from fusedk.lowering.ops.losses import (
 )
 from fusedk.lowering.ops.mixture import chosen_linear, expert_linear, experts
 from fusedk.lowering.ops.norm import layer_norm, rms_norm
+from fusedk.lowering.ops.padded_routes import pad_routes, sum_picked_rows
 from fusedk.lowering.ops.products import accumulate_linear, gated_linear, gated_mlp, linear
 from fusedk.lowering.ops.quantisation import quantise, quantise_rows
 from fusedk.lowering.ops.recurrence import linear_attention
@@ -98,6 +99,7 @@ __all__ = [
     "multiply",
     "norm_gradient",
     "norm_weight_gradients",
+    "pad_routes",
     "prefix_grouped_gemm",
     "quantise",
     "quantise_rows",
@@ -110,6 +112,7 @@ __all__ = [
     "scaled_expert_linear",
     "scaled_linear",
     "scatter_tokens",
+    "sum_picked_rows",
     "top_k_routing",
     "vendor_gemm",
 ]

@@ -153,6 +153,21 @@ def linear_cross_entropy(
     return cross_entropy.reference(logits, labels, ignore_index, smoothing, scale, cap).sum()
 
 
+@linear_cross_entropy.vendor_spelling
+def _with_torchs_loss(x: Tensor, weight: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
+    """On a GPU, the reference's masks would cost Inductor a kernel more."""
+    logits = F.linear(x, weight, bias)
+    if logits.is_cpu:  # There a bad label would end the process.
+        return cross_entropy.reference(logits, **given).sum()
+    return F.cross_entropy(
+        _adjusted(logits, given["scale"], given["cap"]),
+        given["labels"],
+        ignore_index=given["ignore_index"],
+        reduction="sum",
+        label_smoothing=given["smoothing"],
+    )
+
+
 def gain_for(dtype: torch.dtype, scale: float, cap: float | None) -> float:
     """Float16 would lose the small probabilities, since a loss scale is only applied later."""
     steepest = abs(scale * (1 if cap is None else cap)) or 1.0

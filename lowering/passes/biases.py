@@ -39,7 +39,8 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
 )
 from fusedk.lowering.passes.integers import Integers, integer_term
-from fusedk.lowering.passes.select import device_of, in_example, needs_gradient, select_like
+from fusedk.lowering.passes.op_nodes import device_of, in_example, needs_gradient
+from fusedk.lowering.passes.select import select_like
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.shapes import same_shape
 from fusedk.lowering.torch_internals import is_erased

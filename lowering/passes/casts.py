@@ -16,7 +16,8 @@ from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.expression_calls import CASTS, become, expression_call, is_expressible
-from fusedk.lowering.passes.select import accept_like, device_of, is_joinable
+from fusedk.lowering.passes.op_nodes import device_of, is_joinable
+from fusedk.lowering.passes.select import accept_like
 from fusedk.lowering.runtime.platform import Unsupported
 
 

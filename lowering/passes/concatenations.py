@@ -24,7 +24,8 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.rotary_options import RotaryOptions
-from fusedk.lowering.passes.select import accept_like, device_of, is_joinable, maker_of, select_like
+from fusedk.lowering.passes.op_nodes import device_of, is_joinable, maker_of
+from fusedk.lowering.passes.select import accept_like, select_like
 from fusedk.lowering.shapes import example_size, same, same_layout, same_shape
 
 _MOST_PIECES = 8

@@ -20,8 +20,9 @@ from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.expression_calls import CASTS
 from fusedk.lowering.passes.footprint import headroom_in
 from fusedk.lowering.passes.join import join_all
+from fusedk.lowering.passes.op_nodes import device_of, is_joinable
 from fusedk.lowering.passes.regions import Region, find_regions
-from fusedk.lowering.passes.select import accept_like, device_of, is_joinable, leave_out_if_refused
+from fusedk.lowering.passes.select import accept_like, leave_out_if_refused
 from fusedk.lowering.regions.epilogues import ROW_PASSES
 
 _ATTENTIONS = ops.attention_for_backward, ops.attention_gradients

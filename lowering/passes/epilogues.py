@@ -39,8 +39,9 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
     new_site,
 )
+from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result
 from fusedk.lowering.passes.pointwise_groups import Growth, Judge
-from fusedk.lowering.passes.select import accept_like, device_of, is_joinable, is_result
+from fusedk.lowering.passes.select import accept_like
 from fusedk.lowering.passes.views import with_views_first
 from fusedk.lowering.regions.epilogues import NORMS, ROW_PASSES
 from fusedk.lowering.shapes import example_size, same_shape

@@ -12,7 +12,7 @@ from torch import fx
 
 from fusedk.lowering.graph.nodes import is_stored, is_view, tensors_in, value_of
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.passes.select import is_result, maker_of
+from fusedk.lowering.passes.op_nodes import is_result, maker_of
 from fusedk.lowering.shapes import example_size
 from fusedk.lowering.torch_internals import storage_of
 

@@ -20,8 +20,9 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
     new_site,
 )
+from fusedk.lowering.passes.op_nodes import device_of, in_example, is_result
 from fusedk.lowering.passes.regions import Region, key_of, pays
-from fusedk.lowering.passes.select import device_of, in_example, is_result, select_like
+from fusedk.lowering.passes.select import select_like
 from fusedk.lowering.runtime.platform import Unsupported
 
 # Up to here a pass takes about as long as its launch. On more, Inductor's fusion is what counts.

@@ -8,21 +8,15 @@ from torch import fx
 
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
-from fusedk.lowering.graph.sites import module_of
+from fusedk.lowering.graph.sites import fused_sites, module_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.passes.op_nodes import device_of, dissolve, in_example, is_result
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.regions import Region, pays, tokens_vary
-from fusedk.lowering.passes.select import (
-    ALONE,
-    device_of,
-    dissolve,
-    in_example,
-    is_result,
-    note_kernel,
-)
+from fusedk.lowering.passes.select import ALONE
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
@@ -83,7 +77,9 @@ def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
             doing.setdefault(step, []).append(launch)
     for node, step in zip(region.ops, steps, strict=True):
         if step in doing:  # A concatenation may need no launch.
-            note_kernel(node, main_kernel(doing[step]))
+            used = {launch.kernel for launch in doing[step]}
+            for site in fused_sites(node):
+                site.kernel = site.kernel if site.kernel in used else main_kernel(doing[step])
     late = [node for node in region.waiting if node < last]
     for nodes, output in zip(wanted.values(), outputs, strict=True):
         for node in nodes:

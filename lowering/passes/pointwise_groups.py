@@ -16,7 +16,7 @@ from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.definition import OPS, Op
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.expression_calls import expression_call
-from fusedk.lowering.passes.select import device_of, example_key, in_example
+from fusedk.lowering.passes.op_nodes import device_of, example_key, in_example
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import with_epilogue
 from fusedk.lowering.runtime.platform import Unsupported

@@ -22,7 +22,7 @@ from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.footprint import Footprint
-from fusedk.lowering.passes.select import device_of, is_joinable, is_result
+from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result
 
 _NEARBY = 6  # A layer's other gradients may stand between a GEMM and its epilogue.
 

@@ -1,17 +1,15 @@
 """Selecting for each op fusedk's kernel, or stock ops for the vendor's libraries and Inductor."""
 
-import operator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import (
-    SYMBOLIC,
     VALUE,
     aten,
     base_of,
@@ -23,30 +21,36 @@ from fusedk.lowering.graph.nodes import (
     value_of,
 )
 from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
-from fusedk.lowering.kernels.records import Launch, Step, main_kernel, supported
+from fusedk.lowering.kernels.records import main_kernel, supported
 from fusedk.lowering.library.user import UserOp, uncached
-from fusedk.lowering.ops.definition import OPS, results_in
+from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
+from fusedk.lowering.passes.losses import select_chunks
+from fusedk.lowering.passes.op_nodes import (
+    LEFT_OUT,
+    PLATFORM,
+    device_of,
+    dissolve,
+    example_key,
+    needs_gradient,
+    note_kernel,
+    step_of,
+    tensors_device,
+)
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.stored_weights import dequantise_weights, reads_stored_weights
 from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.regions.planner import plan
-from fusedk.lowering.regions.program import stand_in, traced_signature
-from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
-from fusedk.lowering.runtime.targets import description_of, platform_named, platform_of
-from fusedk.lowering.shapes import example_size
-from fusedk.lowering.torch_internals import tree_leaves, tree_map_only
+from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.runtime.targets import platform_named, platform_of
 from fusedk.lowering.training import FORMULAS
 
-_PLATFORM, _LEFT_OUT = "fusedk_platform", "fusedk_left_out"
 ALONE = "away from fusedk's products and attention, Inductor fuses it better"
 _CASTS_AND_MODULATIONS, _MOST_STEPS_TO_A_LAYER = (
     (aten.to.dtype, aten.mul.Tensor, aten.add.Tensor),
     4,
 )
-_FEW_LOGITS = 2**20  # Cutting so few into chunks costs more than it saves.
-_LOOP_FACTOR = 64  # A GPU needs so many times more to keep busy, if the host loops over the chunks.
 # A model repeats its layers, and each is planned once.
 _KERNELS: WeakKeyDictionary[fx.Graph, dict[Any, str]] = WeakKeyDictionary()
 
@@ -58,11 +62,11 @@ def select(
     # In training, a norm goes with the layers that read it.
     for node in sorted(graph.nodes, key=lambda x: OPS.get(x.target) in NORMS):
         if node.target in OPS:
-            node.meta[_PLATFORM] = platform
+            node.meta[PLATFORM] = platform
             if is_tensor(node) and needs_gradient(node) and written & storages([node]):
                 _hand_out_a_copy(node)
             if OPS[node.target] is ops.linear_cross_entropy:
-                _select_chunks(node, policy)
+                select_chunks(node, policy)
             elif OPS[node.target] is ops.attention_with_dropout:
                 _select_dropout(node, policy, written, draws_masks)
             elif OPS[node.target] is ops.attention and _has_size_from_data(node):
@@ -83,13 +87,13 @@ def _hand_out_a_copy(node: fx.Node) -> None:
 
 def select_like(node: fx.Node, neighbour: fx.Node, policy: Policy) -> None:
     """Select a kernel for an op that is made after its graph's selection."""
-    node.meta[_PLATFORM] = neighbour.meta[_PLATFORM]
+    node.meta[PLATFORM] = neighbour.meta[PLATFORM]
     _select(node, policy)
 
 
 def accept_like(node: fx.Node, core: fx.Node, policy: Policy) -> None:
     """Accept an op, made after its graph's selection, that this core's kernel will do."""
-    node.meta[_PLATFORM] = core.meta[_PLATFORM]
+    node.meta[PLATFORM] = core.meta[PLATFORM]
     node.target = OPS[node.target].with_policy[policy]
 
 
@@ -163,7 +167,7 @@ def _select_dropout(node: fx.Node, policy: Policy, written: set[int], draws_mask
     for axis, size in enumerate(heads):
         size.meta[VALUE] = value_of(given["query"]).shape[axis]
     with node.graph.inserting_before(node):
-        options: dict[str, Any] = {"device": _tensors_device(node)}
+        options: dict[str, Any] = {"device": tensors_device(node)}
         seeds = node.graph.call_function(aten.randint.default, (2**63 - 1, heads), options)
     with value_of(node).fake_mode:
         seeds.meta[VALUE] = torch.empty(value_of(heads), dtype=torch.int64, **options)
@@ -191,53 +195,6 @@ def _select_at_run_time(node: fx.Node, policy: Policy) -> None:
     node.target = (FORMULAS[op] if needs_gradient(node) else op).with_policy[policy]
 
 
-def _select_chunks(node: fx.Node, policy: Policy) -> None:
-    """Select the chunked loss. Even on stock ops, its own loop keeps the logits small."""
-    given = value_of(named_arguments(node))
-    logits, is_listed = (
-        given["x"].shape[0] * given["weight"].shape[0],
-        bool(chunked_launches(node, policy)),
-    )
-    loops_on_gpu = not is_listed and device_of(node).architecture.is_gpu
-    for site in fused_sites(node):
-        site.op = ops.linear_cross_entropy.name
-    if policy == "auto" and statically_known_true(
-        logits <= _FEW_LOGITS * (_LOOP_FACTOR if loops_on_gpu else 1)
-    ):
-        return dissolve(node, "its logits are so few that Inductor's one pass is faster")
-    try:
-        step, rows = step_of(node), ops.cross_entropy_in_place
-        chunk = rows.bind(step["x"].new_empty(1, len(step["weight"])), step["labels"].new_empty(1))
-        loss = Step(rows, chunk, rows.layout(chunk))
-        kernel, reason = main_kernel(plan([loss], loss.results, device_of(node), policy)), None
-    except Unsupported as error:
-        kernel, reason = None, f"it runs a chunk at a time on stock ops, since {error}"
-    for site in fused_sites(node):
-        if site.pattern == "cross_entropy":
-            site.kernel, site.reason = kernel, reason
-        elif is_listed:
-            site.kernel = "hopper/gemm"
-        else:
-            site.reason = "its products run on torch's library, a chunk at a time"
-    node.target = FORMULAS[ops.linear_cross_entropy].with_policy[policy]
-
-
-def chunked_launches(node: fx.Node, policy: Policy) -> list[Launch]:
-    """Those of a chunked loss, or none if its chunks are a loop on the host."""
-    op, given = (
-        ops.cross_entropy_in_chunks,
-        ops.linear_cross_entropy.bind(*node.args, **node.kwargs),
-    )
-    learned = (value_of(given[name]) for name in ("x", "weight", "bias"))
-    wanted = [value_of(node).requires_grad and x is not None and x.requires_grad for x in learned]
-    try:
-        arguments = op.bind(**_in_examples(given), wanted=wanted)
-        step = Step(op, arguments, op.layout(arguments))
-        return plan([step], step.results, device_of(node), policy)
-    except Unsupported:
-        return []
-
-
 def _select_plain_layer(node: fx.Node, policy: Policy, reason: str) -> None:
     """Let only the dequantisation fall back: the layer itself may still have a kernel."""
     sites = fused_sites(node)
@@ -249,77 +206,14 @@ def _select_plain_layer(node: fx.Node, policy: Policy, reason: str) -> None:
     _select(node, policy)
 
 
-def dissolve(node: fx.Node, reason: str) -> None:
-    """Let the op become stock ops: an opaque op that gains nothing blocks Inductor's fusion."""
-    node.target = OPS[node.target].inline
-    for site in fused_sites(node):
-        site.kernel, site.reason = None, reason
-
-
-def note_kernel(node: fx.Node, kernel: str) -> None:
-    for site in fused_sites(node):
-        site.kernel = kernel
-
-
-def needs_gradient(node: fx.Node) -> bool:
-    return not OPS[node.target].writes and any(x.requires_grad for x in results_in(value_of(node)))
-
-
 def leave_out_if_refused(node: fx.Node, policy: Policy) -> None:
     """Keep an op that can no longer dissolve out of the launch lists, if no GPU kernel takes it."""
-    node.meta[_PLATFORM] = None
+    node.meta[PLATFORM] = None
     try:
         supported(device_of(node).architecture.is_gpu, "a CPU gains nothing by that")
         _kernel_for(node, policy)
     except Unsupported:
-        node.meta[_LEFT_OUT] = True
-
-
-def is_joinable(node: fx.Node) -> bool:
-    """Whether the node is an op that a launch list may hold."""
-    return node.target in OPS and not needs_gradient(node) and _LEFT_OUT not in node.meta
-
-
-def is_result(node: fx.Node) -> bool:
-    """Whether the node takes one of an op's several results."""
-    picks = node.target is operator.getitem and not is_tensor(node.args[0])
-    return picks and node.all_input_nodes[0].target in OPS
-
-
-def maker_of(operand: fx.Node) -> fx.Node:
-    """The node that computes what the operand is a view of."""
-    base = base_of(operand)
-    return base.all_input_nodes[0] if is_result(base) else base
-
-
-def device_of(node: fx.Node) -> Device:
-    """The device that the op is planned for."""
-    if platform := node.meta.get(_PLATFORM):
-        return description_of(platform)
-    return runtime_for(_tensors_device(node)).device
-
-
-def _tensors_device(node: fx.Node) -> torch.device:
-    return next(x.device for x in tree_leaves(value_of(node.args)) if isinstance(x, Tensor))
-
-
-def in_example(value: Any) -> Any:
-    """What planning would be given for this traced value, if it were the example's."""
-    if isinstance(value, Tensor):
-        return stand_in(traced_signature(value))
-    size = example_size(value)
-    supported(size is not None, "a size depends on the data")
-    return size
-
-
-def step_of(node: fx.Node) -> Step:
-    """The node as a step, at the example's sizes. Each new size is judged again when it is run."""
-    op, arguments = OPS[node.target], _in_examples(named_arguments(node))
-    return Step(op, arguments, op.layout(arguments))
-
-
-def _in_examples(arguments: dict[str, Any]) -> Any:
-    return tree_map_only((Tensor, *SYMBOLIC), in_example, value_of(arguments))
+        node.meta[LEFT_OUT] = True
 
 
 def _kernel_for(node: fx.Node, policy: Policy) -> str:
@@ -340,16 +234,8 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
     return kernels[key]
 
 
-def example_key(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        value = traced_signature(value)
-    if isinstance(value, list | tuple):
-        return tuple(map(example_key, value))
-    return in_example(value) if isinstance(value, SYMBOLIC) else value
-
-
 def _select_user_kernel(node: fx.Node, op: UserOp[..., Any]) -> None:
-    platform = platform_named(node.meta[_PLATFORM] or platform_of(_tensors_device(node)))
+    platform = platform_named(node.meta[PLATFORM] or platform_of(tensors_device(node)))
     if kernel := op.kernels.get(platform):
         node.target = uncached(op.external)
         note_kernel(node, f"user/{kernel.__name__}")

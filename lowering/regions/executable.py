@@ -45,18 +45,22 @@ class Executable:
             return runtime.prepare([calls[launch] for launch in (first, *others)])
 
         self._runs = [prepare(part) for _, part in groupby(launches, type)]
+        if self._zeroed_bytes:
+            assert isinstance(runtime, DrivenRuntime)
+            self._clear = runtime.clear
+        given = places.keys() - offsets.keys()
         trusted |= runtime.proven
-        self._first_use = None if trusted else FirstUse(launches, prepare, places, runtime)
+        self._first_use = None if trusted else FirstUse(launches, prepare, places, given, runtime)
 
     def run(self, buffers: Sequence[Tensor], addresses: Sequence[int]) -> bool:
         """Run, or return False and do nothing if a kernel is not to be trusted."""
-        if self._has_temporaries or self._first_use:  # That takes the last buffer as the workspace.
+        if self._has_temporaries:
             # Torch keeps freed memory for its stream, so this may go before the kernels end.
             device = buffers[0].device
             workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
-            if self._zeroed_bytes:
-                workspace[: self._zeroed_bytes].zero_()
             buffers, addresses = [*buffers, workspace], [*addresses, workspace.data_ptr()]
+            if self._zeroed_bytes:
+                self._clear(addresses[-1], self._zeroed_bytes)
         if first_use := self._first_use:
             if first_use.has_passed():
                 self._first_use = None

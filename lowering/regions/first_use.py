@@ -39,12 +39,14 @@ class FirstUse:
         launches: Sequence[Launch],
         prepare: Callable[[Sequence[Launch]], Run],
         places: Places,
+        given: set[int],
         runtime: Runtime,
     ) -> None:
+        """`given` are the storages among `places` that lie outside the workspace."""
         by_fusion = groupby(launches, lambda launch: launch.steps)
         self._fusions = [(steps, list(own)) for steps, own in by_fusion]
         self._sources = {x.source for x in launches if not isinstance(x, StockCall)}
-        self._prepare, self._places, self._runtime = prepare, places, runtime
+        self._prepare, self._places, self._given, self._runtime = prepare, places, given, runtime
         self._verdicts = _VERDICTS.setdefault(runtime, {})
         self._unchecked: set[str] = set()  # The sources that there was no memory to check.
 
@@ -65,16 +67,14 @@ class FirstUse:
             return False
 
         live = partial(live_view, self._places, buffers)
-        workspace = len(buffers) - 1
-        given = {storage for storage, (buffer, _) in self._places.items() if buffer != workspace}
         with without_modes(), torch.no_grad():
             for index, (steps, launches) in enumerate(self._fusions):
                 passed = all(isinstance(x, StockCall) or self._may_run(x.source) for x in launches)
-                seen = [] if passed else self._seen(index, given)
+                seen = [] if passed else self._seen(index)
                 run = partial(self._prepare(launches), buffers, addresses)
                 if seen:
                     # Reused memory may hold the right values, and hide a tile that is not stored.
-                    for x in _fresh_outputs(steps, given):
+                    for x in _fresh_outputs(steps, self._given):
                         live(x).fill_(math.nan)
                     find_expected = partial(expected, steps, seen, live, buffers[0].device)
                     self._check(launches, run, list(map(live, seen)), find_expected)
@@ -82,9 +82,9 @@ class FirstUse:
                     run()
         return True
 
-    def _seen(self, index: int, given: set[int]) -> list[Tensor]:
+    def _seen(self, index: int) -> list[Tensor]:
         later = [step for steps, _ in self._fusions[index + 1 :] for step in steps]
-        needed = needed_from(self._fusions[index][0], later, given)
+        needed = needed_from(self._fusions[index][0], later, self._given)
         return [x for x in needed if storage_of(x) in self._places]
 
     def _check(

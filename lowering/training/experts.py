@@ -1,38 +1,26 @@
-"""The experts' gradients, on grouped GEMMs.
-
-A weight's gradient sums over its expert's rows, which the kernel takes in whole tiles. So in
-training each expert's rows are padded with zeros.
-"""
+"""The experts' gradients, on grouped GEMMs over rows that are padded with zeros."""
 
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
-from fusedk.lowering.ops.grouped import ALIGNMENT
-from fusedk.lowering.ops.ragged import ends_reached
-from fusedk.lowering.ops.routing import in_range, sort_by_expert, weighted_sum
+from fusedk.lowering.ops.padded_routes import picked
 from fusedk.lowering.training.formula import FormulaCall
 
 _GATE = ("activation", "gate", "limit", "up_offset")
 
 
 class Padding(NamedTuple):
-    offsets: Tensor  # Where each expert's rows start.
-    rows: Tensor  # That of each assignment; -1 if it is skipped.
-    assignments: Tensor  # That in each row; -1 in padding.
+    """The results of `pad_routes`."""
 
-    def spread(self, x: Tensor, sharers: int) -> Tensor:
-        """The padded rows, from one for each so many assignments."""
-        flat = x.reshape(self.rows.numel() // sharers, x.shape[-1])
-        return flat[self.assignments // sharers].where(self.assignments[:, None] >= 0, 0)
-
-    def collected(self, padded: Tensor) -> Tensor:
-        return padded[self.rows].where(self.rows[..., None] >= 0, 0)
+    offsets: Tensor
+    lengths: Tensor
+    rows: Tensor
+    tokens: Tensor
+    assignments: Tensor
 
 
 def check(arguments: Arguments) -> None:
@@ -43,43 +31,33 @@ def check(arguments: Arguments) -> None:
     supported(arguments["ids"].numel() > 0, "its tensors are empty")
 
 
-def _padding(call: FormulaCall) -> Padding:
-    count = call["up_weight"].shape[0]
-    ids = in_range(call["ids"], count, call["out_of_range"])
-    starts, order, sorted_rows = sort_by_expert(ids, count)
-    lengths = (starts.diff() + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-    offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
-    shifts = offsets - starts
-    rows = (sorted_rows.view(ids.shape) + shifts[ids]).where(ids < count, -1)
-
-    row = torch.arange(ids.numel() + count * ALIGNMENT, device=ids.device, dtype=torch.int32)
-    expert = ends_reached(offsets[1:], row.shape[0]).clamp(max=count - 1)
-    place = row - shifts[expert]
-    assignments = order[place.clamp(max=ids.numel() - 1)].where(place < starts[expert + 1], -1)
-    return Padding(offsets, rows, assignments)
+def _as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def forward(call: FormulaCall) -> tuple[Tensor, ...]:
-    padding = _padding(call)
+    routes = _as_matrix(call["ids"]), call["up_weight"].shape[0], call["out_of_range"]
+    padding = Padding(*call.run(ops.pad_routes, *routes))
 
     def layer(name: str, rows: Tensor) -> Any:
         weight, bias = call[f"{name}_weight"], call[f"{name}_bias"]
         return call.run(ops.expert_linear, rows, padding.offsets, weight, bias)
 
-    x = padding.spread(call["x"], call["ids"].shape[-1])
+    x = call.run(ops.sum_picked_rows, _as_matrix(call["x"]), padding.tokens)
     products = [layer(name, x) for name in ("up", "gate") if call[f"{name}_weight"] is not None]
     hidden = call.run(ops.apply_gate, *products, **{name: call[name] for name in _GATE})
     z = layer("down", hidden)
-    y = weighted_sum(padding.collected(z), call["weights"])
-    y = y if call["residual"] is None else y + call["residual"]
-    return y.to(call["dtype"] or x.dtype), x, hidden, z, *padding, *products
+    residual = None if call["residual"] is None else _as_matrix(call["residual"])
+    weights = _as_matrix(call["weights"])
+    y = call.run(ops.sum_picked_rows, z, padding.rows, weights, residual, call["dtype"])
+    return y.view(*call["x"].shape[:-1], y.shape[1]), x, hidden, z, *padding, *products
 
 
 def backward(
     call: FormulaCall, incoming: Tensor, x: Tensor, hidden: Tensor, z: Tensor, *kept: Tensor
 ) -> dict[str, Tensor]:
-    padding, products = Padding(*kept[:3]), kept[3:]
-    lengths, weights, found = padding.offsets.diff(), call["weights"], {"residual": incoming}
+    padding, products = Padding(*kept[:5]), kept[5:]
+    lengths, weights, found = padding.lengths, call["weights"], {"residual": incoming}
 
     def learn(name: str, rows: Tensor, of_result: Tensor) -> None:
         if f"{name}_weight" in call.wanted:  # Laid out as the weight is, or autograd would copy it.
@@ -94,17 +72,21 @@ def backward(
     def through(name: str, of_result: Tensor) -> Any:
         return call.run(ops.expert_linear, of_result, padding.offsets, call[f"{name}_weight"].mT)
 
-    wide = incoming.float()
+    of_y = _as_matrix(incoming)
     if "weights" in call.wanted:
-        found["weights"] = (padding.collected(z) * wide[..., None, :]).sum(-1).to(weights.dtype)
-    of_z = padding.spread(wide, weights.shape[-1]) * padding.spread(weights[..., None], 1)
-    learn("down", hidden, of_z := of_z.to(x.dtype))
+        of_weights = (picked(z, padding.rows) * of_y.float()[:, None]).sum(-1)
+        found["weights"] = of_weights.to(weights.dtype).view(weights.shape)
+    shares = call.run(ops.sum_picked_rows, weights.reshape(-1, 1), padding.assignments)
+    of_z = call.run(ops.sum_picked_rows, of_y, padding.tokens, shares, None, x.dtype)
+    learn("down", hidden, of_z)
     gate = {name: call[name] for name in _GATE}
     of_products = call.run(ops.gate_gradients, through("down", of_z), *products, **gate)
     layers = list(zip(("up", "gate"), of_products[: len(products)], strict=False))
     for name, of_product in layers:
         learn(name, x, of_product)
     if "x" in call.wanted:
-        first, *rest = (padding.collected(through(*layer)).float().sum(-2) for layer in layers)
-        found["x"] = sum(rest, first).to(x.dtype)
+        of_x = None
+        for layer in layers:
+            of_x = call.run(ops.sum_picked_rows, through(*layer), padding.rows, None, of_x)
+            found["x"] = of_x.view(call["x"].shape)
     return found

@@ -33,6 +33,9 @@ class Lists:
         for ours, theirs, truth in zip(*map(tensors_in, (got, eager, exact)), strict=False):
             assert ours.stride() == theirs.stride()
             assert_agrees(ours, theirs, truth)
+        return self.kernels()
+
+    def kernels(self):
         ends = [*self._starts[1:], None]
         lists = (self._launches[a:b] for a, b in zip(self._starts, ends, strict=False))
         return [[launch.entry for launch in each] for each in lists]

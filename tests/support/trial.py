@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from fusedk.lowering.graph.nodes import graphs_in, is_tensor, is_view, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites, missed_sites
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.passes.select import is_result
+from fusedk.lowering.passes.op_nodes import is_result
 from fusedk.patterns import rewrite
 from support.tensors import BF16, F16, F32, assert_agrees, memory, overlap, tensors_in, twins
 

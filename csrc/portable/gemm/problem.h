@@ -7,6 +7,9 @@
 // With ROW_GROUPS or K_GROUPS the outer batch axis counts groups, each of which has only those
 // rows, or that part of the sum, that a schedule on the device gives it.
 //
+// With BOUNDS_ROWS or BOUNDS_DEPTH, a count on the device says how much of that axis matters. Tiles
+// past it are left as they are, and steps past it are not taken, but for the first.
+//
 // Constants: T, SCALED (see scales.h), Out, Bias, GATED, INTERLEAVED (one `b` has
 // the gate's rows at its even places), PARTS, BATCHED, SPLIT, ROW_GROUPS, K_GROUPS, TILE_M,
 // TILE_N, TILE_K, CLUSTER, and the COMPILED_ sizes.
@@ -56,12 +59,19 @@ struct Problem {
     Index first_tile;
   } parts[PARTS];
   GLOBAL const Scheduled* schedule;
+  GLOBAL const int* bound;
   BlockScales<const float> a_scales, b_scales[WEIGHTS];
   Matrices<const Bias> biases[WEIGHTS];  // Of one row.
   EpilogueTensors epilogue;
 
-  // With groups, this and a Tile are known only once earlier kernels have ended.
-  FK_FUNCTION u32 work_count() const { return ROW_GROUPS ? schedule[0].end * column_tiles : works; }
+  // With groups or a bound, these and a Tile are known only once earlier kernels have ended.
+  FK_FUNCTION u32 row_tile_count() const {
+    return BOUNDS_ROWS ? ceil_div(*bound, CLUSTER * TILE_M) : Index(row_tiles);
+  }
+  FK_FUNCTION u32 work_count() const {
+    if (BOUNDS_ROWS) return row_tile_count() * column_tiles * splits;
+    return ROW_GROUPS ? schedule[0].end * column_tiles : works;
+  }
 };
 
 struct Tile {
@@ -71,7 +81,7 @@ struct Tile {
 
   FK_FUNCTION Tile(const Problem& p, u32 work, int rank = 0) : steps(p.steps), end_row(p.rows) {
     if constexpr (BATCHED || SPLIT) {
-      const u32 tiles = p.row_tiles * p.column_tiles, matrix = work / tiles;
+      const u32 tiles = p.row_tile_count() * p.column_tiles, matrix = work / tiles;
       const u32 batch = SPLIT ? matrix / u32(p.splits) : matrix;
       work %= tiles;
       if (SPLIT) number = (batch * tiles + work) * CLUSTER + rank;
@@ -79,6 +89,7 @@ struct Tile {
       if (SPLIT) split = matrix % u32(p.splits), first_step = split * p.steps_per_split;
       if (SPLIT) steps = smaller<int>(p.steps_per_split, steps - first_step);
     }
+    if constexpr (BOUNDS_DEPTH) steps = *p.bound ? ceil_div(*p.bound, TILE_K) : 1;
     if constexpr (K_GROUPS) {
       // An empty group takes one step past the end, where the operands are zeros.
       const int start = p.schedule[1 + outer].start, length = p.schedule[1 + outer].end - start;
@@ -86,7 +97,7 @@ struct Tile {
       first_step = length ? start / NUMBERS : steps, steps = length ? length / NUMBERS : 1;
     }
     u32 top = work / u32(p.band * p.column_tiles) * u32(p.band);
-    u32 height = smaller<u32>(p.band, p.row_tiles - top), first_row = top * CLUSTER * TILE_M;
+    u32 height = smaller<u32>(p.band, p.row_tile_count() - top), first_row = top * CLUSTER * TILE_M;
     if constexpr (ROW_GROUPS) {
       GLOBAL const Scheduled& band = p.schedule[1 + work / u32(p.column_tiles)];
       outer = band.group, top = band.top, height = band.height;

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -52,6 +52,14 @@ class GatePair:
 
 
 @dataclass(frozen=True)
+class Bound:
+    """How much of M or K matters. Up to the end of that K step, `a` must be zeros."""
+
+    axis: Literal["rows", "depth"]
+    count: Tensor
+
+
+@dataclass(frozen=True)
 class Gemm:
     """`ys[i] = epilogue(activation(a @ bs[i].mT + biases[i]))`; two `bs` for one `y` are gated.
 
@@ -69,6 +77,7 @@ class Gemm:
     rotation: RopeEpilogue | None = None
     slots: CacheSlots = NO_SLOTS  # Where some of the results go instead of `ys`.
     groups: Groups | None = None
+    bound: Bound | None = None
     mxfp4: dict[str, Any] | None = None  # The scales, if `bs` are words of MXFP4.
     narrow: Sequence[Weight] = ()  # What the GEMM expands, if `bs` give only their shapes.
     scaling: Scaling | None = None
@@ -89,14 +98,13 @@ class Gemm:
     @property
     def has_few_rows(self) -> bool:
         """Whether its rows are so few that reading the weights is most of its time."""
-        return self.batches * self.a.shape[3] <= FEW_ROWS and self.groups is None
+        return self.batches * self.a.shape[3] <= FEW_ROWS and not (self.groups or self.bound)
 
     @property
     def needs_wgmma(self) -> bool:
         """Whether it asks for what only hopper/gemm.cu has."""
-        return bool(
-            self.quantising or self.gate_pair or self.rotation or self.slots.is_used or self.narrow
-        )
+        stages = self.quantising, self.gate_pair, self.rotation, self.slots.is_used
+        return bool(any(stages) or self.narrow or self.bound)
 
     def steps(self, tile_depth: int) -> int:
         return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)

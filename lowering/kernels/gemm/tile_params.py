@@ -47,7 +47,7 @@ def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
         bool(gemm.epilogue.inputs),
         # The sum of split-K partials reads a gate and its partner from two tensors.
         may_sum_apart=not (gemm.interleaved or gemm.needs_wgmma),
-        may_split=not gemm.groups,
+        may_split=not (gemm.groups or (gemm.bound and gemm.bound.axis == "depth")),
         expands=bool(gemm.narrow),
         scaled=gemm.scaling is not None,
         output_columns=gemm.quantising.block[1] if gemm.quantising else 0,
@@ -94,6 +94,8 @@ def describe(
             "BATCHED": gemm.batches > 1 and not row_groups,
             "ROW_GROUPS": row_groups,
             "K_GROUPS": gemm.groups is not None and not row_groups,
+            "BOUNDS_ROWS": gemm.bound is not None and gemm.bound.axis == "rows",
+            "BOUNDS_DEPTH": gemm.bound is not None and gemm.bound.axis == "depth",
             "SPLIT": tiling.splits > 1,
             "PAIRED": _is_paired(gemm),
             "TILE_M": tiling.rows,
@@ -127,6 +129,7 @@ def describe(
             for y, first in zip(ys, first_tiles, strict=True)
         ],
         "schedule": schedule,
+        "bound": gemm.bound and gemm.bound.count,
         "a_scales": scale_params(gemm.scaling.a if gemm.scaling else None),
         "b_scales": list(
             map(scale_params, gemm.scaling.bs if gemm.scaling else [None] * len(gemm.bs))

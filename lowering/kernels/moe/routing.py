@@ -14,6 +14,7 @@ from fusedk.lowering.kernels.layouts import as_rows, ceil_div, strided, widest_v
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.expert_choice import choice_numbers, score_dtype
+from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
 
@@ -178,6 +179,41 @@ def plan_embedding(step: Step, device: Device) -> list[Launch]:
     ]
 
 
+def plan_picked_rows(
+    table: Tensor,
+    ids: Tensor,
+    y: Tensor,
+    weights: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Launch:
+    routes = Routes(Choices(ids, len(table), "skip"))
+    return plan_gather_rows(table, routes, y, weights, residual, by_id=True)
+
+
+def _plan_picked(step: Step, device: Device) -> list[Launch]:
+    table, ids, weights, residual, _ = step.arguments.values()
+    return [plan_picked_rows(table, ids, step.result, weights, residual)]
+
+
+def _plan_padding(step: Step, device: Device) -> list[Launch]:
+    launches: list[Launch] = []
+    choices = Choices(step["ids"], step["experts"], step["out_of_range"])
+    routes, threads = route(choices, launches), launches[0].threads
+    names = ("offsets", "lengths", "rows", "tokens", "assignments")
+    params = {
+        "routes": routes.params,
+        **dict(zip(names, step.results, strict=True)),
+        "padded_rows": len(step.results[-1]),
+    }
+    constants = choices.constants | {"ALIGNMENT": ALIGNMENT, "THREADS": threads}
+    return [
+        *launches,
+        Launch("portable/pad_routes", constants, params, choices.experts + 1, threads),
+    ]
+
+
+enter([ops.pad_routes], Kernel(_plan_padding))
+enter([ops.sum_picked_rows], Kernel(_plan_picked))
 enter([ops.top_k_routing], Kernel(plan_top_k))
 enter([ops.choose_experts], Kernel(plan_choice))
 enter([ops.routing_metadata], Kernel(plan_metadata))

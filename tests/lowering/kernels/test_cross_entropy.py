@@ -1,10 +1,15 @@
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels import chunked_loss
 from fusedk.lowering.ops import losses
 from support.accuracy import FLOATS, check, check_gradients, distance, misaligned
+from support.tensors import BF16
 
 pytestmark = pytest.mark.usefixtures("own")
 KERNEL = ["cross_entropy"]
@@ -70,22 +75,42 @@ def test_on_hopper_the_chunks_are_one_list(
     launches, hopper, monkeypatch, dtype, chunk_bytes, wanted
 ):
     monkeypatch.setattr(losses, "_CHUNK_BYTES", chunk_bytes)
+    check_chunks(torch.randint(-1, 203, (300,)), dtype, wanted)
+    entries = {launch.entry for launch in launches} - {"sum_splits"}
+    assert entries == {"gemm", "cross_entropy", "reduce_expression"}
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.55, 1])
+def test_ignored_tokens_are_skipped(launches, hopper, monkeypatch, share):
+    for name in ("_LEAST_TOKENS", "_LEAST_CLASSES", "_LEAST_WEIGHTS"):
+        monkeypatch.setattr(chunked_loss, name, 0)
+    with unwritten_memory_is_nan():
+        check_chunks(
+            torch.randint(203, (300,)).where(torch.rand(300) < share, -1), BF16, [True] * 3
+        )
+    assert launches[0].entry == "compact_labels"
+    assert all(x.params["problem"]["bound"] is not None for x in launches if x.entry == "gemm")
+
+
+@contextmanager
+def unwritten_memory_is_nan():
+    plain = torch.empty
+    with mock.patch("torch.empty", lambda *args, **options: plain(*args, **options).fill_(255)):
+        yield
+
+
+def check_chunks(labels, dtype, wanted):
     x, weight = torch.randn(300, 24, dtype=dtype), torch.randn(203, 24, dtype=dtype) / 4
-    bias, labels = torch.randn(203, dtype=dtype), torch.randint(-1, 203, (300,))
+    bias = torch.randn(203, dtype=dtype)
     total, *found = ops.cross_entropy_in_chunks(x, weight, bias, labels, -1, 0.1, 1.0, None, wanted)
-    assert {launch.entry for launch in launches} - {"sum_splits"} == {
-        "gemm",
-        "cross_entropy",
-        "reduce_expression",
-    }
     leaves = [t.double().requires_grad_() for t in (x, weight, bias)]
     exact = F.cross_entropy(
         F.linear(*leaves), labels, ignore_index=-1, label_smoothing=0.1, reduction="sum"
     )
     torch.testing.assert_close(total.double(), exact, rtol=5e-4, atol=0)
     for got, right, needed in zip(found, torch.autograd.grad(exact, leaves), wanted, strict=True):
-        if needed:
-            assert (
-                distance(got / losses.gain_for(dtype, 1.0, None), right)
-                < torch.finfo(dtype).eps ** 2
-            )
+        if needed and right.any():
+            gain = losses.gain_for(dtype, 1.0, None)
+            assert distance(got / gain, right) < torch.finfo(dtype).eps ** 2
+        else:
+            assert not got.any()

@@ -136,3 +136,16 @@ def test_a_block_under_autocast_has_no_pass_but_its_norms(steps, permutes):
 
 def test_a_norm_away_from_any_layer_stays_with_inductor(steps):
     assert steps(nn.LayerNorm(WIDTH, dtype=BF16), rows()) == []
+
+
+def test_a_loss_without_a_gradient_joins_the_list_before_it(lists, hopper):
+    layer, head = nn.Linear(WIDTH, WIDTH, dtype=BF16), nn.Linear(WIDTH, 1024, dtype=BF16)
+
+    def loss(x, labels):
+        return F.cross_entropy(head(layer(x)).float(), labels)
+
+    labels, x = torch.randint(1024, (24,)), rows(24)
+    with torch.no_grad():
+        got = torch.compile(loss, backend="fusedk")(x, labels)
+        torch.testing.assert_close(got, loss(x, labels), rtol=1e-3, atol=0)
+    assert lists.kernels() == [["gemm", "gemm", "cross_entropy", "reduce_expression"]]

@@ -53,6 +53,10 @@ int cuTensorMapEncodeTiled(emulator::TensorMap* map, int, unsigned, char* addres
   return !valid;
 }
 
+int cuMemsetD8Async(char* address, char byte, std::size_t count) {
+  return std::fill_n(address, count, byte), 0;
+}
+
 int cuGetErrorString(int, const char** message) { return *message = failure, 0; }
 int cuCtxPushCurrent_v2(void*) { return 0; }
 int cuCtxPopCurrent_v2(void**) { return 0; }
