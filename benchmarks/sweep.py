@@ -13,13 +13,12 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 import torch
 from random_sites import Site, site_for
+from turns import in_turns
 
 BACKENDS = ("inductor", "fusedk")
 _ROUNDS, _MORE_ROUNDS = 7, 25
@@ -85,32 +84,13 @@ def _time(seed: int, site: Site, compiled: Sequence[Any], device: str) -> Timing
     return Timing(seed, site.name, *confirmed_times(steps, device))
 
 
-@torch._dynamo.config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
-def _work(seeds: Any, barrier: Any, turn: Any, device: str, shrink: int) -> list[Timing]:
+def _prepare(device: str, shrink: int, seed: int) -> Callable[[], Timing]:
     """A site's tensors are drawn again to be timed, since all together would not fit."""
-    compiled, timings = {}, []
-    for seed in iter(seeds.get, None):
-        try:
-            compiled[seed] = _compile(site_for(seed, device, shrink), device)
-        except Exception as error:
-            timings.append(Timing(seed, f"FAILED: {error}".splitlines()[0], math.nan, math.nan))
-        torch.cuda.empty_cache()
-    barrier.wait()
-    with turn:
-        for seed, functions in compiled.items():
-            timings.append(_time(seed, site_for(seed, device, shrink), functions, device))
-        torch.cuda.empty_cache()
-    return timings
-
-
-def sweep(seeds: Sequence[int], workers: int, device: str, shrink: int) -> list[Timing]:
-    context = get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
-        shared = manager.Queue(), manager.Barrier(workers), manager.Lock()
-        for seed in (*seeds, *[None] * workers):
-            shared[0].put(seed)
-        jobs = [pool.submit(_work, *shared, device, shrink) for _ in range(workers)]
-        return sorted(timing for job in jobs for timing in job.result())
+    try:
+        compiled = _compile(site_for(seed, device, shrink), device)
+    except Exception as error:
+        return partial(Timing, seed, f"FAILED: {error}".splitlines()[0], math.nan, math.nan)
+    return lambda: _time(seed, site_for(seed, device, shrink), compiled, device)
 
 
 def main() -> int:
@@ -119,13 +99,13 @@ def main() -> int:
     )
     parser.add_argument("--sites", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0, help="that of the first site")
+    parser.add_argument("--only", type=int, nargs="+", help="the seeds of single sites")
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--shrink", type=int, default=1, help="divides the largest sizes")
     parser.add_argument("--workers", type=int, default=1, help="processes that compile")
     args = parser.parse_args()
-    timings = sweep(
-        range(args.seed, args.seed + args.sites), args.workers, args.device, args.shrink
-    )
+    seeds = args.only or range(args.seed, args.seed + args.sites)
+    timings = in_turns(partial(_prepare, args.device, args.shrink), seeds, args.workers)
 
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(f"{hardware}, torch {torch.__version__}\nseed  inductor_us  fusedk_us  speed-up")

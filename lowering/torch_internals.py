@@ -144,6 +144,20 @@ def after_backward_pass(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def dtypes_without_onednn() -> tuple[torch.dtype, ...]:
+    """The 16-bit dtypes whose products oneDNN does not take on this processor."""
+    names = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    has_onednn = torch.backends.mkldnn.is_available()
+    return tuple(
+        dtype
+        for dtype, name in names.items()
+        if not (has_onednn and getattr(torch.ops.mkldnn, name)())
+    )
+
+
 def raw_stream(device_index: int) -> int:
     """The handle of torch's current stream on a CUDA or ROCm device."""
     return torch._C._cuda_getCurrentRawStream(device_index)

@@ -8,7 +8,7 @@ import torch
 from fusedk.lowering.regions import dispatch
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.regions.program import Program
-from fusedk.lowering.runtime import platform
+from fusedk.lowering.runtime import cpu, platform
 from fusedk.lowering.runtime.platform import RUNTIMES
 from support.emulator import EMULATORS
 from support.lists import Lists
@@ -22,6 +22,7 @@ logging.getLogger("torch.__trace").propagate = True
 # After each compilation Dynamo would collect garbage, and flush the CPU's caches to time guards.
 torch._dynamo.config.run_gc_after_compile = False
 torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+cpu.dtypes_without_onednn = tuple  # What is planned for a CPU is then the same on every machine.
 
 
 def pytest_addoption(parser):

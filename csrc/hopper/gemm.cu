@@ -14,6 +14,7 @@
 // Constants: A_TRANSPOSED, B_TRANSPOSED, PING_PONG, SKINNY, A_ROWS (of a tile, that are loaded),
 // STAGES, STAGED_OUTPUT, GATHERS (its splits), EARLY_WEIGHTS, ROW_SUMS, the headers of the PROLOGUE
 // and of NARROW_WEIGHTS, and the headers'.
+#include "ampere/fragments.h"
 #include "hopper/gemm/rotation.h"
 #include "hopper/ring.h"
 #include "hopper/tma.h"
@@ -29,9 +30,9 @@ constexpr int STRIPS = GROUP_ROWS / 64;  // A warp has 16 rows of each 64.
 constexpr int A_BOX = A_TRANSPOSED ? 64 : A_ROWS, B_BOX = B_TRANSPOSED ? 64 : TILE_N / 2;
 constexpr int BOX_BYTES = 64 * TILE_K * sizeof(T);
 constexpr int LEAD = 2;  // If SKINNY, the steps left to ask for when the next launch may start.
+constexpr int NARROW_LEAD = 8;  // The same, for steps left to expand.
 constexpr bool CLUSTER_SUM = SKINNY && SPLIT;
-constexpr int FINISHED_STRIPS = CLUSTER_SUM ? 1 : STRIPS;  // By one warp.
-constexpr int PRODUCER_REGISTERS = NarrowWeights::ARE_USED              ? 88
+constexpr int PRODUCER_REGISTERS = NarrowWeights::ARE_USED              ? 72
                                    : STRIPS * TILE_N > 256 && !ROW_SUMS ? 24
                                                                         : 40;
 constexpr int CONSUMER_REGISTERS =
@@ -73,6 +74,8 @@ struct Stage {
 struct Shared {
   Stage stages[STAGES];
   StagedOutput::Shared output[CONSUMER_WARPS];
+  NarrowWeights::Shared narrow;
+  NarrowWeights::Barriers narrow_barriers;
   RunScales scales[STAGES][RUNS];
   Ring<STAGES> ring;
   Prologue::Shared prologue;
@@ -123,25 +126,30 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
       consumer.skip(tile);
       continue;
     }
-    const Biases biases =
-        SCALED ? consumer.sum_scaled(accumulators, p.problem, tile, row)
-               : consumer.sum(accumulators, p.problem, tile, row, work + clusters < works);
+    if constexpr (HEAD_WIDTH > 0 && EARLY_WEIGHTS) p.rotation.prefetch(p.problem, tile, row, lane);
+    consumer.output.locate_slots(tile, row);
+    Pair squares[STRIPS];
+    const Biases biases = consumer.multiply_tile<Prologue>(accumulators, squares, p.problem, tile,
+                                                           row, work + clusters < works);
 
     if constexpr (GATHERS) {
       FK_UNROLL
       for (int strip = 0; strip < STRIPS; ++strip) pin(accumulators[strip]);
-      if (row >= tile.end_row || !p.partials.gather(p.problem, tile, warp, lane, accumulators))
+      if (row >= tile.end_row ||
+          !p.partials.gather(p.problem, tile, warp, lane, accumulators, squares))
         continue;
       tile.split = 0;
     }
     if constexpr (CLUSTER_SUM) {
-      ClusterSum(p.problem).add_up(accumulators, shared.stages, shared.mailbox, warp, lane);
+      ClusterSum(p.problem).add_up(accumulators[0], squares[0], shared.stages, shared.mailbox, warp,
+                                   lane);
       tile.split = 0;
     }
     FK_UNROLL
-    for (int strip = 0; strip < FINISHED_STRIPS; ++strip) {
+    for (int strip = 0; strip < STRIPS; ++strip) {
       pin(accumulators[strip]);
       if (SKINNY && row + 64 * strip >= tile.end_row) break;
+      p.prologue.scale(accumulators[strip], squares[strip], p.problem.depth);
       if constexpr (HEAD_WIDTH > 0)
         p.rotation.apply(p.problem, tile, row + 64 * strip, lane, accumulators[strip], biases);
       if constexpr (QUANTISES) {
@@ -160,17 +168,19 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
 FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1 + SKINNY) {
   FK_LARGE_SHARED(Shared, shared);
   const int warp = uniform_warp();
-  if (!SKINNY) release_successor();
+  if (!SKINNY && !ROW_GROUPS) release_successor();
   if (thread_index() == 0) {
     prefetch_map(p.a), prefetch_map(p.b[0]);
     constexpr int READERS = (PING_PONG ? 4 : CONSUMER_WARPS) + ROW_SUMS * SPARE_WARPS;
     shared.ring.initialise(READERS * CLUSTER,
                            1 + SCALED * SPARE_WARPS + NarrowWeights::ARE_USED * 4);
     if (CLUSTER_SUM) shared.mailbox.open(ClusterSum(p.problem).bytes_to_receive());
+    shared.narrow_barriers.initialise();
     publish_barriers();
   }
   barrier();
   if (CLUSTER > 1) cluster_announce(), cluster_await_peers();
+  if (ROW_GROUPS) wait_for_predecessors(), release_successor();  // So the next can read the routes.
 
   if (warp >= CONSUMER_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();

@@ -22,10 +22,6 @@ FK_FUNCTION void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-FK_FUNCTION void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // With several BLOCKS, the box goes to the same place, and counts at the same barrier, in each.
 template <int BLOCKS = 1>
 FK_FUNCTION void load_box(void* shared, const TensorMap& map, Corner corner, Barrier& barrier) {

@@ -82,11 +82,13 @@ FK_FUNCTION u32 round_to_bf16_pair(float low, float high) {
   return bits;
 }
 
-// Two products of bfloat16 numbers, subnormal ones included.
-FK_FUNCTION u32 multiply_bf16_pairs(u32 a, u32 b) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
-  return a;
-}
+// a b + c for each of two numbers, rounded once. Subnormal numbers are kept.
+#define FK_FMA_PAIRS(type)                                             \
+  asm("fma.rn." type "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
+  return a
+
+FK_FUNCTION u32 fma_f16_pairs(u32 a, u32 b, u32 c) { FK_FMA_PAIRS("f16"); }
+FK_FUNCTION u32 fma_bf16_pairs(u32 a, u32 b, u32 c) { FK_FMA_PAIRS("bf16"); }
 
 #if __CUDA_ARCH__ >= 890
 #define FK_E4M3_INSTRUCTIONS
@@ -116,6 +118,10 @@ FK_FUNCTION void load_streaming(u32 (&words)[4], const void* address) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(address)
                : "memory");
+}
+
+FK_FUNCTION void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 #define FK_VECTOR_STORE

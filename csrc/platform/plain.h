@@ -4,6 +4,8 @@
 
 FK_FUNCTION float rough_tanh(float x) { return tanhf(x); }
 
+FK_FUNCTION void prefetch_line(GLOBAL const void*) {}
+
 FK_FUNCTION u32 round_to_bf16(float x) {
   const u32 bits = float_as_bits(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -24,4 +26,5 @@ FK_FUNCTION u32 zip_halves(u32 a, u32 b, bool high) {
 // Only named, in code for TENSOR_CORES.
 FK_FUNCTION void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]);
 FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]);
-FK_FUNCTION u32 multiply_bf16_pairs(u32 a, u32 b);
+FK_FUNCTION u32 fma_f16_pairs(u32 a, u32 b, u32 c);
+FK_FUNCTION u32 fma_bf16_pairs(u32 a, u32 b, u32 c);

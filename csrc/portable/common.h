@@ -111,6 +111,13 @@ FK_FUNCTION void mma(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   is_same<T, f16> ? mma_f16(c, a, b) : mma_bf16(c, a, b);
 }
 
+constexpr u32 NEGATIVE_ZEROS = 0x80008000u;  // Added to a pair of products, it changes neither.
+
+template <class T>
+FK_FUNCTION u32 fma_pairs(u32 a, u32 b, u32 c = NEGATIVE_ZEROS) {
+  return is_same<T, f16> ? fma_f16_pairs(a, b, c) : fma_bf16_pairs(a, b, c);
+}
+
 // N consecutive elements, moved as whole words.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -3,7 +3,8 @@
 //
 // An assignment's row of z is the one that it was ROUTED to, or with BY_ID the one that its id
 // names, or else its own number. An assignment that is skipped has zeros.
-// Constants: T, Out, Weight, VECTORS (in a row), VECTOR, THREADS, and those of the header.
+// Constants: T, Out, Weight, VECTORS (in a row), VECTOR, THREADS, EARLY_ROUTES, and those of the
+// header.
 #include "portable/routing/choices.h"
 
 template <class Element>
@@ -24,7 +25,7 @@ struct Params {
 };
 
 FK_FUNCTION Index row_of(const Routes& routes, u32 assignment) {
-  if constexpr (ROUTED) return routes.row(assignment);
+  if constexpr (ROUTED) return routes.row<EARLY_ROUTES>(assignment);
   const Index expert = routes.choices.expert(assignment);
   return BY_ID || expert < 0 ? expert : Index(assignment);
 }
@@ -32,7 +33,14 @@ FK_FUNCTION Index row_of(const Routes& routes, u32 assignment) {
 FK_KERNEL(gather_rows, THREADS, 1) {
   const Index item = Index(block_index()) * THREADS + thread_index();
   const u32 token = item / VECTORS, channel = item % VECTORS * VECTOR;
+  Index rows[K];
+  const auto find_rows = [&] {
+    FK_UNROLL
+    for (int j = 0; j < K; ++j)
+      rows[j] = ROUTED || BY_ID || SKIPS ? row_of(p.routes, token * K + j) : 0;
+  };
   release_successor();
+  if (EARLY_ROUTES && item / VECTORS < p.tokens) find_rows();
   wait_for_predecessors();
   if (item / VECTORS >= p.tokens) return;
 
@@ -40,16 +48,13 @@ FK_KERNEL(gather_rows, THREADS, 1) {
   Pack<Out, VECTOR> residual = {};
   Pack<T, VECTOR> terms[K];
   float weights[K];
-  Index rows[K];
   if constexpr (ADDS) residual = p.residual.at(token).load<VECTOR>(channel);
   FK_UNROLL
   for (int j = 0; j < K; ++j) {
     weights[j] = WEIGHTED ? to_float(*p.weights.at(token * K + j)) : 1.0f;
     if (!ROUTED && !BY_ID) terms[j] = p.z.at(token * K + j).load<VECTOR>(channel);
   }
-  FK_UNROLL
-  for (int j = 0; j < K; ++j)
-    rows[j] = ROUTED || BY_ID || SKIPS ? row_of(p.routes, token * K + j) : 0;
+  if (!EARLY_ROUTES) find_rows();
   FK_UNROLL
   for (int j = 0; (ROUTED || BY_ID) && j < K; ++j)
     terms[j] = p.z.at(rows[j] < 0 ? 0 : rows[j]).load<VECTOR>(channel);

@@ -34,7 +34,7 @@ FK_FUNCTION u32 mxfp4_pair(u32 word, int i, u32 scale) {
   const u32 bytes = i < 2 ? word : word >> 8;
   const u32 spread = i % 2 ? (bytes & 0x00f000f0u) * 0x104u : (bytes & 0x000f000fu) * 0x1040u;
   const u32 tiny = spread & 0x81c081c0u;
-  if (MODEST) return multiply_bf16_pairs(tiny, powers(scale + 126));
+  if (MODEST) return fma_pairs<bf16>(tiny, powers(scale + 126));
   const u32 factor = ue8m0_float_bits(scale);
-  return multiply_bf16_pairs(multiply_bf16_pairs(tiny, powers(127 + 126)), factor | factor >> 16);
+  return fma_pairs<bf16>(fma_pairs<bf16>(tiny, powers(127 + 126)), factor | factor >> 16);
 }

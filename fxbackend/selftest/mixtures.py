@@ -47,6 +47,13 @@ def experts_of_few_tokens(x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, d
     return ops.experts(x, ids, weights, up.mT, down, **_CLAMPED)
 
 
+@sample(x=(9, 64), ids=_ids(9), weights=(9, 2), up=(4, 96, 64), down=(4, 64, 48))
+def experts_of_sorted_tokens(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Tensor, down: Tensor
+) -> Any:
+    return ops.experts(x, ids, weights, up, down, **_CLAMPED)
+
+
 @sample(x=(2, 1, 64), ids=_ids(2), weight=(4, 24, 64))
 def chosen_layers(x: Tensor, ids: Tensor, weight: Tensor) -> Any:
     return ops.chosen_linear(x, ids, weight)

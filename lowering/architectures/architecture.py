@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import torch
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -37,6 +39,7 @@ class GemmModel:
     # For each tile, the share of the tensor cores' rate that its main loop reaches.
     tiles: Mapping[Tile, float] = field(default_factory=dict)
     fp8_tiles: Mapping[Tile, float] = field(default_factory=dict)
+    narrow_tiles: Mapping[Tile, float] = field(default_factory=dict)
     multiplications_per_cycle: int = 0  # Of 16-bit numbers, on one multiprocessor.
     l2_bytes_per_cycle: int = 0  # For one multiprocessor.
     l2_latency_cycles: int = 0
@@ -57,6 +60,7 @@ class Architecture:
     shared_l2_bytes: int = 0  # The part of L2 that tiles which several blocks read may fill.
     most_buffers: int = 2**31  # In one launch.
     most_threads: int = 2**41  # Along the grid's first axis.
+    slow_dtypes: tuple[torch.dtype, ...] = ()  # That torch multiplies without a library.
     costs: Costs = Costs()
     gemm: GemmModel = GemmModel()
     # Whether the costs rest on timings. If not, fusedk's kernels are the default.

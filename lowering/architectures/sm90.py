@@ -29,6 +29,14 @@ SM90 = Architecture(
             (128, 128, False): 0.68,
             (128, 64, False): 0.5,
         },
+        # Weights are expanded once for each tile.
+        narrow_tiles={
+            (256, 128, False): 0.9,
+            (128, 256, False): 0.85,
+            (128, 128, False): 0.75,
+            (128, 64, False): 0.55,
+            (64, 128, True): 0.45,
+        },
         multiplications_per_cycle=2048,
         l2_bytes_per_cycle=60,
         l2_latency_cycles=800,

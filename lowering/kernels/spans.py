@@ -5,7 +5,7 @@ from itertools import pairwise
 from fusedk.lowering.runtime.platform import Device
 
 Span = tuple[int, int]  # It has the counts above the first, up to the second.
-_SPANS = list(pairwise((1, 16, 32, 64, 128, 256, 1024, 16384)))
+_SPANS = list(pairwise((0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 16384)))
 _SAMPLES = 8
 
 
@@ -16,7 +16,7 @@ def span_of(count: int) -> Span:
 
 def samples_of(span: Span) -> list[int]:
     """Token counts within the span, evenly spaced on a logarithmic scale."""
-    start, end = span
+    start, end = max(span[0], 1), span[1]
     return [round(start * (end / start) ** ((i + 1) / _SAMPLES)) for i in range(_SAMPLES)]
 
 

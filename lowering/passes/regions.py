@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import fx
 
@@ -13,6 +14,7 @@ from fusedk.lowering.graph.nodes import (
     is_stored,
     is_tensor,
     is_view,
+    named_arguments,
     readers_of,
     storages,
     value_of,
@@ -25,6 +27,7 @@ from fusedk.lowering.passes.footprint import Footprint
 from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result
 
 _NEARBY = 6  # A layer's other gradients may stand between a GEMM and its epilogue.
+_CACHE_LENGTHS: WeakKeyDictionary[fx.Graph, frozenset[Any]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -132,12 +135,23 @@ def key_of(node: fx.Node) -> Any:
     if OPS.get(node.target) is ops.quantise:  # A weight has no symbols, but goes with its layer.
         layers = (user for result in node.users for user in result.users if user.target in OPS)
         operands += [operand for layer in layers for operand in layer.all_input_nodes]
-    if OPS.get(node.target) is ops.map_expression and all(map(is_stored, operands)):
+    is_of_weights = OPS.get(node.target) is ops.map_expression and all(map(is_stored, operands))
+    if is_of_weights or OPS.get(node.target) is ops.claim_slots:
         layers = (reader for reader in readers_of(node) if reader.target in OPS)
         operands += [operand for layer in layers for operand in layer.all_input_nodes]
     tensors = [value_of(n) for n in operands if is_tensor(n)]
     stream = node.meta.get("custom", {}).get("stream")
-    return tensors[0].device, stream, changing_symbols(tensors)
+    return tensors[0].device, stream, changing_symbols(tensors) - _cache_lengths(node.graph)
+
+
+def _cache_lengths(graph: fx.Graph) -> frozenset[Any]:
+    """The symbols for the slots of static caches, which stay the same from call to call."""
+    if graph not in _CACHE_LENGTHS:
+        writes = (node for node in graph.nodes if OPS.get(node.target) is ops.cache_write)
+        given = [value_of(named_arguments(node)) for node in writes]
+        caches, values = ([x[name] for x in given] for name in ("cache", "values"))
+        _CACHE_LENGTHS[graph] = changing_symbols(caches) - changing_symbols(values)
+    return _CACHE_LENGTHS[graph]
 
 
 def _operand_bases(node: fx.Node) -> list[tuple[int, fx.Node]]:

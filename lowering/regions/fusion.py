@@ -13,6 +13,7 @@ from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
 from fusedk.lowering.kernels.gemm.formats import layer_of
 from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed
 from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.layouts import is_same_view
 from fusedk.lowering.kernels.norm import forward
 from fusedk.lowering.kernels.norm.rows import NormRows
@@ -114,6 +115,8 @@ def _norm_in_gemm(rows: NormRows, flow: Dataflow, device: Device) -> Attempts:
         if kernel is linear.GEMV:
             yield from _norm_in_gemv(rows, reader, flow, device)
         elif not _quantisers(reader, flow):
+            if not rows.first and _sole_norm(_siblings(reader, flow)[: tiled.MOST_PARTS], flow):
+                yield from _tiled_gemms(reader, flow, device, ScaledLast(rows.norm))
             yield from _tiled_gemms(reader, flow, device, rows)
         return
 

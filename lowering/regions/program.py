@@ -36,8 +36,7 @@ from fusedk.lowering.shapes import example_size
 from fusedk.lowering.torch_internals import without_modes
 
 log = logging.getLogger("fusedk")
-# A plan takes memory in proportion to its calls, so a long program keeps fewer.
-_MOST_PLANS, _FEWEST_PLANS, _CALLS_KEPT = 256, 32, 1024
+_MOST_PLANS = 256  # One for each batch size that a server runs.
 
 # From a list of tensors to a key for their devices and signatures, and their addresses.
 layout_key = _C.LayoutKey(Tensor, VECTOR_BYTES)
@@ -101,8 +100,7 @@ class Program:
     ) -> None:
         self.instructions, self.outputs = instructions, outputs
         self.policy, self.tokens_vary = policy, tokens_vary
-        kept = min(_MOST_PLANS, max(_FEWEST_PLANS, _CALLS_KEPT // len(instructions)))
-        self._plans: Memo[Any, Executable | None] = Memo(kept)
+        self._plans: Memo[Any, Executable | None] = Memo(_MOST_PLANS)
 
     def text(self) -> str:
         """JSON in single quotes, and percent-encoded: Inductor puts it into C++ unescaped."""

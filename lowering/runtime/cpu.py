@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from fusedk import _C
 from fusedk.lowering.architectures.cpu import CPU, CPU_WITH_AMX
 from fusedk.lowering.runtime.platform import RUNTIMES, Device, KernelCall, Run
-from fusedk.lowering.torch_internals import EXTENSION_PATH
+from fusedk.lowering.torch_internals import EXTENSION_PATH, dtypes_without_onednn
 
 
 @cache
@@ -28,7 +29,8 @@ class CpuRuntime:
     def __init__(self, instruction_set: str) -> None:
         self.instruction_set = instruction_set
         # Plans do not depend on the number of threads, so neither do results.
-        self.device = Device(CPU_WITH_AMX if torch.cpu._is_amx_tile_supported() else CPU, 1)
+        architecture = CPU_WITH_AMX if torch.cpu._is_amx_tile_supported() else CPU
+        self.device = Device(replace(architecture, slow_dtypes=dtypes_without_onednn()), 1)
 
     def prepare(self, calls: Sequence[KernelCall]) -> Run:
         described = [(c.entry, c.blocks, c.words[: len(c.fields)], c.pointers) for c in calls]

@@ -15,18 +15,19 @@ struct CacheSlots {
     } positions;
     Index inner_tokens, slots, slot_stride, wrap;
 
-    FK_FUNCTION Index position(u32 row) const { return positions.data[offset(positions, row)]; }
-
-    FK_FUNCTION void store(Index position, u32 row, u32 column, const Pack<T, 8>& vector) const {
-      constexpr u32 WIDTH = CACHED_WIDTH ? CACHED_WIDTH : 1;
+    // The place of a row's first head, or -1 if its position is out of range.
+    FK_FUNCTION Index locate(u32 row) const {
+      const u32 outer = row / u32(inner_tokens), inner = row % u32(inner_tokens);
+      const Index position =
+          positions.data[outer * positions.outer_stride + inner * positions.inner_stride];
       const Index slot = checked_slot(position, slots, wrap);
-      T* head = cache.data + offset(cache, row) + column / WIDTH * cache.head_stride;
-      if (slot >= 0) store_as(head + slot * slot_stride + column % WIDTH, vector);
+      const Index first = outer * cache.outer_stride + inner * cache.inner_stride;
+      return slot < 0 ? -1 : first + slot * slot_stride;
     }
 
-    template <class Strides>
-    FK_FUNCTION Index offset(const Strides& x, u32 row) const {
-      return row / u32(inner_tokens) * x.outer_stride + row % u32(inner_tokens) * x.inner_stride;
+    FK_FUNCTION T* channel(u32 column) const {
+      constexpr u32 WIDTH = CACHED_WIDTH ? CACHED_WIDTH : 1;
+      return cache.data + column / WIDTH * cache.head_stride + column % WIDTH;
     }
   } parts[CACHED_WIDTH ? PARTS : 1];
 

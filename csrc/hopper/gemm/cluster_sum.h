@@ -4,7 +4,8 @@
 #pragma once
 
 struct ClusterSum {
-  static constexpr int QUADS = TILE_N / 8;  // Of a lane, for 16 rows.
+  static constexpr int QUADS = TILE_N / 8;                    // Of a lane, for 16 rows.
+  static constexpr int SENT = QUADS + Prologue::SCALES_LAST;  // With one for their squares.
   using Quad = Pack<float, 4>;
 
   const u32 splits, rank, bands;  // A band is 16 rows.
@@ -16,31 +17,32 @@ struct ClusterSum {
   FK_FUNCTION int row_of(int warp) const { return 16 * (warp * splits + rank); }
 
   FK_FUNCTION u32 bytes_to_receive() const {
-    return (bands + splits - 1 - rank) / splits * splits * (QUADS * 32 * sizeof(Quad));
+    return (bands + splits - 1 - rank) / splits * splits * (SENT * 32 * sizeof(Quad));
   }
 
-  // Leaves the sum in the first strip. The block's other warps also meet the cluster, once.
-  FK_FUNCTION void add_up(Accumulators (&accumulators)[STRIPS], void* stages, Mailbox& mailbox,
-                          int warp, int lane) const {
+  // The block's other warps also meet the cluster, once.
+  FK_FUNCTION void add_up(Accumulators& accumulators, Pair& squares, void* stages, Mailbox& mailbox,
+                          u32 warp, int lane) const {
     const auto inbox = [&](u32 owner, u32 split) {
-      return static_cast<Quad*>(stages) + (owner * splits + split) * (QUADS * 32) + lane;
+      return static_cast<Quad*>(stages) + (owner * splits + split) * (SENT * 32) + lane;
     };
     cluster_announce(), cluster_await_peers();
-    FK_UNROLL
-    for (int strip = 0; strip < STRIPS; ++strip) {
-      pin(accumulators[strip]);
-      const u32 band = 4 * strip + warp;
-      if (band >= bands) break;
+    pin(accumulators);
+    if (warp < bands) {
+      Quad* letter = inbox(warp / splits, rank);
       FK_UNROLL
       for (int i = 0; i < QUADS; ++i) {
-        const float* x = accumulators[strip] + 4 * i;
-        mailbox.send(inbox(band / splits, rank) + 32 * i, band % splits, x[0], x[1], x[2], x[3]);
+        const float* x = accumulators + 4 * i;
+        mailbox.send(letter + 32 * i, warp % splits, x[0], x[1], x[2], x[3]);
       }
+      if (SENT > QUADS)
+        mailbox.send(letter + 32 * QUADS, warp % splits, squares.at[0], squares.at[1], 0.0f);
     }
     if (row_of(warp) >= 16 * bands) return;
 
     FK_UNROLL
-    for (int n = 0; n < 4 * QUADS; ++n) accumulators[0][n] = 0.0f;
+    for (int n = 0; n < 4 * QUADS; ++n) accumulators[n] = 0.0f;
+    squares = {};
     mailbox.await_all();
     FK_NO_UNROLL
     for (u32 split = 0; split < splits; ++split) {
@@ -48,8 +50,11 @@ struct ClusterSum {
       for (int i = 0; i < QUADS; ++i) {
         const Quad quad = inbox(warp, split)[32 * i];
         FK_UNROLL
-        for (int n = 0; n < 4; ++n) accumulators[0][4 * i + n] += quad[n];
+        for (int n = 0; n < 4; ++n) accumulators[4 * i + n] += quad[n];
       }
+      FK_UNROLL
+      for (int n = 0; SENT > QUADS && n < 2; ++n)
+        squares.at[n] += inbox(warp, split)[32 * QUADS][n];
     }
   }
 };

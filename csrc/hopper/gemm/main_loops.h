@@ -24,15 +24,73 @@ struct Consumer {
     }
   }
 
-  FK_FUNCTION Biases sum(Accumulators (&accumulators)[STRIPS], const Problem& p, const Tile& tile,
-                         int row, bool passes_turn) {
-    shared.ring.await_full(cursor);
-    multiply_stage(accumulators, false);
+  // Only a `Norm` that scales last gives `squares`.
+  template <class Norm>
+  FK_FUNCTION Biases multiply_tile(Accumulators (&accumulators)[STRIPS], Pair (&squares)[STRIPS],
+                                   const Problem& p, const Tile& tile, int row, bool passes_turn) {
+    if constexpr (Norm::SCALES_LAST) {
+      return sum_weighing<Norm>(accumulators, squares, p, tile, row, passes_turn);
+    } else {
+      return SCALED ? sum_scaled(accumulators, p, tile, row)
+                    : sum(accumulators, p, tile, row, passes_turn);
+    }
+  }
+
+ private:
+  FK_FUNCTION Biases load_early(const Problem& p, const Tile& tile, int row) {
     const Biases biases(p, tile, lane);
     if constexpr (STAGED_OUTPUT) {
       output.inputs.load_early(p, tile, row);
       output.inputs.prefetch<StagedInputs::EARLY ? HELD_INPUT : -1>(p, tile, row);
     }
+    return biases;
+  }
+
+  // Memory sets the pace here, so each step may wait for its own wgmmas.
+  template <class Norm>
+  FK_FUNCTION Biases sum_weighing(Accumulators (&accumulators)[STRIPS], Pair (&sums)[STRIPS],
+                                  const Problem& p, const Tile& tile, int row, bool passes_turn) {
+    const Biases biases = load_early(p, tile, row);
+    typename Norm::Squares squares[STRIPS];
+    const int own_row = first_row + thread_index() / 32 % 4 * 16 + lane % 16;
+    FK_NO_UNROLL
+    for (int step = 0; step < tile.steps; ++step, cursor.advance()) {
+      const Stage& stage = shared.stages[cursor.stage];
+      shared.ring.await_full(cursor);
+      u32 a[TILE_K / 16][STRIPS][4];
+      FK_UNROLL
+      for (int n = 0; n < TILE_K / 16 * STRIPS; ++n) {
+        const int k = n / STRIPS * 16, strip = n % STRIPS;
+        const T* of_row = stage.a + (own_row + 64 * strip) * TILE_K;
+        load_fragments<false>(a[k / 16][strip], of_row + ((k + lane / 16 * 8) ^ lane % 8 * 8));
+        squares[strip].add(a[k / 16][strip]);
+        Norm::weigh(a[k / 16][strip], shared.prologue, cursor.stage, k, lane);
+        pin(a[k / 16][strip]);
+      }
+      const SharedMatrix<B_TRANSPOSED> b(stage.b, BOX_BYTES);
+      if (NarrowWeights::ARE_USED) publish_to_tma();
+      wgmma_begin();
+      FK_UNROLL
+      for (int n = 0; n < TILE_K / 16 * STRIPS; ++n) {
+        const int k = n / STRIPS * 16, strip = n % STRIPS;
+        multiply(accumulators[strip], a[k / 16][strip], b + k * (B_TRANSPOSED ? 128 : 2),
+                 step > 0 || k > 0);
+      }
+      wgmma_commit();
+      wgmma_await<0>();
+      shared.ring.release<CLUSTER>(cursor, lane);
+    }
+    if (PING_PONG && passes_turn) pass_turn(1 - group);
+    FK_UNROLL
+    for (int strip = 0; strip < STRIPS; ++strip) sums[strip] = squares[strip].sums(lane);
+    return biases;
+  }
+
+  FK_FUNCTION Biases sum(Accumulators (&accumulators)[STRIPS], const Problem& p, const Tile& tile,
+                         int row, bool passes_turn) {
+    shared.ring.await_full(cursor);
+    multiply_stage(accumulators, false);
+    const Biases biases = load_early(p, tile, row);
 
     // A stage is released one step late, so that the tensor cores always have work queued.
     Cursor<STAGES> previous = cursor;
@@ -112,7 +170,6 @@ struct Consumer {
     return biases;
   }
 
- private:
   FK_FUNCTION void multiply_stage(Accumulators (&accumulators)[STRIPS], bool adds) const {
     const Stage& stage = shared.stages[cursor.stage];
     const SharedMatrix<A_TRANSPOSED> a(stage.a + first_row * TILE_K, BOX_BYTES);

@@ -5,6 +5,7 @@
 // Warpgroups claim rows from a counter, so no block ever waits for one that has not started.
 // Constants: those of portable/norm/row.h, in the namespace `before`.
 #pragma once
+#include "hopper/gemm/prologue.h"
 #include "portable/expression/inputs.h"
 
 namespace before {
@@ -42,7 +43,7 @@ struct Warpgroup {
 };
 }  // namespace before
 
-struct Prologue {
+struct Prologue : IdlePrologue {
   struct Shared {
     before::Warpgroup::Shared of_group[2];
   };

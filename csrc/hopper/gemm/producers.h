@@ -15,7 +15,8 @@ FK_FUNCTION void load_a(const Params& p, Shared& shared, const Tile& tile, Depth
 }
 
 FK_FUNCTION void load_b(const Params& p, Shared& shared, const Tile& tile, Depth at, u32 stage) {
-  shared.ring.full[stage].arrive_expecting(sizeof(Stage));
+  shared.ring.full[stage].arrive_expecting(sizeof(Stage) + Prologue::STAGE_BYTES);
+  p.prologue.load_stage(shared.prologue, at.k, stage, shared.ring.full[stage]);
   FK_UNROLL
   for (int column = 0; column < TILE_N; column += B_BOX) {
     if (column / B_BOX % CLUSTER != block_index() % CLUSTER) continue;
@@ -63,41 +64,41 @@ FK_FUNCTION void produce(const Params& p, Shared& shared) {
   for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, cursor.advance()) shared.ring.await_empty(cursor);
 }
 
-// With narrow weights the whole warpgroup produces `b`. Its first thread also loads `a`, once the
-// ring's first lap has its weights.
+// With narrow weights the whole warpgroup produces `b`, and its first thread also loads `a`. With
+// EARLY_WEIGHTS it does so only once the ring's first lap has its weights.
 FK_FUNCTION void produce_expanded(const Params& p, Shared& shared) {
   Cursor<STAGES> cursor;
-  bool has_waited = false;
-  const u32 works = p.problem.work_count();
-  for (u32 work = p.first_work(); work < works; work += p.clusters) {
-    const Tile tile(p.problem, work);
-    const auto load_rows = [&](int step, u32 stage) {
-      Depth at(p.problem, 0);
-      at.k = (tile.first_step + step) * TILE_K;
-      shared.ring.full[stage].arrive_expecting(sizeof(Stage::a));
-      load_a(p, shared, tile, at, stage);
-    };
-    const auto begin = [&] {
-      shared.ring.await_empty(cursor);
-      return shared.stages[cursor.stage].b;
-    };
-    // The consumers fence these stores, since here a fence would wait for the next weights too.
-    const auto end = [&](int step) {
-      if (work + p.clusters >= works && tile.steps - step <= LEAD) release_successor();
-      warp_barrier();
-      if (thread_index() % 32 == 0) shared.ring.full[cursor.stage].arrive();
-      if (thread_index() % 128 == 0 && has_waited) {
-        load_rows(step, cursor.stage);
-      } else if (thread_index() % 128 == 0 && step + 1 == smaller(tile.steps, STAGES)) {
+  bool has_waited = !EARLY_WEIGHTS;
+  if (has_waited) wait_for_predecessors();
+  const auto load_rows = [&](const Tile& tile, int step, u32 stage) {
+    Depth at(p.problem, 0);
+    at.k = (tile.first_step + step) * TILE_K;
+    shared.ring.full[stage].arrive_expecting(sizeof(Stage::a) + Prologue::STAGE_BYTES);
+    p.prologue.load_stage(shared.prologue, at.k, stage, shared.ring.full[stage]);
+    load_a(p, shared, tile, at, stage);
+  };
+  const auto begin = [&](const Tile& tile, int step) {
+    shared.ring.await_empty(cursor);
+    if (has_waited && thread_index() % 128 == 0) load_rows(tile, step, cursor.stage);
+    return shared.stages[cursor.stage].b;
+  };
+  // The consumers fence these stores, since here a fence would wait for the next scales too.
+  const auto end = [&](u32 work, const Tile& tile, int step) {
+    if (SKINNY && work + p.clusters >= p.problem.works && tile.steps - step <= NARROW_LEAD)
+      release_successor();
+    if (thread_index() % 32 == 0) shared.ring.full[cursor.stage].arrive();
+    if (!has_waited && step + 1 == smaller(tile.steps, STAGES)) {
+      if (thread_index() % 128 == 0) {
         wait_for_predecessors();
         p.prologue.await_rows();
-        for (int early = 0; early <= step; ++early) load_rows(early, early);
-        has_waited = true;
+        for (int early = 0; early <= step; ++early) load_rows(tile, early, early);
       }
-      cursor.advance();
-    };
-    p.narrow.expand(p.problem, tile, begin, end);
-  }
+      has_waited = true;
+      warp_barrier();
+    }
+    cursor.advance();
+  };
+  p.narrow.expand(p, shared.narrow, shared.narrow_barriers, begin, end);
 }
 
 // Scales may have any strides, which TMA could not follow.

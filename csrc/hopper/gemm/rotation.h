@@ -19,6 +19,16 @@ struct RopeEpilogue {
   } tables[2];
   Index inner_tokens;
 
+  // With few rows, the weights have pushed the tables out of L2 since the layer before.
+  FK_FUNCTION void prefetch(const Problem& p, const Tile& tile, int first_row, int lane) const {
+    const Table* entries = entries_of(smaller<int>(first_row + lane % 16, p.rows - 1), lane / 16);
+    FK_UNROLL
+    for (int i = 0; i < HEAD_WIDTH / (FULL_TABLES ? 1 : 2); i += 64 / sizeof(Table))
+      prefetch_line(entries + i);
+    if (HEAD_NORM && parts[tile.part].normalised && lane < HEAD_WIDTH / 16)
+      prefetch_line(parts[tile.part].affine.weight + 16 * lane);
+  }
+
   // In place, on a warp's 16 rows. The bias is added first.
   FK_FUNCTION void apply(const Problem& p, const Tile& tile, int first_row, int lane,
                          Accumulators& accumulators, const Biases& biases) const {

@@ -18,7 +18,7 @@ FK_FUNCTION int row_in_box(int lane, int i) { return (32 * i + lane) / ROW_VECTO
 struct StagedInputs {
   // Where registers allow, all of the held input is loaded while the main loop runs.
   static constexpr bool HOLDS = HELD_INPUT >= 0,
-                        EARLY = HOLDS && FINISHED_STRIPS * TILE_N <= (SKINNY ? 128 : 256);
+                        EARLY = HOLDS && STRIPS * TILE_N <= (SKINNY ? 128 : 256);
   static constexpr int HELD = HOLDS ? HELD_INPUT : 0;
 
   const int lane;
@@ -47,8 +47,7 @@ struct StagedInputs {
 
   FK_FUNCTION void load_early(const Problem& p, const Tile& tile, int row) {
     FK_UNROLL
-    for (int n = 0; EARLY && n < FINISHED_STRIPS * BOXES; ++n)
-      load_held(p, tile, row, n / BOXES, n % BOXES);
+    for (int n = 0; EARLY && n < STRIPS * BOXES; ++n) load_held(p, tile, row, n / BOXES, n % BOXES);
   }
 
   FK_FUNCTION void begin_box(const Problem& p, const Tile& tile, int row, int strip, int box) {
@@ -60,7 +59,7 @@ struct StagedInputs {
   // Once a box is staged, its accumulators' registers can take the next box's input.
   FK_FUNCTION void load_next(const Problem& p, const Tile& tile, int row, int strip, int box) {
     const int next = strip * BOXES + box + 1;
-    if (HOLDS && !EARLY && next < FINISHED_STRIPS * BOXES)
+    if (HOLDS && !EARLY && next < STRIPS * BOXES)
       load_held(p, tile, row, next / BOXES, next % BOXES);
   }
 

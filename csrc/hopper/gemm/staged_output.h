@@ -31,9 +31,17 @@ struct StagedOutput {
   const int lane;
   int buffer = 0;
   StagedInputs inputs;
+  Index cached_row = -1;  // The place in the cache of row lane % 16, in strip lane / 16.
 
   FK_FUNCTION StagedOutput(Shared& shared, const CacheSlots& slots, int lane)
       : shared(shared), slots(slots), lane(lane), inputs(lane) {}
+
+  // Before the main loop, so that the epilogue waits for no position.
+  FK_FUNCTION void locate_slots(const Tile& tile, int row) {
+    row += lane / 16 % STRIPS * 64 + lane % 16;
+    if (slots.takes(tile.part))
+      cached_row = row < tile.end_row ? slots.parts[tile.part].locate(row) : -1;
+  }
 
   // `fragment(i)` gives the values of eight columns. `revise(column)` may change a box once staged.
   template <class Fragments, class Revise>
@@ -69,7 +77,7 @@ struct StagedOutput {
       if constexpr (RAGGED) {
         store_singly(p, tile, row + 64 * strip, column);
       } else if (slots.takes(tile.part)) {
-        store_in_slots(p, tile, row + 64 * strip, column);
+        store_in_slots(p, tile, strip, column);
       } else if (ROW_GROUPS && row + 64 * strip + 16 > tile.end_row) {
         store_own_rows(p, tile, row + 64 * strip, column);
       } else if (is_leader()) {
@@ -178,17 +186,18 @@ struct StagedOutput {
     }
   }
 
-  FK_FUNCTION void store_in_slots(const Problem& p, const Tile& tile, int row, int column) const {
-    const auto& part = slots.parts[tile.part];
+  FK_FUNCTION void store_in_slots(const Problem& p, const Tile& tile, int strip, int column) const {
     column += lane % ROW_VECTORS * 8;
-    Index positions[LANE_VECTORS];
-    FK_UNROLL
-    for (int i = 0; i < LANE_VECTORS; ++i)
-      positions[i] = part.position(smaller(row + row_of(i), tile.end_row - 1));
+    T* channel = slots.parts[tile.part].channel(column);
     FK_UNROLL
     for (int i = 0; i < LANE_VECTORS; ++i) {
-      if (row + row_of(i) < tile.end_row && column < p.parts[tile.part].columns)
-        part.store(positions[i], row + row_of(i), column, staged(row_of(i), lane % ROW_VECTORS));
+      const auto half = [&](int shift) {
+        const float bits = bits_as_float(u32(cached_row >> shift));
+        return Index(float_as_bits(shuffle(bits, 16 * strip + row_of(i)))) << shift;
+      };
+      const Index place = half(0) | half(32);
+      if (place >= 0 && column < p.parts[tile.part].columns)
+        store_as(channel + place, staged(row_of(i), lane % ROW_VECTORS));
     }
     if (is_leader()) store_nothing();
   }

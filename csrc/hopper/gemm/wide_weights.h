@@ -3,8 +3,14 @@
 
 struct NarrowWeights {
   static constexpr bool ARE_USED = false;
+
+  struct Shared {};
+  struct Barriers {
+    FK_FUNCTION void initialise() {}
+  };
+
   Index unused;
 
-  template <class Begin, class End>
-  FK_FUNCTION void expand(const Problem&, const Tile&, Begin, End) const {}
+  template <class... Unused>
+  FK_FUNCTION void expand(const Unused&...) const {}
 };

@@ -92,7 +92,20 @@ struct Sequence {
   FK_FUNCTION float key_scale() const { return all.key.factor(); }
   FK_FUNCTION float value_scale() const { return all.value.factor(); }
 
-  FK_FUNCTION void prefetch_tile(int, int) const {}
+  // A lane takes a key or a value.
+  FK_FUNCTION void prefetch_tile(int first_key, int lane) const {
+    const TilePages tile = pages(first_key);
+    const Index page = tile.page(lane % TILE);
+    if (SHUFFLED || page < 0) return;
+    const int slot = tile.token(lane % TILE) % PAGE;
+    const auto row = [&](const PagedHeads& x) {
+      return x.data + head * x.head_stride + x.strides.to_slot<false>(page, slot);
+    };
+    GLOBAL const Cached* first = lane < TILE ? row(all.key) : row(all.value);
+    FK_UNROLL
+    for (int i = 0; i < smaller(KEY_WIDTH, VALUE_WIDTH); i += LINE / sizeof(Cached))
+      prefetch_line(first + i);
+  }
 
   FK_FUNCTION TilePages pages(int first_key) const {
     const Row<const PageIndex> table = {all.block_table + batch * all.batch_stride, all.step};

@@ -24,8 +24,12 @@ struct Weights {
   static FK_FUNCTION Weights at(const Source& from, int further) {
     Weights vector;
     load_streaming(vector.words, from.row.weights + u32(further) / 4);
-    vector.scale = SCALE_K == WHOLE ? from.only : from.row.scales[u32(from.k + further) / SCALE_K];
+    vector.load_scales(from, further);
     return vector;
+  }
+
+  FK_FUNCTION void load_scales(const Source& from, int further) {
+    scale = SCALE_K == WHOLE ? from.only : from.row.scales[u32(from.k + further) / SCALE_K];
   }
 
   FK_FUNCTION float operator[](int i) const { return number(i) * factor(); }

@@ -8,6 +8,11 @@ constexpr int WEIGHT_BITS = 128 / VECTOR, WORD_WEIGHTS = VECTOR / 4;
 constexpr bool SIGNED_WEIGHTS = is_same<Format, i8>;
 static_assert((WEIGHT_BITS == 4 || WEIGHT_BITS == 8) && SCALE_K % VECTOR == 0);
 
+// Whether two nibbles at a time can be worked on in T, and lose nothing by that.
+constexpr bool IN_PAIRS = WEIGHT_BITS == 4 && sizeof(T) == 2 && is_same<Scale, T> &&
+                          (!HAS_ZEROS || sizeof(Zero) == 1 || is_same<Zero, T>) &&
+                          ZERO_POINT >= 0 && ZERO_POINT <= 16;
+
 struct Weights {
   static constexpr bool HAS_FACTOR = false;
 
@@ -27,10 +32,14 @@ struct Weights {
   static FK_FUNCTION Weights at(const Source& from, int further) {
     Weights vector;
     load_streaming(vector.words, from.row.weights + u32(further) / WORD_WEIGHTS);
-    const u32 block = u32(from.k + further) / SCALE_K;
-    vector.scale = from.row.scales[block];
-    vector.zero = HAS_ZEROS ? from.row.zeros[block] : Zero{};
+    vector.load_scales(from, further);
     return vector;
+  }
+
+  FK_FUNCTION void load_scales(const Source& from, int further) {
+    const u32 block = u32(from.k + further) / SCALE_K;
+    scale = from.row.scales[block];
+    zero = HAS_ZEROS ? from.row.zeros[block] : Zero{};
   }
 
   FK_FUNCTION float operator[](int i) const {
@@ -43,11 +52,24 @@ struct Weights {
   FK_FUNCTION bool is_usual() const { return true; }
   template <bool USUAL>
   FK_FUNCTION u32 pair(int i) const {
-    return round_pair<T>((*this)[2 * i], (*this)[2 * i + 1]);
+    if constexpr (!IN_PAIRS) return round_pair<T>((*this)[2 * i], (*this)[2 * i + 1]);
+    // A nibble in the last bits of ORIGIN is added to it.
+    constexpr u32 ORIGIN = is_same<T, f16> ? 0x64006400u : 0x43004300u;
+    constexpr u32 ONES = is_same<T, f16> ? 0x3c003c00u : 0x3f803f80u;
+    const u32 raised = (words[i / 4] >> i % 4 * 4 & 0x000f000fu) | ORIGIN;
+    const u32 numbers = fma_pairs<T>(raised, ONES, ORIGIN + 0x10001u * ZERO_POINT + NEGATIVE_ZEROS);
+    const u32 scales = twice(to_float(scale)), zeros = twice(widened(zero));
+    if (!HAS_ZEROS) return fma_pairs<T>(numbers, scales);
+    if (ADDS_ZEROS) return fma_pairs<T>(numbers, scales, zeros);
+    return fma_pairs<T>(fma_pairs<T>(zeros, ONES | NEGATIVE_ZEROS, numbers), scales);
   }
-  static FK_FUNCTION constexpr int place(int pair, int member) { return 2 * pair + member; }
+  static FK_FUNCTION constexpr int place(int pair, int member) {
+    return IN_PAIRS ? pair / 4 * 8 + (pair % 4 ^ int(HIGH_FIRST)) + 4 * member : 2 * pair + member;
+  }
 
  private:
+  static FK_FUNCTION u32 twice(float x) { return round_pair<T>(x, x); }
+
   // As the last bits of a float, since a conversion runs at a quarter of the rate.
   FK_FUNCTION float number(int i) const {
     const u32 word = words[i / WORD_WEIGHTS] ^ (SIGNED_WEIGHTS ? 0x80808080u : 0u);

@@ -17,8 +17,12 @@ struct Weights {
   static FK_FUNCTION Weights at(const Source& from, int further) {
     Weights block;
     load_streaming(block.words, from.weights + u32(further) / 8);
-    block.scale = from.scales[u32(further) / MXFP4_BLOCK];
+    block.load_scales(from, further);
     return block;
+  }
+
+  FK_FUNCTION void load_scales(const Source& from, int further) {
+    scale = from.scales[u32(further) / MXFP4_BLOCK];
   }
 
   FK_FUNCTION float operator[](int i) const { return mxfp4_value(words[i / 8], i % 8, scale); }

@@ -1,4 +1,5 @@
 // VECTOR consecutive weights of a row, which are stored as numbers of the type W.
+// Narrow formats also have `words`, and load_scales() for all else, which a GEMM loads apart.
 #pragma once
 
 struct Weights {

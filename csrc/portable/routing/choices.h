@@ -35,10 +35,15 @@ struct Routes {
   GLOBAL const int* rank;
   Index rows;
 
-  // -1 if it has none.
+  // -1 if it has none. Before a wait, this multiprocessor's cache may be STALE.
+  template <bool STALE = false>
   FK_FUNCTION Index row(u32 assignment) const {
-    const Index within = rank[assignment], expert = choices.expert(assignment);
-    const Index row = offsets[expert < 0 ? 0 : expert] + within;
+    using Word = typename Choose<STALE, const volatile int, const int>::Type;
+    GLOBAL typename Choose<STALE, const volatile Id, const Id>::Type* id =
+        choices.ids.at(assignment);
+    GLOBAL Word *starts = offsets, *ranks = rank;
+    const Index within = ranks[assignment], expert = choices.checked(*id);
+    const Index row = starts[expert < 0 ? 0 : expert] + within;
     if (expert >= 0 && (row < 0 || row >= rows)) fail("an offset or a rank is out of range");
     return expert >= 0 && row >= 0 && row < rows ? row : -1;
   }

@@ -1,6 +1,7 @@
 """Plans for portable/decode_attention.cu."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_ROWS = 8
@@ -104,7 +106,9 @@ def _choice(step: Step, source: Source, units: int, rows: int, device: Device) -
 
     kind = scores.kind_of(step) | {"paged": bool(source.early), "unaligned": not source.aligned}
     kind["tensor cores"] = device.architecture.tensor_cores
-    default = choose_split(units, keys, rows, value_width, device)
+    batch = len(step["query"])
+    most_units = units // batch * count_to_choose_for(batch, device)
+    default = choose_split(most_units, keys, rows, value_width, device)
     return Choice(
         "decode attention", kind, scores.sizes_of(step), device, default, _SPACE, rules, is_sensible
     )
@@ -135,6 +139,9 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         "WARPS": split.warps,
         "CLUSTER": split.cluster,
         "RESIDENT_BLOCKS": split.resident_blocks,
+        "EARLY_TILES": int(os.environ.get("EARLY", 4)),
+        "AHEAD": int(os.environ.get("AHEAD", 0)),
+        "LINE": int(os.environ.get("LINE", 128)),
         "VECTOR": vector,
         "TENSOR_CORES": device.architecture.tensor_cores and vector == 8,
     }

@@ -18,6 +18,8 @@ from fusedk.lowering.runtime.platform import Device, Unsupported
 
 _MOST_LAYERS = 4
 FEW_TOKENS = 16
+# Multiplications, that take as long as parting a list. Over a short sum, torch is faster even so.
+_SMALL, _LONG_SUM = 2**21, 128
 _STAGED_ELEMENTS = 64 * 1024  # The tokens of a unit stay in a second-level cache.
 
 
@@ -91,7 +93,11 @@ def plan_linear(step: Step, device: Device) -> list[Launch]:
 
 
 def _stock_cost(step: Step, device: Device) -> float:
-    supported(token_count(step["x"]) > FEW_TOKENS, "there are few rows")
+    x = step["x"]
+    supported(token_count(x) > FEW_TOKENS, "there are few rows")
+    supported(x.dtype not in device.architecture.slow_dtypes, "torch has no fast product for it")
+    is_small = x.shape[-1] >= _LONG_SUM and step.result.numel() * x.shape[-1] <= _SMALL
+    supported(not is_small, "the product is small")
     return device.architecture.costs.best
 
 

@@ -69,5 +69,7 @@ def plan_schedule(
         "most_tiles": entries,
         "schedule": schedule,
     }
-    launch = Launch("portable/schedule_groups", constants, params, 1, threads, auxiliary=True)
+    launch = Launch(
+        "portable/schedule_groups", constants, {"scheduling": params}, 1, threads, auxiliary=True
+    )
     return launch, replace(given, schedule=schedule)

@@ -9,14 +9,21 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.epilogue_params import as_sequences
-from fusedk.lowering.kernels.gemm import gemv_layer, narrow, skinny, vendor
+from fusedk.lowering.kernels.gemm import gemv_layer, narrow, vendor
 from fusedk.lowering.kernels.gemm.cache_slots import CacheSlots
 from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of
 from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
-from fusedk.lowering.kernels.gemm.problem import Gemm, expanding_gemm_of, folded, gemm_of
+from fusedk.lowering.kernels.gemm.problem import (
+    Gemm,
+    as_matrices,
+    expanding_gemm_of,
+    folded,
+    gemm_of,
+)
+from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, fits_tma, is_vectorised
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -74,7 +81,7 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
 def as_gemm(steps: Sequence[Step], expands: bool = False) -> tuple[Gemm, list[Launch]]:
     """Layers with one input as one GEMM, and the copies that must come first.
 
-    Narrow weights are among those, unless it `expands` them itself, as it can for few rows.
+    Narrow weights are among those, unless it `expands` them itself.
     """
     if not _have_even_rows(steps):
         return _by_sequence(steps), []
@@ -84,12 +91,7 @@ def as_gemm(steps: Sequence[Step], expands: bool = False) -> tuple[Gemm, list[La
     x, layer = _rows_of(steps[0], copies), replace(layer_of(steps[0]), weights=weights)
     ys = [viewed_as_matrix(step.result, "the result") for step in steps]
     epilogue = epilogue_of(steps[0], None if residual is None else as_matrix(residual, copies))
-    if (
-        expands
-        and isinstance(x, Tensor)
-        and len(x) <= skinny.MOST_ROWS
-        and narrow.can_expand(x, weights)
-    ):
+    if expands and isinstance(x, Tensor) and narrow.pays_to_expand(x, weights, len(x)):
         return expanding_gemm_of(x, layer, ys, epilogue), copies
     return gemm_of(x, layer, ys, copies, epilogue), copies
 
@@ -101,6 +103,10 @@ def _plan_after(
         supported(not (copies or gemm.scaling), "an operand is converted first")
         all_rows = prologue.count == gemm.a.shape[:4].numel()  # A pooler reads only some.
         supported(gemm.has_few_rows and all_rows, "a pass of its own is as fast")
+    if isinstance(prologue, ScaledLast):
+        supported(gemm.batches == 1, "the result's rows come in sequences")
+        gemm = replace(gemm, a=as_matrices(viewed_as_matrix(prologue.x, "x")))
+        supported(fits_tma(gemm.a), "the norm's rows are strided or not aligned")
     return [*copies, *table.plan(replace(gemm, prologue=prologue), device)]
 
 

@@ -23,6 +23,7 @@ from fusedk.lowering.kernels.gemm.formats import (
 )
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
+from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
@@ -104,7 +105,11 @@ class Gemm:
     def needs_wgmma(self) -> bool:
         """Whether it asks for what only hopper/gemm.cu has."""
         stages = self.quantising, self.gate_pair, self.rotation, self.slots.is_used
-        return bool(any(stages) or self.narrow or self.bound)
+        return bool(any(stages) or self.narrow or self.bound or self.scales_last)
+
+    @property
+    def scales_last(self) -> bool:
+        return isinstance(self.prologue, ScaledLast)
 
     def steps(self, tile_depth: int) -> int:
         return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)
@@ -185,10 +190,14 @@ def scaled_gemm_of(
     )
 
 
-def expanding_gemm_of(x: Tensor, layer: Layer, ys: Sequence[Tensor], epilogue: Epilogue) -> Gemm:
-    """The GEMM of few rows through narrow weights, which it reads as they are stored."""
-    bs = [as_matrices(x.new_empty(weight.outputs, x.shape[1])) for weight in layer.weights]
-    gemm = Gemm(as_matrices(x), bs, list(map(as_matrices, ys)), narrow=layer.weights)
+def expanding_gemm_of(
+    x: Tensor, layer: Layer, ys: Sequence[Tensor], epilogue: Epilogue, groups: Groups | None = None
+) -> Gemm:
+    """The GEMM of the matrix `x` through narrow weights, which it reads as they are stored."""
+    count = len(layer.weights[0].data) if groups else 1
+    shapes = [x.new_empty(weight.outputs, x.shape[1]) for weight in layer.weights]
+    a, *bs = (as_matrices(matrix, count) for matrix in (x, *shapes))
+    gemm = Gemm(a, bs, [as_matrices(y, count) for y in ys], groups=groups, narrow=layer.weights)
     return _completed(gemm, layer, epilogue)
 
 

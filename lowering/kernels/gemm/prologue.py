@@ -1,4 +1,4 @@
-"""A norm within the wgmma GEMM that reads its few rows: hopper/gemm/norm_prologue.h.
+"""A norm within the wgmma GEMM that reads its few rows: hopper/gemm/*_prologue.h.
 
 Many rows keep a pass of their own. A GEMM is bound by power then, so hiding the norm's traffic
 behind its main loops slows those by as much as the pass takes.
@@ -10,11 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header, Namespace
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, power_of_two_above
+from fusedk.lowering.kernels.gemm.tiles import TILE_K
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    fits_tma,
+    is_vectorised,
+    power_of_two_above,
+)
 from fusedk.lowering.kernels.norm.affine import affine_tensors
 from fusedk.lowering.kernels.norm.rows import NormRows
-from fusedk.lowering.kernels.records import supported
+from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.torch_internals import storage_of
 
 _WARPGROUP = 128
@@ -27,12 +34,36 @@ class Prologue:
     constants: dict[str, Constant]
     params: dict[str, Any]
     zeroed: list[Tensor] = field(default_factory=list)
+    early: list[Tensor] = field(default_factory=list)
 
 
-NO_PROLOGUE = Prologue({"PROLOGUE": Header("hopper/gemm/no_prologue.h")}, {"unused": 0})
+class ScaledLast(NormRows):
+    """An RMS norm whose result only the GEMM reads, and which is never stored."""
 
 
-def plan_prologue(rows: NormRows, a: Tensor) -> Prologue:
+_NO_PROLOGUE = Prologue({"PROLOGUE": Header("hopper/gemm/no_prologue.h")}, {"unused": 0})
+
+
+def _scaling_last(norm: Step) -> Prologue:
+    x, weight, offset = norm["x"], norm["weight"], norm["weight_offset"]
+    # In float16, an unscaled x times its weight could overflow.
+    supported(norm.op is ops.rms_norm and x.dtype == torch.bfloat16, "its scale cannot wait")
+    plain = weight is None or (weight.dtype == x.dtype and fits_tma(weight) and offset in (0, 1))
+    supported(plain and x.shape[-1] % TILE_K == 0, "the norm's weight does not suit a stage")
+    constants: dict[str, Constant] = {
+        "PROLOGUE": Header("hopper/gemm/rms_prologue.h"),
+        "NORM_WEIGHTED": weight is not None,
+        "NORM_ADDS_ONE": offset == 1,
+    }
+    params = {"weight": weight, "eps": float(norm["eps"])}
+    return Prologue(constants, params, early=affine_tensors(norm))
+
+
+def plan_prologue(rows: NormRows | None, a: Tensor) -> Prologue:
+    if rows is None:
+        return _NO_PROLOGUE
+    if isinstance(rows, ScaledLast):
+        return _scaling_last(rows.norm)
     supported(storage_of(a) == storage_of(rows.norm.result), "it does not read the norm's result")
     weights = affine_tensors(rows.norm)
     aligned = all(is_vectorised(x, VECTOR_BYTES // x.itemsize) for x in weights)

@@ -13,19 +13,15 @@ from typing import Any
 
 from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.gemm import tiles
-from fusedk.lowering.kernels.gemm.tiles import TILE_K, Shape
+from fusedk.lowering.kernels.gemm.tiles import TILE_K, Layout, Shape
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
 
-MOST_ROWS = 128
-# With more, two warpgroups and a deep ring are faster, unless the weights must be expanded.
-MOST_PLAIN_ROWS = 64
+MOST_ROWS = 64  # With more, two warpgroups and a deep ring are faster.
 _MOST_SHARING_BYTES = 96 * 2**20  # Over more weights, a deep ring gains more than an early start.
 _SPACE = {"columns": (64, 128), "splits": (1, 2, 3, 4, 6, 8), "resident_blocks": (1, 2)}
-_BARRIER_BYTES, _MOST_STAGES = 384, 10
-_EXPANDING_CYCLES = 4  # For a step of one narrow row.
-_OUTPUT_BUFFER_BYTES = 4 * 16 * 64 * 2
+_EXPANDING_CYCLES = 3  # For a step of one narrow row.
 
 
 @dataclass(frozen=True)
@@ -35,32 +31,15 @@ class Strips:
     resident_blocks: int = 2  # With two, the next launch starts beside this one.
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What follows from the strips."""
-
-    tiling: tiles.Tiling
-    loaded_rows: int
-    stages: int
-    blocks: int
-    shared_bytes: int
-
-
 def layout_of(shape: Shape, strips: Strips, device: Device) -> Layout:
     rows = 32 * ceil_div(count_to_choose_for(shape.rows, device), 32)
-    tiling = tiles.Tiling(64 * ceil_div(rows, 64), strips.columns, splits=strips.splits)
+    tiling = tiles.Tiling(MOST_ROWS, strips.columns, splits=strips.splits)
     # The driver keeps 1 KiB for each block.
-    shared_bytes = (device.architecture.most_shared_bytes + 1024) // strips.resident_blocks - 1024
-    room = shared_bytes - _BARRIER_BYTES - _OUTPUT_BUFFER_BYTES
+    room = (device.architecture.most_shared_bytes + 1024) // strips.resident_blocks - 1024
     works = tiles.tile_count(shape, tiling) * strips.splits
     waves = 1 if strips.splits > 1 else ceil_div(works, device.multiprocessors)
-    return Layout(
-        tiling,
-        loaded_rows=rows,
-        stages=min(room // (2 * TILE_K * (rows + strips.columns)), _MOST_STAGES),
-        blocks=ceil_div(works, waves),
-        shared_bytes=shared_bytes,
-    )
+    stages, _, runs = tiles.share_memory(shape, tiling, rows, room, warps=4)
+    return Layout(tiling, rows, ceil_div(works, waves), room, True, stages, 1, runs)
 
 
 def _rules(shape: Shape, device: Device, strips: Strips) -> Rules:
@@ -69,20 +48,20 @@ def _rules(shape: Shape, device: Device, strips: Strips) -> Rules:
     yield from tiles.split_rules(shape, layout.tiling)
     bands = strips.splits * ceil_div(layout.loaded_rows // 16, strips.splits)
     ring = layout.stages * 2 * TILE_K * (layout.loaded_rows + strips.columns)
-    yield 4 * 16 * bands * strips.columns <= ring, "the splits do not fit in shared memory"
+    yield 4 * 16 * bands * (strips.columns + 8) <= ring, "the splits do not fit in shared memory"
 
 
 def _is_sensible(shape: Shape, device: Device, strips: Strips) -> bool:
     """Whether all its blocks start at once. A cluster lies in one GPC, which leaves some over."""
     room = device.multiprocessors
     room = room * 7 // 8 if strips.splits > 2 and strips.resident_blocks == 1 else room
-    return layout_of(shape, strips, device).blocks <= room
+    return layout_of(shape, strips, device).most_clusters <= room
 
 
 def _cycles(shape: Shape, device: Device, strips: Strips) -> float:
     model, layout = device.architecture.gemm, layout_of(shape, strips, device)
     works = tiles.tile_count(shape, layout.tiling) * strips.splits
-    steps = ceil_div(works, layout.blocks) * ceil_div(shape.steps, strips.splits)
+    steps = ceil_div(works, layout.most_clusters) * ceil_div(shape.steps, strips.splits)
     loaded = steps * 2 * TILE_K * (layout.loaded_rows + strips.columns)
     # Two blocks of one launch may land on one multiprocessor, and then share its port to L2.
     rate = model.l2_bytes_per_cycle / (1 + 0.7 * (strips.resident_blocks > 1))
@@ -96,7 +75,7 @@ def _cycles(shape: Shape, device: Device, strips: Strips) -> float:
 
 def _candidates(shape: Shape, device: Device) -> Iterator[Strips]:
     weights = 2 * TILE_K * shape.steps * sum(shape.columns) * (1 + shape.gated)
-    shares = shape.rows <= MOST_PLAIN_ROWS and (shape.expands or weights <= _MOST_SHARING_BYTES)
+    shares = weights <= _MOST_SHARING_BYTES and not shape.expands
     for columns, splits in product(_SPACE["columns"], _SPACE["splits"]):
         strips = Strips(columns, splits, 2 if shares else 1)
         valid = all(holds for holds, _ in _rules(shape, device, strips))

@@ -49,6 +49,7 @@ def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
         may_sum_apart=not (gemm.interleaved or gemm.needs_wgmma),
         may_split=not (gemm.groups or (gemm.bound and gemm.bound.axis == "depth")),
         expands=bool(gemm.narrow),
+        scales_last=gemm.scales_last,
         scaled=gemm.scaling is not None,
         output_columns=gemm.quantising.block[1] if gemm.quantising else 0,
         head_width=gemm.rotation.head_width if gemm.rotation else 0,

@@ -21,7 +21,7 @@ from fusedk.lowering.kernels.gemm.tile_params import (
     shape_of,
 )
 from fusedk.lowering.kernels.gemm.tiles import Tiling
-from fusedk.lowering.kernels.gemm.wgmma import plan_wgmma
+from fusedk.lowering.kernels.gemm.wgmma import persistent_layout, plan_wgmma
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
     fits_tma,
@@ -51,6 +51,7 @@ def _kind(gemm: Gemm, shape: tiles.Shape) -> dict[str, Any]:
         "results": gemm.ys[0].dtype,
         "scaled": scaling and f"{scaling.a_block} by {scaling.b_block}",
         "expands": bool(gemm.narrow) and gemm.narrow[0].narrow.bits,
+        "scales last": gemm.scales_last,
         "mxfp4": gemm.mxfp4 is not None,
         "a transposed": is_transposed(gemm.a),
         "b transposed": is_transposed(gemm.bs[0]),
@@ -117,14 +118,14 @@ def _portable_cost(gemm: Gemm, device: Device) -> float:
 def _is_skinny(gemm: Gemm) -> bool:
     one_matrix = gemm.a.shape[:3].numel() == 1 and not (gemm.groups or is_transposed(gemm.a))
     plain = not (gemm.scaling or gemm.quantising or gemm.gate_pair) and gemm.row_sums is None
-    return one_matrix and plain and gemm.has_few_rows and gemm.a.shape[3] <= skinny.MOST_PLAIN_ROWS
+    return one_matrix and plain and gemm.has_few_rows and gemm.a.shape[3] <= skinny.MOST_ROWS
 
 
 def _plan_skinny(gemm: Gemm, shape: tiles.Shape, device: Device) -> Launch:
     choice = skinny.choice_of(shape, _kind(gemm, shape), device)
     layout = skinny.layout_of(shape, choice.config, device)
     supported(tiles.holds_heads(shape, layout.tiling), "the best tiles do not hold whole heads")
-    return replace(plan_wgmma(gemm, layout.tiling, device, layout), choice=choice)
+    return replace(plan_wgmma(gemm, layout, device), choice=choice)
 
 
 def _plan_grouped(gemm: Gemm, groups: Groups, tiling: Tiling) -> tuple[list[Launch], Gemm]:
@@ -147,16 +148,19 @@ def _plan(gemm: Gemm, device: Device, hopper: bool) -> list[Launch]:
     shape = shape_of(gemm, tiles.TILE_K if hopper else _portable_tile_k(gemm))
     choose = tiles.hopper_choice if hopper else tiles.portable_choice
     choice = choose(shape, _kind(gemm, shape), device)
-    if gemm.narrow or (hopper and _is_skinny(gemm) and not choice.is_settled):
+    if hopper and _is_skinny(gemm) and not choice.is_settled:
         return [_plan_skinny(gemm, shape, device)]
     # Reporting a bad position is a call, which makes every wgmma of its kernel synchronous.
-    supported(not gemm.slots.is_used, "only a skinny GEMM has time to spare for a cache")
+    supported(gemm.scales_last or not gemm.slots.is_used, "the GEMM has no time for a cache")
     tiling = choice.config
     if gemm.rotation:
         supported(tiles.holds_heads(shape, tiling), "the best tiles do not hold whole heads")
 
     def multiply(gemm: Gemm) -> Launch:
-        launch = (plan_wgmma if hopper else _plan_portable)(gemm, tiling, device)
+        if hopper:
+            launch = plan_wgmma(gemm, persistent_layout(gemm, tiling, device), device)
+        else:
+            launch = _plan_portable(gemm, tiling, device)
         launch.choice = choice
         return launch
 

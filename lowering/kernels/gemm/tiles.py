@@ -32,6 +32,7 @@ class Shape:
     may_sum_apart: bool = True  # Whether a later launch can add up split-K partials.
     may_split: bool = True
     expands: bool = False  # Whether its weights are narrow.
+    scales_last: bool = False  # Whether it applies an RMS norm on the way.
     scaled: bool = False
     output_columns: int = 0  # Of a tile, if they are prescribed.
     head_width: int = 0  # Of a rotation, whose tiles hold whole heads.
@@ -63,6 +64,7 @@ class Tiling:
 
 _PORTABLE_TILE = Tiling(64, 64)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_BARRIER_BYTES, _RUN_BYTES_IN_FLIGHT = 416, 2**16
 _LONG_SPLIT = 24  # K steps, that repay storing their partials.
 _SPACE = {
     "rows": (64, 128, 256),
@@ -78,7 +80,7 @@ _MOST_SPAN_LOSS = 1.6
 
 def _rates(shape: Shape, device: Device) -> Mapping[Tile, float]:
     model = device.architecture.gemm
-    return model.fp8_tiles if shape.scaled else model.tiles
+    return model.fp8_tiles if shape.scaled else model.narrow_tiles if shape.expands else model.tiles
 
 
 def tile_count(shape: Shape, tiling: Tiling) -> int:
@@ -107,6 +109,7 @@ def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
         tiling.cluster == 1 or shares,
         "a cluster needs two tiles of rows and 128 columns",
     )
+    yield tiling.cluster == 1 or not shape.expands, "each block expands its own weights"
     yield from split_rules(shape, tiling)
 
 
@@ -193,7 +196,9 @@ def cycles(shape: Shape, tiling: Tiling, device: Device) -> float:
     else:
         total = waves * (main_loop + epilogue)
     columns = sum(shape.columns) * (2 if shape.gated else 1)
-    operands = 2 * shape.batches * (shape.rows + columns) * shape.steps * TILE_K
+    operands = (
+        2 * shape.batches * (shape.rows + columns / (1 + shape.expands)) * shape.steps * TILE_K
+    )
     total = max(total, operands / model.memory_bytes_per_cycle + total / 10)
     if tiling.splits > 1:
         total += min(_summing_cycles(shape, tiling, device))
@@ -271,15 +276,32 @@ def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choi
     )
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A launch of hopper/gemm.cu: its tiles, its blocks, and what its shared memory holds."""
+
+    tiling: Tiling
+    loaded_rows: int  # Of a tile.
+    most_clusters: int
+    shared_bytes: int
+    is_skinny: bool
+    stages: int
+    output_buffers: int  # For each warp.
+    held_runs: int  # Of narrow weights.
+
+
 def share_memory(
-    tiling: Tiling, output_box: int, steps: int, scales: int, device: Device
-) -> tuple[int, int]:
-    """How many stages, each with so many scales, and output buffers for each warp fit."""
-    stage = 2 * TILE_K * (tiling.rows + tiling.columns) + 4 * scales
-    buffer, room = (
-        8 * 16 * output_box * 2,
-        device.architecture.most_shared_bytes - 384,
-    )  # Less the barriers.
+    shape: Shape, tiling: Tiling, rows: int, room: int, warps: int, extra_bytes: int = 0
+) -> tuple[int, int, int]:
+    """The stages, output buffers and held runs that fit. A stage has `extra_bytes` for scales."""
+    stage = 2 * TILE_K * (rows + tiling.columns + shape.scales_last) + extra_bytes
+    buffer = warps * 16 * 2 * output_box(shape, tiling)
+    runs = shape.expands * min(_RUN_BYTES_IN_FLIGHT // (128 * tiling.columns), 8)
+    room -= _BARRIER_BYTES + runs * (128 * tiling.columns + 32)
     # With a short sum, the results are most of the traffic.
-    stages = min((room - buffer) // stage, 10 if steps > 4 else max(steps + 1, 3))
-    return stages, min((room - stages * stage) // buffer, 6)
+    stages = min((room - buffer) // stage, 10 if shape.steps > 4 else max(shape.steps + 1, 3))
+    return stages, min((room - stages * stage) // buffer, 6), runs
+
+
+def output_box(shape: Shape, tiling: Tiling) -> int:
+    return math.gcd(64, tiling.output_columns(shape.gated))

@@ -1,6 +1,5 @@
 """The launch of hopper/gemm.cu, once its tiles are chosen."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +14,11 @@ from fusedk.lowering.kernels.epilogue_params import (
     is_packed,
     pair_constants,
 )
-from fusedk.lowering.kernels.gemm import narrow, skinny, tiles
+from fusedk.lowering.kernels.gemm import narrow, tiles
 from fusedk.lowering.kernels.gemm.dequantise import scale_params
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
 from fusedk.lowering.kernels.gemm.problem import Gemm, is_long
-from fusedk.lowering.kernels.gemm.prologue import NO_PROLOGUE, plan_prologue
+from fusedk.lowering.kernels.gemm.prologue import plan_prologue
 from fusedk.lowering.kernels.gemm.tile_params import (
     AXES,
     as_stored,
@@ -28,7 +27,7 @@ from fusedk.lowering.kernels.gemm.tile_params import (
     orientations,
     shape_of,
 )
-from fusedk.lowering.kernels.gemm.tiles import Tiling
+from fusedk.lowering.kernels.gemm.tiles import Layout, Tiling
 from fusedk.lowering.kernels.layouts import (
     ceil_div,
     fits_tma,
@@ -66,7 +65,9 @@ def _partials(gemm: Gemm, tiling: Tiling, works: int) -> dict[str, Tensor | None
         return _NO_PARTIALS
     count, empty = works * tiling.cluster, gemm.a.new_empty
     return {
-        "quads": empty(count, tiling.rows, tiling.columns, dtype=torch.float32),
+        "quads": empty(
+            count, tiling.rows, tiling.columns + 8 * gemm.scales_last, dtype=torch.float32
+        ),
         "counters": empty(count // tiling.splits, 8, dtype=torch.int32),
     }
 
@@ -113,26 +114,28 @@ def _scales_in_step(gemm: Gemm, tiling: Tiling) -> int:
     return runs * (tiling.rows + tiling.columns // (1 if scaling.b_block[0] < 32 else 32) + 1)
 
 
-def plan_wgmma(
-    gemm: Gemm, tiling: Tiling, device: Device, strips: skinny.Layout | None = None
-) -> Launch:
-    """With a layout in `strips`, the GEMM is SKINNY."""
+def persistent_layout(gemm: Gemm, tiling: Tiling, device: Device) -> Layout:
+    room, scales = device.architecture.most_shared_bytes, 4 * _scales_in_step(gemm, tiling)
+    memory = tiles.share_memory(shape_of(gemm, tiles.TILE_K), tiling, tiling.rows, room, 8, scales)
+    return Layout(
+        tiling, tiling.rows, device.multiprocessors // tiling.cluster, room, False, *memory
+    )
+
+
+def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
+    tiling = layout.tiling
     a, to = gemm.a, gemm.quantising
     if staged := _can_stage(gemm):  # Staging does the epilogue's first rounding.
         gemm = replace(gemm, epilogue=replace(gemm.epilogue, rounding=torch.float32))
     constants, problem = describe(
         gemm, tiling, tiles.TILE_K, device.compiled_dims, 8 if staged else 2
     )
-    box = math.gcd(64, tiling.output_columns(gemm.gated))
-    steps, scales = shape_of(gemm, tiles.TILE_K).steps, _scales_in_step(gemm, tiling)
+    box = tiles.output_box(shape_of(gemm, tiles.TILE_K), tiling)
     training = gemm.gate_pair
     kept, gradients = (training.kept, training.gradients) if training else ((), ())
-    stages, buffers = tiles.share_memory(tiling, box, steps, scales, device)
-    stages, buffers = (strips.stages, 1) if strips else (stages, buffers)
-    loaded_rows = strips.loaded_rows if strips else tiling.rows
     ragged = staged and not to and _is_ragged(gemm)
     supported(not gemm.slots.is_used or (staged and not ragged), "the results are not aligned")
-    partials = _NO_PARTIALS if strips else _partials(gemm, tiling, problem["works"])
+    partials = _NO_PARTIALS if layout.is_skinny else _partials(gemm, tiling, problem["works"])
     counters = [x for x in [partials["counters"]] if x is not None]
     rotation = gemm.rotation or RopeEpilogue.none(a, len(gemm.ys))
     constants |= (
@@ -141,14 +144,15 @@ def plan_wgmma(
     constants |= gradient_constants(gemm.activation if gradients else IDENTITY)
     constants |= orientations(gemm) | {
         "PING_PONG": tiling.alternating,
-        "SKINNY": strips is not None,
-        "A_ROWS": loaded_rows,
-        "STAGES": stages,
+        "SKINNY": layout.is_skinny,
+        "A_ROWS": layout.loaded_rows,
+        "STAGES": layout.stages,
+        "HELD_RUNS": layout.held_runs,
         "STAGED_OUTPUT": staged,
         "RAGGED": ragged,
         "GATHERS": bool(counters),
         "OUTPUT_BOX": box,
-        "OUTPUT_BUFFERS": buffers,
+        "OUTPUT_BUFFERS": layout.output_buffers,
         "QUANTISES": to is not None,
         "GATE_PASS": Enumerator(
             "GatePass", "backward" if gradients else "forward" if kept else "none"
@@ -166,16 +170,16 @@ def plan_wgmma(
     def operand(x: Tensor, rows: int) -> TensorMap:
         return TensorMap(as_stored(x), tiles.TILE_K if is_transposed(x) else rows)
 
-    clusters = min(problem["works"], device.multiprocessors // tiling.cluster)
-    clusters = strips.blocks if strips else clusters
-    prologue = plan_prologue(gemm.prologue, a) if gemm.prologue else NO_PROLOGUE
+    clusters = min(problem["works"], layout.most_clusters)
+    prologue = plan_prologue(gemm.prologue, a)
     of_sums, row_sums, sum_counters = _row_sums(gemm, tiling)
     constants |= of_sums | {"EARLY_WEIGHTS": gemm.has_few_rows}
     of_narrow, narrow_weights = narrow.described(gemm.narrow)
     weights = [x for weight in gemm.narrow for x in weight.tensors] or gemm.bs
     params = {
-        "a": operand(a, loaded_rows),
-        "b": [operand(a if gemm.narrow else b, tiling.columns // 2) for b in gemm.bs],
+        "a": operand(a, layout.loaded_rows),
+        "b": narrow.tensor_maps(gemm.narrow, tiling.columns)
+        or [operand(b, tiling.columns // 2) for b in gemm.bs],
         "y": [TensorMap(y, 16, box) for y in (ys if gradients else (*ys, *kept))],
         "problem": problem,
         "rotation": rotation.params,
@@ -199,9 +203,10 @@ def plan_wgmma(
         constants | of_narrow | prologue.constants,
         params,
         blocks=clusters * tiling.cluster,
-        threads=256 if strips else 384,
-        cluster=tiling.splits if strips else tiling.cluster,
-        shared_bytes=strips.shared_bytes if strips else device.architecture.most_shared_bytes,
-        early=weights if gemm.has_few_rows else (),
+        threads=256 if layout.is_skinny else 384,
+        cluster=tiling.splits if layout.is_skinny else tiling.cluster,
+        shared_bytes=layout.shared_bytes,
+        early=[*weights, *prologue.early] if gemm.has_few_rows else (),
+        waits_first=bool(constants["ROW_GROUPS"]),
         zeroed=[*counters, *sum_counters, *prologue.zeroed],
     )

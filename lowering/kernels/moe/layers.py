@@ -4,6 +4,7 @@ With few tokens, each assignment is a GEMV that reads its expert's weights in pl
 tokens are sorted by expert for a grouped GEMM.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
@@ -12,13 +13,19 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue, activation_of
-from fusedk.lowering.kernels.gemm import vendor
+from fusedk.lowering.kernels.gemm import narrow, vendor
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
 from fusedk.lowering.kernels.gemm.formats import Layer, Weight, epilogue_of
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
-from fusedk.lowering.kernels.gemm.problem import gemm_of
-from fusedk.lowering.kernels.moe.routing import Routes, plan_gather_rows, plan_scatter_rows, route
+from fusedk.lowering.kernels.gemm.problem import expanding_gemm_of, gemm_of
+from fusedk.lowering.kernels.moe.routing import (
+    Routes,
+    plan_gather_rows,
+    plan_scatter_rows,
+    plan_sorting,
+    route,
+)
 from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
@@ -56,8 +63,12 @@ def _grouped(
 ) -> list[Launch]:
     launches: list[Launch] = []
     groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
-    dequantises = not device.architecture.wgmma or groups.expected_rows <= _MOST_ROWS_TO_DEQUANTISE
-    gemm = gemm_of(x, layer, [y], launches, epilogue, groups, dequantises)
+    wgmma, rows = device.architecture.wgmma, groups.expected_rows
+    if wgmma and isinstance(x, Tensor) and narrow.pays_to_expand(x, layer.weights, rows):
+        gemm = expanding_gemm_of(x, layer, [y], epilogue, groups)
+    else:
+        dequantises = not wgmma or rows <= _MOST_ROWS_TO_DEQUANTISE
+        gemm = gemm_of(x, layer, [y], launches, epilogue, groups, dequantises)
     gemm = gemm if reusable is None else replace(gemm, reusable=reusable)
     return [*launches, *table.plan(gemm, device)]
 
@@ -122,13 +133,16 @@ def _sorted(
     launches: list[Launch] = []
     routes = route(choices, launches)
     assert routes.offsets is not None
-    rows = x.new_empty(choices.ids.numel(), x.shape[1])
+    rows = scattered = x.new_empty(choices.ids.numel(), x.shape[1])
     launches.append(plan_scatter_rows(x, routes, rows))
     schedules: Reusable = {}
     for layer, y in zip(layers, ys, strict=True):
         source, stored = _in_fp8(rows, layer, launches, device) if fp8 else (rows, layer)
         launches += _grouped(source, routes.offsets, stored, y, device, reusable=schedules)
         rows = y
+    if launches[2].entry == "schedule_groups":
+        with suppress(Unsupported):
+            launches[:3] = [plan_sorting(x, routes, scattered, launches[2])]
     return launches, routes
 
 
@@ -148,7 +162,9 @@ def plan_experts(step: Step, device: Device) -> list[Launch]:
         launches, routes = _in_place(x, choices, layers, ys, device), Routes(choices)
     except Unsupported:
         launches, routes = _sorted(x, choices, layers, ys, device, step["fp8"])
-    return [*copies, *launches, plan_gather_rows(ys[1], routes, y, weights, residual)]
+    early = routes.rank is not None and launches[-1].waits_first
+    gather = plan_gather_rows(ys[1], routes, y, weights, residual, early_routes=early)
+    return [*copies, *launches, gather]
 
 
 def plan_chosen_linear(step: Step, device: Device) -> list[Launch]:

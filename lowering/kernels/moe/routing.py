@@ -19,6 +19,7 @@ from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
+_FEW_ASSIGNMENTS = 1024  # Each block can read them all.
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,18 @@ def plan_scatter_rows(x: Tensor, routes: Routes, y: Tensor) -> Launch:
     return Launch("portable/scatter_rows", constants, params, blocks, _THREADS, auxiliary=True)
 
 
+def plan_sorting(x: Tensor, routes: Routes, y: Tensor, scheduling: Launch) -> Launch:
+    """One launch that gives the routes, scatters `x` to `y`, and does `scheduling` too."""
+    supported(routes.choices.ids.numel() <= _FEW_ASSIGNMENTS, "there are too many assignments")
+    rank, params = as_rows(x=x)
+    constants = _vectors(x, y)[0] | routes.choices.constants | scheduling.constants
+    constants |= {"T": x.dtype, "RANK": rank, "MOST_ASSIGNMENTS": _FEW_ASSIGNMENTS}
+    params |= {"choices": routes.choices.params, "y": y}
+    params |= {"offsets": routes.offsets, "rank": routes.rank} | scheduling.params
+    threads = scheduling.threads
+    return Launch("portable/sort_tokens", constants, params, len(x) + 1, threads, auxiliary=True)
+
+
 def plan_scatter(step: Step, device: Device) -> list[Launch]:
     return [plan_scatter_rows(step["x"], _given_routes(step), step.result)]
 
@@ -142,7 +155,9 @@ def plan_gather_rows(
     weights: Tensor | None = None,
     residual: Tensor | None = None,
     by_id: bool = False,
+    early_routes: bool = False,
 ) -> Launch:
+    """With `early_routes`, they are read while the launch before still runs."""
     supported(len(z), "there are no rows to take")
     constants, blocks = _vectors(y, z, residual)
     constants |= routes.choices.constants | {
@@ -153,6 +168,7 @@ def plan_gather_rows(
         "ADDS": residual is not None,
         "ROUTED": routes.rank is not None,
         "BY_ID": by_id,
+        "EARLY_ROUTES": early_routes,
     }
     axes = ("row_stride", "step")
     params = {
@@ -163,7 +179,10 @@ def plan_gather_rows(
         "y": strided(y, axes),
         "tokens": len(y),
     }
-    return Launch("portable/gather_rows", constants, params, blocks, _THREADS, auxiliary=True)
+    early = [routes.choices.ids, routes.offsets, routes.rank] if early_routes else []
+    return Launch(
+        "portable/gather_rows", constants, params, blocks, _THREADS, early=early, auxiliary=True
+    )
 
 
 def plan_combine(step: Step, device: Device) -> list[Launch]:

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.gemm import narrow
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.oracle.reference import stock_ops
@@ -11,7 +12,7 @@ from support.tensors import BF16, F16, F32, column_major
 pytestmark = pytest.mark.usefixtures("own")
 CLAMPED = {"gate": "interleaved", "activation": "gelu_sigmoid", "limit": 1.0, "up_offset": 1.0}
 GROUPED = ["schedule_groups", "gemm"]
-SORTED = ["rank_assignments", "scatter_rows", *GROUPED, "gemm", "gather_rows"]
+SORTED = ["sort_tokens", "gemm", "gemm", "gather_rows"]
 
 
 def layer(outputs, depth, stored=BF16, experts=4):
@@ -54,12 +55,18 @@ def test_few_tokens_read_their_experts_in_place(launches, policy, dtype, stored)
 
 @FORMATS
 def test_many_tokens_are_sorted(launches, dtype, stored):
-    terms = ["split_floats"] * (dtype == F32)
-    kernels = [*SORTED[:2], *terms, *GROUPED, *terms, *SORTED[-2:]]
+    in_terms = ["rank_assignments", "scatter_rows", "split_floats", *GROUPED, "split_floats"]
+    kernels = [*in_terms, *SORTED[-2:]] if dtype == F32 else SORTED
     check(ops.experts, launches, kernels, *mixture(37, dtype, stored), **CLAMPED)
 
 
-def test_for_many_rows_hopper_writes_mxfp4_out(launches, force, hopper):
+def test_many_assignments_are_sorted_in_steps(launches):
+    kernels = ["rank_assignments", "scatter_rows", *GROUPED, *SORTED[-2:]]
+    check(ops.experts, launches, kernels, *mixture(520, width=8, hidden=8), **CLAMPED)
+
+
+def test_for_many_rows_hopper_writes_mxfp4_out(launches, force, hopper, monkeypatch):
+    monkeypatch.setattr(narrow, "_MOST_ROWS", 64)
     x, given = torch.randn(70, 64, dtype=BF16), layer(48, 64, "mxfp4", experts=1)
     kernels = ["decode_blocks", "schedule_groups", "hopper/gemm"]
     check(ops.expert_linear, launches, kernels, x, offsets_of(70), *given, **CLAMPED)
@@ -149,7 +156,7 @@ def test_every_mxfp4_number_is_exact(launches, rows, dtype):
 @pytest.mark.parametrize("rows", [1, 2])
 def test_chosen_linear(launches, tokens, rows):
     x, ids = torch.randn(tokens, rows, 40, dtype=BF16), torch.randint(-4, 4, (tokens, 2))
-    kernels = ["few_rows"] if tokens == 2 else [*SORTED[:4], "gather_rows"]
+    kernels = ["few_rows"] if tokens == 2 else ["sort_tokens", "gemm", "gather_rows"]
     check(ops.chosen_linear, launches, kernels, x, ids, *layer(24, 40)[:2])
 
 

@@ -26,7 +26,6 @@ def test_experts_are_read_in_place(launches, own):
     check(ops.experts, launches, ["few_rows", "few_rows", "gather_rows"], **int8_experts(1, BF16))
 
 
-def test_many_tokens_have_their_experts_written_out(launches, own):
-    layers = ["decode_blocks", "schedule_groups", "gemm", "decode_blocks", "gemm"]
-    kernels = ["rank_assignments", "scatter_rows", "decode_blocks", *layers, "gather_rows"]
+def test_many_tokens_read_their_experts_as_stored(launches, own, hopper):
+    kernels = ["sort_tokens", "gemm", "gemm", "gather_rows"]
     check(ops.experts, launches, kernels, **int8_experts(20, F16))

@@ -1,8 +1,13 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fusedk import tuning
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.gemm import tiles
+from fusedk.lowering.kernels.gemm.tiles import Tiling
 from support.accuracy import check
 
 pytestmark = pytest.mark.usefixtures("own", "hopper")
@@ -73,13 +78,13 @@ def narrow_weight(kind, columns, depth):
         blocks = torch.randint(256, (columns, depth // 32, 16), dtype=torch.uint8)
         return blocks, torch.randint(118, 122, (columns, depth // 32), dtype=torch.uint8)
     numbers = torch.randint(-8, 8, (columns, depth)).to(kind)
-    return numbers, (torch.rand(columns, 1) + 0.5) / 4 / depth**0.5
+    return numbers, torch.randint(8, 16, (columns, 1)) / 2**10  # Their products need no rounding.
 
 
 # K ends within a step.
 @pytest.mark.parametrize(
     ("kind", "rows", "columns", "splits"),
-    [(torch.int8, 70, 128, 1), (torch.float8_e4m3fn, 100, 64, 3), ("mxfp4", 40, 128, 2)],
+    [(torch.int8, 60, 128, 1), (torch.float8_e4m3fn, 30, 64, 3), ("mxfp4", 40, 128, 2)],
     ids=str,
 )
 def test_narrow_weights_are_read_as_they_are_stored(launches, kind, rows, columns, splits):
@@ -97,3 +102,37 @@ def test_a_block_expands_several_tiles(launches):
     x, weight = operands(20, 1, 96)[0], narrow_weight(torch.int8, 17_200, 96)
     check(ops.scaled_linear, launches, KERNELS, x, None, *weight)
     assert launches[0].blocks < launches[0].params["problem"]["works"]
+
+
+@pytest.mark.parametrize("tiling", [(256, 128, False), (128, 256, False), (64, 128, True)], ids=str)
+def test_many_rows_have_their_weights_expanded_on_the_way(launches, force, tiling):
+    force(Tiling(*tiling))
+    x, _, bias = operands(270, 264, 352)
+    weight, scales = narrow_weight("mxfp4" if tiling[2] else torch.int8, 264, 352)
+    check(ops.scaled_linear, launches, KERNELS, x, None, weight, scales, bias, "silu")
+
+
+@pytest.mark.parametrize(
+    ("rows", "config", "offset"),
+    [
+        (20, {"columns": 64, "splits": 1}, None),
+        (50, {"columns": 128, "splits": 3}, 1.0),
+        (150, Tiling(128, 128, splits=2), 0.0),
+        (150, Tiling(128, 192, True, splits=2), 0.0),
+    ],
+    ids=str,
+)
+def test_an_rms_norm_scales_the_accumulators(lists, launches, monkeypatch, rows, config, offset):
+    def model(x, scale, weight, bias):
+        wide = x.float() * (x.float().square().mean(-1, keepdim=True) + 0.5).rsqrt()
+        return F.linear(
+            (wide if offset is None else wide * (offset + scale.float())).to(x), weight, bias
+        )
+
+    x, weight, bias = operands(rows, 200, 384)
+    given = x * torch.rand(rows, 1).to(x) * 9, torch.randn(384).to(x), weight, bias
+    if isinstance(config, Tiling):
+        monkeypatch.setattr(tiles, "choose", lambda *_: config)
+    with tuning.force("skinny gemm", **config) if rows <= 64 else nullcontext():
+        assert lists(model, *given) == [["gemm"]]
+    assert "NORM_WEIGHTED" in launches[0].constants

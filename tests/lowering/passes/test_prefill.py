@@ -90,7 +90,7 @@ def test_gpt_oss_turns_its_heads_in_the_product_and_sorts_its_tokens(launches, m
     monkeypatch.setattr(tables, "_LEAST_ELEMENTS", 0)  # Its tables are stored transposed.
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 1}
     kernels = prefill(hf.GptOssConfig(**GROUPED | sizes), launches, "eager")
-    sorting = ["top_k", "rank_assignments", "scatter_rows", "schedule_groups"]
+    sorting = ["top_k", "sort_tokens"]
     experts = [*sorting, "gemm", "gemm", "gather_rows"]
     assert kernels == ["norm_rows", *BLOCK[:5], *experts, "norm_rows"]
 

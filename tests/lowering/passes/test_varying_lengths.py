@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from fusedk.lowering import ops
 from fusedk.lowering.runtime import cuda
 from support.accuracy import assert_accurate
 from support.planning import meta, planner_of
 from support.tables import each
+from support.zoo import ZOO
 
 H100 = cuda.describe((9, 0), 132, "NVIDIA H100 80GB HBM3")  # By name, it has a predictor.
 SPANS = [
@@ -61,3 +63,28 @@ def test_only_symbolic_tokens_are_planned_by_span(launches, axis_of, tokens_vary
     assert_accurate(got, model(*(x.double() for x in given.values())), slack=4)
     chosen = [(x.entry, x.choice.device.tokens_vary) for x in launches if x.choice]
     assert chosen == [("gemm", tokens_vary), ("flash_attention", tokens_vary)]
+
+
+@torch.no_grad()
+def test_a_step_of_any_batch_is_one_list_with_the_kernels_of_its_span(lists, launches):
+    model, _ = ZOO["llama"].build("sdpa", torch.empty(0).device, torch.bfloat16)
+
+    def step(tokens, cache):
+        return model(tokens, past_key_values=cache).logits
+
+    compiled = torch.compile(step, backend="fusedk", dynamic=True, options={"remainder": "aten"})
+    kernels = []
+    for batch in (17, 24, 32):
+        caches = [transformers.StaticCache(config=model.config, max_cache_len=48) for _ in range(2)]
+        for cache in caches:
+            cache.early_initialization(batch, 2, 32, torch.bfloat16, model.device)
+            for layer in cache.layers:  # Their shapes would be static.
+                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        tokens = torch.randint(3, 99, (batch, 1))
+        launches.clear()
+        got, wanted = compiled(tokens, caches[0]), step(tokens, caches[1])
+        assert (got - wanted).norm() < 0.02 * wanted.norm()
+        kernels.append([launch.source for launch in launches])
+    assert kernels[0] == kernels[1] == kernels[2]
+    assert [launch.entry for launch in launches].count("gemm") == 5
+    assert "rotary" not in [launch.entry for launch in launches]

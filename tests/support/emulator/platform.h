@@ -81,9 +81,19 @@ inline u32 round_to_bf16_pair(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
-inline u32 multiply_bf16_pairs(u32 a, u32 b) {
-  return round_to_bf16_pair(bits_as_float(a << 16) * bits_as_float(b << 16),
-                            bits_as_float(a & 0xffff0000) * bits_as_float(b & 0xffff0000));
+inline u32 fma_f16_pairs(u32 a, u32 b, u32 c) {
+  const auto at = [=](int shift) {
+    return f16_to_float(a >> shift) * f16_to_float(b >> shift) + f16_to_float(c >> shift);
+  };
+  return round_to_f16_pair(at(0), at(16));
+}
+
+inline u32 fma_bf16_pairs(u32 a, u32 b, u32 c) {
+  const auto at = [=](int shift) {
+    const auto number = [=](u32 pair) { return bits_as_float(pair >> shift << 16); };
+    return number(a) * number(b) + number(c);
+  };
+  return round_to_bf16_pair(at(0), at(16));
 }
 
 inline u32 zip_halves(u32 a, u32 b, bool high) {
@@ -118,6 +128,7 @@ inline void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
 // Launches do not overlap here.
 inline void release_successor() {}
 inline void wait_for_predecessors() {}
+inline void prefetch_line(const void*) {}
 inline void prefetch(const void* address, u32 bytes) {
   if (size_t(address) % 16 || bytes % 16) fail("misaligned prefetch");
 }

@@ -1,9 +1,17 @@
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 import torch
 
 from fusedk import ops
+from fusedk.lowering.architectures.cpu import CPU
+from fusedk.lowering.kernels.records import Step
 from fusedk.lowering.ops.products import ACTIVATIONS
+from fusedk.lowering.regions.planner import plan
+from fusedk.lowering.runtime.platform import Device, Unsupported
 from support.accuracy import FLOATS, check, exactly, misaligned
+from support.planning import meta
 
 KERNELS = ["cpu/few_rows"]
 
@@ -64,3 +72,20 @@ def test_auto_leaves_many_rows_to_torch(launches, monkeypatch):
     monkeypatch.setenv("FUSEDK_KERNELS", "auto")
     check(ops.linear, launches, KERNELS, torch.randn(16, 32), *layer(8, 32))
     check(ops.linear, launches, [], torch.randn(200, 32), *layer(8, 32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "slow", "is_ours"),
+    [
+        (40, 128, False, True),
+        (40, 64, False, False),
+        (400, 128, False, False),
+        (400, 64, True, True),
+    ],
+)
+def test_many_rows_stay_where_torch_would_be_no_faster(rows, depth, slow, is_ours):
+    device = Device(replace(CPU, slow_dtypes=(torch.bfloat16,) * slow), 1)
+    arguments = ops.linear.bind(meta(rows, depth), meta(64, depth))
+    step = Step(ops.linear, arguments, ops.linear.layout(arguments))
+    with nullcontext() if is_ours else pytest.raises(Unsupported, match="faster for many rows"):
+        assert plan([step], step.results, device, "auto")[0].entry == "few_rows"

@@ -57,7 +57,6 @@ inline void load_word(void* shared, const void* address) { memcpy(shared, addres
 inline void count_words_at(Barrier&) {}
 inline void store_nothing() {}
 inline void prefetch_map(const TensorMap&) {}
-inline void prefetch_line(const void*) {}
 inline void publish_to_tma() {}
 template <int>
 void await_stores() {}
