@@ -189,6 +189,10 @@ FK_KERNEL(gemm, 32 * (CONSUMER_WARPS + 4), 1 + SKINNY) {
     } else {
       if (warp == CONSUMER_WARPS && is_leader()) produce(p, shared);
     }
+    if (CACHED_WIDTH && warp == CONSUMER_WARPS + 1 && block_index() == 0) {
+      wait_for_predecessors();
+      p.slots.note_strays(p.problem.rows, thread_index() % 32);
+    }
     if constexpr (SKINNY) {
       if (CLUSTER_SUM) warp_barrier(), cluster_announce(), cluster_await_peers();
     } else if (const int box = warp - (CONSUMER_WARPS + 4 - SPARE_WARPS); box >= 0) {

@@ -111,6 +111,12 @@ FK_FUNCTION u32 zip_halves(u32 a, u32 b, bool high) {
   return __byte_perm(a, b, high ? 0x7632 : 0x5410);
 }
 
+// (x & mask) | bits. With two constants, the compiler would take two instructions.
+FK_FUNCTION u32 mask_and_set(u32 x, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
 // Sixteen bytes that are read only once. Unlike ld.global.nc, the assembler keeps this load on
 // its side of wait_for_predecessors().
 FK_FUNCTION void load_streaming(u32 (&words)[4], const void* address) {

@@ -23,6 +23,8 @@ FK_FUNCTION u32 zip_halves(u32 a, u32 b, bool high) {
   return high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
 }
 
+FK_FUNCTION u32 mask_and_set(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+
 // Only named, in code for TENSOR_CORES.
 FK_FUNCTION void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]);
 FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]);

@@ -8,8 +8,8 @@
 // does.
 //
 // Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP, ROWS, MASK_STEP (so many rows in turn have one
-// mask), PARTS, WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, EARLY_TILES (that a warp
-// prefetches before it waits), AHEAD (and then, of its work), FK_KEYS (the header that finds the
+// mask), PARTS, WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, FK_KEYS (the header that
+// finds the
 // keys and values), and those of the headers.
 #include "portable/attention/cores.h"
 #include "portable/attention/partial.h"
@@ -180,15 +180,11 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
   // While earlier kernels run: read the mask, a tile to each lane, and prefetch what it shows.
   const float skip_level = work.skip_level(thread, shared.votes);
   u32 needed = ballot(work.needs_tile(sequence, first_key(lane), skip_level));
-  u32 unrequested = needed;
-  int requested = 0;  // Of the tiles that are still needed.
-  const auto prefetch_tiles = [&](Index turn, int count) {
-    for (; VECTOR > 1 && requested < count && unrequested; ++requested) {
-      sequence.prefetch_tile(first_key(turn + lowest_bit(unrequested)), lane);
-      unrequested &= unrequested - 1;
-    }
-  };
-  prefetch_tiles(0, EARLY_TILES);
+  if constexpr (VECTOR > 1) {
+    u32 left = needed;
+    for (int n = 0; n < EARLY_TILES && left; ++n, left &= left - 1)
+      sequence.prefetch_tile(first_key(lowest_bit(left)), lane);
+  }
 
   if constexpr (CLUSTER > 1) cluster_await_peers();
 
@@ -197,14 +193,12 @@ FK_KERNEL(decode_attention, THREADS, RESIDENT_BLOCKS) {
   Running running;
   for (Index turn = 0;;) {
     for (; needed; needed &= needed - 1) {
-      if constexpr (AHEAD > 0) {
-        requested ? void(--requested) : void(unrequested &= unrequested - 1);
-        prefetch_tiles(turn, AHEAD);
-      }
+      if (const u32 later = needed & (needed - 1); PREFETCHES_NEXT && VECTOR > 1 && later)
+        sequence.prefetch_tile(first_key(turn + lowest_bit(later)), lane);
       running.add_tile(core, work, sequence, first_key(turn + lowest_bit(needed)), lane);
     }
     if (first_key(turn += 32) >= sequence.length) break;
-    needed = unrequested = ballot(work.needs_tile(sequence, first_key(turn + lane), skip_level));
+    needed = ballot(work.needs_tile(sequence, first_key(turn + lane), skip_level));
   }
 
   // Merge the warps, and send each element to the block of the cluster that finishes it.

@@ -20,8 +20,11 @@ from torch._inductor.pattern_matcher import (
     stable_topological_sort,
 )
 
+from fusedk.handover.functional import SNAPSHOT, value_of
 from fusedk.lowering.graph.nodes import aten
+from fusedk.lowering.shapes import example_size
 
+_LEAST_DEPTH = 256  # Of a GEMM that gains more by aligned rows than a copy of its result costs.
 # By name, since a torch that lacks one loses only that.
 _SOUND = {
     "bmm_to_mm",
@@ -51,6 +54,13 @@ def _name_of(entry: object) -> str:
     return getattr(getattr(entry, "handler", None), "__name__", "")
 
 
+def _copy_would_cost_more(product: fx.Node, right: fx.Node) -> bool:
+    """An output with padded rows is copied to get eager's strides, which Inductor does not time."""
+    depth, columns = (example_size(n) or 0 for n in value_of(right).shape[-2:])
+    is_odd = columns * value_of(right).itemsize % 16 != 0
+    return is_odd and depth < _LEAST_DEPTH and all(x.target is SNAPSHOT for x in product.users)
+
+
 @cache
 def _padding() -> PatternMatcherPass:
     """Padding a GEMM's odd sizes where Inductor finds that faster: cuBLAS needs aligned rows."""
@@ -62,7 +72,8 @@ def _padding() -> PatternMatcherPass:
 
         def is_wanted(match: Match) -> bool:
             is_unscaled = all(x == 1 for x in match.output_node().kwargs.values())
-            return config.shape_padding and is_unscaled and repays(match)
+            is_futile = _copy_would_cost_more(match.output_node(), match.kwargs["mat2"])
+            return config.shape_padding and is_unscaled and not is_futile and repays(match)
 
         pattern = CallFunction(op, *map(KeywordArg, operands))
         register_graph_pattern(pattern, is_wanted, pass_dict=padding)(pad)

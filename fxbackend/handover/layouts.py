@@ -53,7 +53,10 @@ def outputs_kept_apart(graph: fx.Graph) -> Iterator[None]:
 def _lies_alike(source: fx.Node, copy: fx.Node) -> bool:
     """The example value of a view is stale once its base is padded, so that is looked at too."""
     view, whole, wanted = map(value_of, (source, base_of(source), copy))
-    return same_layout(view, wanted) and same(whole.numel(), wanted.numel())
+    has_only_more_rows = whole.ndim == wanted.ndim and all(
+        map(same, whole.stride(), wanted.stride())
+    )
+    return same_layout(view, wanted) and (has_only_more_rows or same(whole.numel(), wanted.numel()))
 
 
 @contextmanager

@@ -117,6 +117,7 @@ class Launch:
     # What the kernel reads before it waits for earlier kernels.
     early: Sequence[Tensor | None] = ()
     zeroed: Sequence[Tensor] = ()  # Its counters, which must be 0 when it starts.
+    has_strayed: Tensor | None = None  # Where it notes a bad cache position, for a later launch.
     waits_first: bool = False  # The next kernel starts only once this one's wait is over.
     choice: Choice[Any] | None = None  # What chose its parameters, if they can be tuned.
     auxiliary: bool = False  # It copies, sorts, summarises or merges for another.

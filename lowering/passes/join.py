@@ -134,8 +134,18 @@ def _is_used_outside(node: fx.Node, region: Region) -> bool:
 
 def _allocation(node: fx.Node, sizes: Sizes) -> fx.Node:
     value: torch.Tensor = value_of(node)
-    layout = tuple([sizes.node_for(n) for n in part] for part in (value.shape, value.stride()))
     options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
+    if not value.ndim:  # Inductor would fill an empty scalar, with a kernel.
+        return _scalar(node.graph, value, options)
+    layout = tuple([sizes.node_for(n) for n in part] for part in (value.shape, value.stride()))
     empty = node.graph.call_function(aten.empty_strided.default, layout, options)
     empty.meta[VALUE] = value
     return empty
+
+
+def _scalar(graph: fx.Graph, value: torch.Tensor, options: dict[str, Any]) -> fx.Node:
+    empty = graph.call_function(aten.empty_strided.default, ([1], [1]), options)
+    scalar = graph.call_function(aten.view.default, (empty, []))
+    with value.fake_mode:  # type: ignore[attr-defined]
+        empty.meta[VALUE], scalar.meta[VALUE] = value.view(1), value
+    return scalar

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering import kernels
 from fusedk.lowering.kernels import table
+from fusedk.lowering.kernels.cache.writes import with_reports
 from fusedk.lowering.kernels.entries import load_entries
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, StockCall, supported
 from fusedk.lowering.ops.policy import Policy
@@ -58,6 +59,7 @@ def plan(
             originals = [original for part in fusion.steps for original in part.originals]
             launches += [replace(launch, steps=originals) for launch in fusion.launches]
         reusable = {key: work for key, work in reusable.items() if key.isdisjoint(step.writes)}
+    launches = with_reports(launches)
     if device.architecture.dependent_launch:
         _mark_dependent(launches)
     return launches

@@ -1,5 +1,7 @@
 """Taking a graph must not cost Inductor the rewrites that it gets right."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,9 +41,23 @@ def padding_repays(monkeypatch):
     ],
 )
 def test_odd_sizes_are_padded(t, f, padded):
-    args = t.randn(8, 16, grad=True), t.randn(1021, 16, grad=True), t.randn(1021, grad=True)
+    args = (
+        t.randn(8, 256, scale=0.25, grad=True),
+        t.randn(1021, 256, scale=0.25, grad=True),
+        t.randn(1021, grad=True),
+    )
     _, (forward, *_) = run_and_get_code(lambda: t.run(f, *args))
     assert ("8, 1024)" in forward) == padded
+
+
+@pytest.mark.usefixtures("padding_repays")
+@pytest.mark.parametrize(
+    ("rows", "columns", "allocated"), [(19, 64, "(20, 64)"), (20, 61, "(20, 61)")]
+)
+def test_a_small_product_is_not_copied_for_its_padding(t, rows, columns, allocated):
+    _, (code,) = run_and_get_code(lambda: t.run(F.linear, t.randn(rows, 16), t.randn(columns, 16)))
+    results = re.findall(r"= empty_strided_\w+\((\(\d+, 6\d\))", code)
+    assert results == [allocated]
 
 
 def test_one_hot_rows_are_not_stored(t):

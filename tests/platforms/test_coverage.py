@@ -12,7 +12,7 @@ ALL_OPS = set(EVERY_OP.values())
 # These run as other ops.
 ALL_OPS -= {ops.gated_mlp, ops.linear_cross_entropy, ops.cross_entropy_in_chunks}
 ALL_OPS.remove(ops.attention_with_dropout)
-LARGE_LOSSES = "portable/compact_labels"  # No sample is so large.
+UNSAMPLED = {"portable/compact_labels", "portable/report_slots"}  # Parts of Hopper's larger plans.
 
 
 def kernel_files(folder):
@@ -28,7 +28,7 @@ def launches_for(target):
 def test_every_op_has_a_portable_kernel(target):
     launches = launches_for(target)
     assert {step.op for launch in launches for step in launch.steps} == ALL_OPS
-    kernels = kernel_files("portable") - {"portable/align_rows", LARGE_LOSSES}  # Hopper's alone.
+    kernels = kernel_files("portable") - UNSAMPLED - {"portable/align_rows"}  # Only TMA needs that.
     if target == "sm_80":  # Its 16-bit attention has a kernel of its own.
         kernels = kernels - {"portable/flash_attention"} | kernel_files("ampere")
     assert {launch.kernel for launch in launches} == kernels
@@ -38,5 +38,5 @@ def test_every_op_has_a_portable_kernel(target):
 def test_every_kernel_is_reached_on_hopper():
     kernels = {launch.kernel for launch in launches_for("sm_90a")}
     # With clusters, attention merges its own parts.
-    portable = kernel_files("portable") - {"portable/merge_attention", LARGE_LOSSES}
+    portable = kernel_files("portable") - UNSAMPLED - {"portable/merge_attention"}
     assert kernels == kernel_files("hopper") | kernel_files("ampere") | portable

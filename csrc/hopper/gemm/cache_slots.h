@@ -1,4 +1,7 @@
 // Where the results go that are heads for a cache: each row to the slot that its position names.
+//
+// fail() is a call, which would make every wgmma of the kernel synchronous. So a position out of
+// range is only skipped and noted here, and report_slots.cu stops the program.
 // Constants: CACHED_WIDTH (of a head, or 0 if there is no cache), Position.
 #pragma once
 
@@ -20,9 +23,9 @@ struct CacheSlots {
       const u32 outer = row / u32(inner_tokens), inner = row % u32(inner_tokens);
       const Index position =
           positions.data[outer * positions.outer_stride + inner * positions.inner_stride];
-      const Index slot = checked_slot(position, slots, wrap);
+      const Index slot = wrap && position < 0 ? position + slots : position;
       const Index first = outer * cache.outer_stride + inner * cache.inner_stride;
-      return slot < 0 ? -1 : first + slot * slot_stride;
+      return slot < 0 || slot >= slots ? -1 : first + slot * slot_stride;
     }
 
     FK_FUNCTION T* channel(u32 column) const {
@@ -30,6 +33,17 @@ struct CacheSlots {
       return cache.data + column / WIDTH * cache.head_stride + column % WIDTH;
     }
   } parts[CACHED_WIDTH ? PARTS : 1];
+  int* has_strayed;
 
   FK_FUNCTION bool takes(int part) const { return CACHED_WIDTH && parts[part].cache.data; }
+
+  // By one warp of the launch.
+  FK_FUNCTION void note_strays(u32 rows, int lane) const {
+    bool strays = false;
+    FK_NO_UNROLL
+    for (u32 i = lane; i < PARTS * rows; i += 32)
+      strays |= takes(i % PARTS) && parts[i % PARTS].locate(i / PARTS) < 0;
+    strays = ballot(strays);
+    if (lane == 0) *has_strayed = strays;
+  }
 };

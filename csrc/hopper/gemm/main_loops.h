@@ -46,29 +46,34 @@ struct Consumer {
     return biases;
   }
 
-  // Memory sets the pace here, so each step may wait for its own wgmmas.
+  using Fragments = u32[TILE_K / 16][STRIPS][4];  // A warp's rows of `a`, for one step.
+
+  template <class Norm>
+  FK_FUNCTION void load_weighed(Fragments& a, typename Norm::Squares (&squares)[STRIPS]) {
+    const int own_row = first_row + thread_index() / 32 % 4 * 16 + lane % 16;
+    shared.ring.await_full(cursor);
+    FK_UNROLL
+    for (int n = 0; n < TILE_K / 16 * STRIPS; ++n) {
+      const int k = n / STRIPS * 16, strip = n % STRIPS;
+      const T* of_row = shared.stages[cursor.stage].a + (own_row + 64 * strip) * TILE_K;
+      load_fragments<false>(a[k / 16][strip], of_row + ((k + lane / 16 * 8) ^ lane % 8 * 8));
+      squares[strip].add(a[k / 16][strip]);
+      Norm::weigh(a[k / 16][strip], shared.prologue, cursor.stage, k, lane);
+    }
+  }
+
+  // While a step's wgmmas run, the next step's rows are loaded into the other fragments.
   template <class Norm>
   FK_FUNCTION Biases sum_weighing(Accumulators (&accumulators)[STRIPS], Pair (&sums)[STRIPS],
                                   const Problem& p, const Tile& tile, int row, bool passes_turn) {
     const Biases biases = load_early(p, tile, row);
     typename Norm::Squares squares[STRIPS];
-    const int own_row = first_row + thread_index() / 32 % 4 * 16 + lane % 16;
-    FK_NO_UNROLL
-    for (int step = 0; step < tile.steps; ++step, cursor.advance()) {
-      const Stage& stage = shared.stages[cursor.stage];
-      shared.ring.await_full(cursor);
-      u32 a[TILE_K / 16][STRIPS][4];
-      FK_UNROLL
-      for (int n = 0; n < TILE_K / 16 * STRIPS; ++n) {
-        const int k = n / STRIPS * 16, strip = n % STRIPS;
-        const T* of_row = stage.a + (own_row + 64 * strip) * TILE_K;
-        load_fragments<false>(a[k / 16][strip], of_row + ((k + lane / 16 * 8) ^ lane % 8 * 8));
-        squares[strip].add(a[k / 16][strip]);
-        Norm::weigh(a[k / 16][strip], shared.prologue, cursor.stage, k, lane);
-        pin(a[k / 16][strip]);
-      }
-      const SharedMatrix<B_TRANSPOSED> b(stage.b, BOX_BYTES);
+    const auto take_step = [&](int step, Fragments& a, Fragments& next) {
+      const Cursor<STAGES> current = cursor;
+      const SharedMatrix<B_TRANSPOSED> b(shared.stages[cursor.stage].b, BOX_BYTES);
       if (NarrowWeights::ARE_USED) publish_to_tma();
+      FK_UNROLL
+      for (int n = 0; n < TILE_K / 16 * STRIPS; ++n) pin(a[n / STRIPS][n % STRIPS]);
       wgmma_begin();
       FK_UNROLL
       for (int n = 0; n < TILE_K / 16 * STRIPS; ++n) {
@@ -77,8 +82,18 @@ struct Consumer {
                  step > 0 || k > 0);
       }
       wgmma_commit();
+      cursor.advance();
+      if (step + 1 < tile.steps) load_weighed<Norm>(next, squares);
       wgmma_await<0>();
-      shared.ring.release<CLUSTER>(cursor, lane);
+      shared.ring.release<CLUSTER>(current, lane);
+    };
+    Fragments even, odd;
+    load_weighed<Norm>(even, squares);
+    FK_NO_UNROLL
+    for (int step = 0; step < tile.steps; step += 2) {
+      take_step(step, even, odd);
+      if (step + 1 == tile.steps) break;
+      take_step(step + 1, odd, even);
     }
     if (PING_PONG && passes_turn) pass_turn(1 - group);
     FK_UNROLL

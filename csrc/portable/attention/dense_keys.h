@@ -3,6 +3,8 @@
 #include "portable/attention/heads.h"
 
 constexpr int TILE = 16;
+constexpr int EARLY_TILES = 4;  // That a warp prefetches while earlier kernels run.
+constexpr bool PREFETCHES_NEXT = false;
 
 // The keys or the values of one tile.
 template <int WIDTH>

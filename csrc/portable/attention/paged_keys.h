@@ -5,7 +5,8 @@
 #pragma once
 #include "portable/pages.h"
 
-constexpr int TILE = 16;
+constexpr int TILE = 16, EARLY_TILES = 0;
+constexpr bool PREFETCHES_NEXT = SCALED;  // One tile of bytes keeps too little in flight.
 
 struct PagedHeads {
   GLOBAL const Cached* data;
@@ -103,7 +104,7 @@ struct Sequence {
     };
     GLOBAL const Cached* first = lane < TILE ? row(all.key) : row(all.value);
     FK_UNROLL
-    for (int i = 0; i < smaller(KEY_WIDTH, VALUE_WIDTH); i += LINE / sizeof(Cached))
+    for (int i = 0; i < smaller(KEY_WIDTH, VALUE_WIDTH); i += 128 / sizeof(Cached))
       prefetch_line(first + i);
   }
 

@@ -6,7 +6,7 @@
 static_assert(VECTOR == 16 && (!TENSOR_CORES || SCALE_K % 64 == 0));
 
 struct Weights {
-  static constexpr bool HAS_FACTOR = true;
+  static constexpr bool HAS_FACTOR = true, IS_ALWAYS_USUAL = true;
 
   struct Source {
     WeightRow row;

@@ -113,7 +113,7 @@ struct TensorCore {
     bool usual = true;
     FK_UNROLL
     for (int row = 0; row < 2 * TILES; ++row) usual &= weights[row / 2][row % 2].is_usual();
-    if (VECTOR < 32 || !ballot(!usual)) return accumulate<true>(weights, stage);
+    if (Weights::IS_ALWAYS_USUAL || !ballot(!usual)) return accumulate<true>(weights, stage);
     accumulate<false>(weights, stage);
   }
 

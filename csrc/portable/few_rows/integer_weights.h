@@ -14,7 +14,7 @@ constexpr bool IN_PAIRS = WEIGHT_BITS == 4 && sizeof(T) == 2 && is_same<Scale, T
                           ZERO_POINT >= 0 && ZERO_POINT <= 16;
 
 struct Weights {
-  static constexpr bool HAS_FACTOR = false;
+  static constexpr bool HAS_FACTOR = false, IS_ALWAYS_USUAL = true;
 
   struct Source {
     WeightRow row;
@@ -56,7 +56,7 @@ struct Weights {
     // A nibble in the last bits of ORIGIN is added to it.
     constexpr u32 ORIGIN = is_same<T, f16> ? 0x64006400u : 0x43004300u;
     constexpr u32 ONES = is_same<T, f16> ? 0x3c003c00u : 0x3f803f80u;
-    const u32 raised = (words[i / 4] >> i % 4 * 4 & 0x000f000fu) | ORIGIN;
+    const u32 raised = mask_and_set(words[i / 4] >> i % 4 * 4, 0x000f000fu, ORIGIN);
     const u32 numbers = fma_pairs<T>(raised, ONES, ORIGIN + 0x10001u * ZERO_POINT + NEGATIVE_ZEROS);
     const u32 scales = twice(to_float(scale)), zeros = twice(widened(zero));
     if (!HAS_ZEROS) return fma_pairs<T>(numbers, scales);
@@ -75,7 +75,7 @@ struct Weights {
     const u32 word = words[i / WORD_WEIGHTS] ^ (SIGNED_WEIGHTS ? 0x80808080u : 0u);
     const u32 field = word >> (i % WORD_WEIGHTS ^ int(HIGH_FIRST)) * WEIGHT_BITS;
     constexpr float ORIGIN = 8388608.0f + ZERO_POINT + (SIGNED_WEIGHTS ? 128 : 0);
-    return bits_as_float(0x4b000000u | (field & ((1u << WEIGHT_BITS) - 1))) - ORIGIN;
+    return bits_as_float(mask_and_set(field, (1u << WEIGHT_BITS) - 1, 0x4b000000u)) - ORIGIN;
   }
 
   template <class Number>

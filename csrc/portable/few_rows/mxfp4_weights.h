@@ -5,7 +5,7 @@
 static_assert(VECTOR == MXFP4_BLOCK);
 
 struct Weights {
-  static constexpr bool HAS_FACTOR = false;
+  static constexpr bool HAS_FACTOR = false, IS_ALWAYS_USUAL = false;
   using Source = WeightRow;
 
   u32 words[4], scale;

@@ -4,7 +4,7 @@
 
 struct Weights {
   // Whether the products of a stage are to be multiplied by factor().
-  static constexpr bool HAS_FACTOR = false;
+  static constexpr bool HAS_FACTOR = false, IS_ALWAYS_USUAL = true;
   using Source = WeightRow;
 
   Pack<W, VECTOR> values;

@@ -1,7 +1,6 @@
 """Plans for portable/decode_attention.cu."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -139,9 +138,6 @@ def plan_attention(step: Step, device: Device, source: Source) -> list[Launch]:
         "WARPS": split.warps,
         "CLUSTER": split.cluster,
         "RESIDENT_BLOCKS": split.resident_blocks,
-        "EARLY_TILES": int(os.environ.get("EARLY", 4)),
-        "AHEAD": int(os.environ.get("AHEAD", 0)),
-        "LINE": int(os.environ.get("LINE", 128)),
         "VECTOR": vector,
         "TENSOR_CORES": device.architecture.tensor_cores and vector == 8,
     }

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusedk.lowering import ops
+from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.copies import check_writes_are_apart, plan_copy, slot_targets
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -73,6 +75,18 @@ def plan_claims(steps: Sequence[Step]) -> Launch:
     claims = [{"length": s["length"], "positions": s.result, "count": s["count"]} for s in steps]
     constants = {"CACHES": len(steps), "THREADS": 32}
     return Launch("portable/claim_slots", {**constants}, {"claims": claims}, len(steps), 32)
+
+
+def with_reports(launches: Sequence[Launch]) -> list[Launch]:
+    """The launches, with those that report the cache positions that they have only noted."""
+    noting, reported = [x for x in launches if x.has_strayed is not None], list(launches)
+    for first in range(0, len(noting), MOST_CLAIMS):
+        group = noting[first : first + MOST_CLAIMS]
+        constants: dict[str, Constant] = {"NOTES": len(group), "THREADS": 32}
+        params = {"notes": [x.has_strayed for x in group]}
+        report = Launch("portable/report_slots", constants, params, 1, 32, auxiliary=True)
+        reported.insert(reported.index(group[-1]) + 1, replace(report, steps=group[-1].steps))
+    return reported
 
 
 enter([ops.cache_append], Kernel(plan_append))

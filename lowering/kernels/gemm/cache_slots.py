@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
@@ -22,6 +23,7 @@ class CacheSlots:
     """For each of a GEMM's results, the segment that takes it to a cache, if one does."""
 
     parts: Sequence[HeadSegment | None] = (None,)
+    has_strayed: Tensor | None = None
 
     @staticmethod
     def of(layers: Sequence[Step], segments: Sequence[HeadSegment]) -> "CacheSlots":
@@ -32,7 +34,8 @@ class CacheSlots:
             supported(all(is_vectorised(x, 8) for x in caches), "the cache is not aligned")
             by_token = segment.positions is not None and not segment.positions.stride(2)
             supported(by_token, "the slots lie along the heads")
-        return CacheSlots(list(map(cached.get, layers))) if cached else NO_SLOTS
+        note = layers[0].result.new_empty(1, dtype=torch.int32)
+        return CacheSlots(list(map(cached.get, layers)), note) if cached else NO_SLOTS
 
     @property
     def is_used(self) -> bool:
@@ -48,7 +51,7 @@ class CacheSlots:
 
     @property
     def params(self) -> dict[str, Any]:
-        return {"parts": list(map(_part_params, self.parts))}
+        return {"parts": list(map(_part_params, self.parts)), "has_strayed": self.has_strayed}
 
 
 NO_SLOTS = CacheSlots()

@@ -21,7 +21,7 @@ from fusedk.lowering.runtime.platform import Device
 MOST_ROWS = 64  # With more, two warpgroups and a deep ring are faster.
 _MOST_SHARING_BYTES = 96 * 2**20  # Over more weights, a deep ring gains more than an early start.
 _SPACE = {"columns": (64, 128), "splits": (1, 2, 3, 4, 6, 8), "resident_blocks": (1, 2)}
-_EXPANDING_CYCLES = 3  # For a step of one narrow row.
+_STEP_CYCLES, _ROW_CYCLES = 260, 6  # Of expanding a step of narrow weights, and each row of it.
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ def _cycles(shape: Shape, device: Device, strips: Strips) -> float:
     loaded = steps * 2 * TILE_K * (layout.loaded_rows + strips.columns)
     # Two blocks of one launch may land on one multiprocessor, and then share its port to L2.
     rate = model.l2_bytes_per_cycle / (1 + 0.7 * (strips.resident_blocks > 1))
-    block = max(loaded / rate, shape.expands * steps * strips.columns * _EXPANDING_CYCLES)
+    block = max(
+        loaded / rate, shape.expands * steps * (_STEP_CYCLES + strips.columns * _ROW_CYCLES)
+    )
     weights = 2 * TILE_K * shape.steps * works // strips.splits * strips.columns
     streaming = max(block, weights / (1 + shape.expands) / model.memory_bytes_per_cycle) + block / 8
     summing = model.l2_latency_cycles + 4 * layout.loaded_rows * strips.columns / rate

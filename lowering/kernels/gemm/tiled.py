@@ -150,8 +150,7 @@ def _plan(gemm: Gemm, device: Device, hopper: bool) -> list[Launch]:
     choice = choose(shape, _kind(gemm, shape), device)
     if hopper and _is_skinny(gemm) and not choice.is_settled:
         return [_plan_skinny(gemm, shape, device)]
-    # Reporting a bad position is a call, which makes every wgmma of its kernel synchronous.
-    supported(gemm.scales_last or not gemm.slots.is_used, "the GEMM has no time for a cache")
+    supported(gemm.has_few_rows or not gemm.slots.is_used, "a pass of its own is as fast")
     tiling = choice.config
     if gemm.rotation:
         supported(tiles.holds_heads(shape, tiling), "the best tiles do not hold whole heads")

@@ -141,6 +141,8 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
     constants |= (
         rotation.constants | gemm.slots.constants | _staged_constants(gemm.epilogue, a.dtype)
     )
+    if gemm.has_few_rows:  # Trading entries between lanes saves loads, but lengthens the epilogue.
+        constants["TABLE_VECTOR"] = 2
     constants |= gradient_constants(gemm.activation if gradients else IDENTITY)
     constants |= orientations(gemm) | {
         "PING_PONG": tiling.alternating,
@@ -207,6 +209,7 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
         cluster=tiling.splits if layout.is_skinny else tiling.cluster,
         shared_bytes=layout.shared_bytes,
         early=[*weights, *prologue.early] if gemm.has_few_rows else (),
+        has_strayed=gemm.slots.has_strayed,
         waits_first=bool(constants["ROW_GROUPS"]),
         zeroed=[*counters, *sum_counters, *prologue.zeroed],
     )

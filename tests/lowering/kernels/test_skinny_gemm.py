@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -65,7 +66,10 @@ def test_a_position_out_of_range_is_reported_and_not_written(launches, survives_
     compiled = torch.compile(cached, backend="fusedk", options={"remainder": "aten"})
     given = x.view(12, 2, 64), weight, cache
     compiled(*given, torch.tensor([3, 1]))
-    assert [(x.entry, x.constants.get("CACHED_WIDTH")) for x in launches] == [("gemm", 16)]
+    assert [(x.entry, x.constants.get("CACHED_WIDTH")) for x in launches] == [
+        ("gemm", 16),
+        ("report_slots", None),
+    ]
     before = cache.clone()
     assert before[:, :, 1::2].all() and not before[:, :, ::2].any()
     with pytest.raises(RuntimeError, match="a cache position is out of range"):
@@ -122,7 +126,9 @@ def test_many_rows_have_their_weights_expanded_on_the_way(launches, force, tilin
     ],
     ids=str,
 )
-def test_an_rms_norm_scales_the_accumulators(lists, launches, monkeypatch, rows, config, offset):
+def test_an_rms_norm_scales_the_accumulators(
+    lists, launches, runtime, monkeypatch, rows, config, offset
+):
     def model(x, scale, weight, bias):
         wide = x.float() * (x.float().square().mean(-1, keepdim=True) + 0.5).rsqrt()
         return F.linear(
@@ -133,6 +139,7 @@ def test_an_rms_norm_scales_the_accumulators(lists, launches, monkeypatch, rows,
     given = x * torch.rand(rows, 1).to(x) * 9, torch.randn(384).to(x), weight, bias
     if isinstance(config, Tiling):
         monkeypatch.setattr(tiles, "choose", lambda *_: config)
+        monkeypatch.setattr(runtime, "device", replace(runtime.device, name=""))  # No predictor.
     with tuning.force("skinny gemm", **config) if rows <= 64 else nullcontext():
         assert lists(model, *given) == [["gemm"]]
     assert "NORM_WEIGHTED" in launches[0].constants

@@ -100,6 +100,8 @@ inline u32 zip_halves(u32 a, u32 b, bool high) {
   return high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
 }
 
+inline u32 mask_and_set(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+
 inline void load_streaming(u32 (&words)[4], const void* address) {
   if (size_t(address) % 16) fail("misaligned address");
   memcpy(words, address, 16);
