@@ -22,6 +22,7 @@ from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout
 from fusedk.progress import show_tracing, shown_if_slow
 from fusedk.registry import USER_RULES
+from fusedk.repeats import expand_repeats
 from fusedk.report.wording import printable, refusals
 
 log = logging.getLogger("fusedk")
@@ -60,6 +61,7 @@ def backend(
 
 def find_sites(module: fx.GraphModule, options: Options) -> tuple[list[Site], Exemption | None]:
     """Rewrite the module. Lowering it then fills in the op and the kernel of each site."""
+    expand_repeats(module)
     bypass_inactive_dropout(module)
     remark_on_unrolled_loops(module)
     exemption = exemption_of(module)

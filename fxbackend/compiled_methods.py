@@ -6,9 +6,9 @@ pickle holds a plain model that loads without fusedk.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from types import FunctionType, MethodType
 from typing import Any, Literal, TypeVar, cast
@@ -33,6 +33,8 @@ _serial_numbers = itertools.count()
 class Compiler:
     options: Mapping[str, Any]
     remarks: Sequence[str] = ()  # On what `optimize` has left as it was.
+    # What each compiled call of a model runs within.
+    around: Callable[[nn.Module], AbstractContextManager[Any]] = nullcontext
 
     def __call__(self, function: F, dynamic: bool | None = None) -> F:
         """Dynamo limits the graphs of each code object, so this compiles a copy of the code."""
@@ -46,7 +48,7 @@ class Compiler:
         """They are recorded again for each size, and each call overwrites the last's outputs."""
         mode = self.options["mode"]
         options = {name: x for name, x in self.options.items() if name != "triton.cudagraphs"}
-        return Compiler({**options, "mode": _WITHOUT_CUDA_GRAPHS.get(mode, mode)})
+        return replace(self, options={**options, "mode": _WITHOUT_CUDA_GRAPHS.get(mode, mode)})
 
 
 @contextmanager
@@ -81,7 +83,6 @@ def compile_forward(model: nn.Module, compiler: Compiler) -> None:
     ways = {
         "compiled": compiler(_plain_forward),
         "growing": compiler.without_cuda_graphs()(_plain_forward, dynamic=True),
-        "eager": _plain_forward,
     }
     is_warm = False
 
@@ -96,11 +97,14 @@ def compile_forward(model: nn.Module, compiler: Compiler) -> None:
             make_remarks()
         if torch.compiler.is_dynamo_compiling():
             return _plain_forward(self, *args, **kwargs)
-        if is_warm:
-            return ways[_WAY.get()](self, *args, **kwargs)
-        is_warm = _WAY.get() != "eager"
-        with shown_if_slow(f"fusedk is tracing {type(self).__name__}"):
-            return ways[_WAY.get()](self, *args, **kwargs)
+        if (way := _WAY.get()) == "eager":
+            return _plain_forward(self, *args, **kwargs)
+        progress = (
+            nullcontext() if is_warm else shown_if_slow(f"fusedk is tracing {type(self).__name__}")
+        )
+        is_warm = True
+        with progress, compiler.around(self):
+            return ways[way](self, *args, **kwargs)
 
     replace_method(model, "forward", forward)
 

@@ -35,5 +35,6 @@ def optimize(model: M, mode: Mode | None = None, options: Mapping[str, Any] | No
         from fusedk.libraries.transformers import adapt
 
         adapt(model, compiler, chosen.disable)
-    compile_forward(model, compiler)
+    else:
+        compile_forward(model, compiler)
     return model

@@ -4,7 +4,7 @@ Only the handover to Inductor has more: it patches that compiler, and so lives b
 """
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -46,6 +46,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "TracingContext",
     "decomposition_table",
     "enable_python_dispatcher",
     "enter_autocast",
@@ -176,6 +177,27 @@ def mark_varying(tensor: Tensor, *axes: int) -> Tensor:
 def mark_static(tensor: Tensor) -> None:
     """Let a CUDA graph write to the tensor where it lies."""
     torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def versions_of(dictionaries: Iterable[dict[Any, Any]]) -> list[int]:
+    """A number for each, which changes whenever it is written."""
+    return list(map(torch._C._dynamo.guards.dict_version, dictionaries))
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Where a module keeps its attributes, its children and its tensors."""
+    return [vars(module), module._modules, module._parameters, module._buffers]
+
+
+def hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._forward_pre_hooks]
+
+
+def tensor_at(module: Any, path: tuple[str, ...]) -> Any:
+    """A parameter or a buffer. Dynamo traces this in a fraction of the time of `getattr`."""
+    for name in path[:-1]:
+        module = module._modules[name]
+    return (module._parameters if path[-1] in module._parameters else module._buffers)[path[-1]]
 
 
 def frame_owner() -> object:

@@ -21,7 +21,7 @@ _LOOP_METHODS = (
 )
 _PROMPT, _STEPS, _PADDING, _SLOTS = 6, 3, 2, 16
 # Both sides are eager, but sum their attention in different orders.
-_TOLERANCE_BY_BYTES = {2: 0.1, 4: 5e-3}
+TOLERANCE_BY_BYTES = {2: 0.1, 4: 5e-3}
 _PLAIN_SEARCH = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _UNSET = dict.fromkeys(["cache_implementation", "stop_strings", "max_length", "eos_token_id"])
 
@@ -94,7 +94,7 @@ def _try_out(model: Any) -> Traits:
         logits.append(advance(model, keywords, cache, token[:, None], None))
     got, wanted = torch.stack(logits).float(), torch.stack(stock.logits)
     errors = (got - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-    tolerance = _TOLERANCE_BY_BYTES[min(4, logits[0].itemsize, states[0].itemsize)]
+    tolerance = TOLERANCE_BY_BYTES[min(4, logits[0].itemsize, states[0].itemsize)]
     require(errors.max() <= tolerance, "its logits differ with a static cache")
     windows = [layer.sliding_window for layer in layers if layer.is_sliding]
     return Traits(keywords, states, got.shape[-1], min(windows, default=None))

@@ -19,6 +19,7 @@ from fusedk.compiled_methods import (
 )
 from fusedk.libraries.transformers.call import Call, Engine, Functions
 from fusedk.libraries.transformers.checks import UnsuitedError, examine, require, setting_of
+from fusedk.libraries.transformers.repeated_layers import layers_traced_once
 from fusedk.remarks import remark
 
 # transformers does not pass these on to a loop that is given to it.
@@ -90,7 +91,9 @@ class _Generation:
             **model_kwargs: Any,
         ) -> Any:
             prepared = (logits_processor, stopping_criteria, generation_config, model_kwargs)
-            return Call(model, engine, input_ids, *prepared).run(streamer, cache_is_given)
+            call = Call(model, engine, input_ids, *prepared)
+            with layers_traced_once(model):
+                return call.run(streamer, cache_is_given)
 
         values = given.with_stop_criterion().values | {"streamer": None, "custom_generate": decode}
         return hf.GenerationMixin.generate(model, **values)

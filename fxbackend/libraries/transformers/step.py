@@ -12,7 +12,7 @@ from fusedk.cache_keyword import cache_keyword
 from fusedk.generation.cache import Cache
 
 
-class _Layer(transformers.StaticLayer):  # type: ignore[misc]
+class SlotLayer(transformers.StaticLayer):  # type: ignore[misc]
     """Full attention's layer serves a window too: the model's mask hides what has left that."""
 
     def __init__(self, keys: Tensor, values: Tensor, length: Tensor, slots: Tensor) -> None:
@@ -50,7 +50,7 @@ def advance(
     positions = cache.positions if positions is None else positions
     slots = cache.length + torch.arange(tokens.shape[1], device=tokens.device)
     pairs = zip(cache.states[::2], cache.states[1::2], strict=True)
-    layers = [_Layer(keys, values, cache.length, slots) for keys, values in pairs]
+    layers = [SlotLayer(keys, values, cache.length, slots) for keys, values in pairs]
     given: dict[str, Any] = {keywords.cache: transformers.Cache(layers=layers)}
     if keywords.has_positions:
         given["position_ids"] = positions
