@@ -6,6 +6,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import recurrences
 import rotary
 import sparse
 import templates
@@ -256,6 +257,9 @@ SUITES = {
     "indexer": (sparse.indexer, "TFLOP/s"),
     "paged": (sparse.paged, "TB/s"),
     "prenorm": (sparse.prenorm, "TB/s"),
+    "delta-rule": (recurrences.forward, "tokens/us"),
+    "delta-rule-training": (recurrences.both_passes, "tokens/us"),
+    "latent": (recurrences.latent, "TB/s"),
     "rows": (rows, "TB/s"),
     "rotary": (rotary.forms, "TB/s"),
     "cache-write": (rotary.cache_write, "TB/s"),

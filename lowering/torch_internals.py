@@ -86,6 +86,18 @@ def without_autocast() -> AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
 
 
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Record gradients within an op's implementation, which runs below autograd."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def below_view_tracking() -> AbstractContextManager[Any]:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 

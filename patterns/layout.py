@@ -67,9 +67,10 @@ def _values_without(copy: fx.Node, source: Tensor) -> dict[fx.Node, Any] | None:
         node = heapq.heappop(pending)
         changed = any(map(has_changed, node.all_input_nodes))
         if is_view(node) or node.target in _MAY_COPY:
-            if node.target is aten.view.default and changed:
+            try:
+                values[node] = replay(node, mode, values)
+            except (RuntimeError, ValueError):  # A `view` that the new strides do not allow.
                 return None
-            values[node] = replay(node, mode, values)
         elif changed and _can_be_replayed(node):
             old, new = value_of(node), replay(node, mode, values)
             if same_strides(new, old):

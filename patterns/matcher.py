@@ -12,7 +12,14 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fusedk.lowering.checks import ArgumentError
-from fusedk.lowering.graph.effects import erase_unused, is_barrier, is_random, is_write, writes
+from fusedk.lowering.graph.effects import (
+    erase_unused,
+    is_barrier,
+    is_random,
+    is_write,
+    reads,
+    writes,
+)
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
@@ -46,6 +53,9 @@ SEVERAL = "<several>"
 # The capture for an inner node whose value is wanted too, as a quantiser's scales are. The rule
 # returns a pair, whose second replaces that node. All its operands must come before it.
 SECOND = "<second>"
+# The capture for a write that stores an inner node's value, as `stored` matches. The rule's op does
+# that write too.
+WRITE = "<write>"
 
 
 class Miss(Exception):
@@ -159,13 +169,16 @@ def _rewrite(
         return new if in_place or several else _conform(new, old)
 
     new, calls = record(build, old.fake_mode)
-    _check_order(matched, root)
-    replaced = {root, second or root, *siblings}
+    write = match.captures.get(WRITE)
+    if write:
+        _check_write(write, matched, root)
+    _check_order([node for node in matched if node is not write], root, write)
+    replaced = {root, second or root, write or root, *siblings}
     staying = _check_users(match.including(*siblings), replaced, calls)
     if old.requires_grad:
         _check_kept(operands, root, last_writes)
     place = several or second or root
-    given = (node for node in operands if node is not root)
+    given = (node for node in operands if node not in (root, write))
     added = emit(calls, given, place, sizes, unpacks_last=second is not None)
     if several:
         added.append(_take_results(added[-1], root, siblings))
@@ -182,6 +195,9 @@ def _rewrite(
     if op_node := next((node for node in reversed(added) if node.target in OPS), None):
         set_fused_sites(op_node, (*sites, site_at(root, rule.site)) if rule.site else sites)
     root.graph.erase_node(root)
+    if write:
+        inputs = [*inputs, *write.all_input_nodes]
+        root.graph.erase_node(write)
     for node in reversed(matched):  # The op now draws their random numbers.
         if not is_erased(node) and isinstance(node.target, OpOverload) and is_random(node):
             erase_unused(inputs)
@@ -227,13 +243,24 @@ def _conform(new: Tensor, old: Tensor) -> Tensor:
     return new
 
 
-def _check_order(matched: list[fx.Node], root: fx.Node) -> None:
+def _check_write(write: fx.Node, matched: list[fx.Node], root: fx.Node) -> None:
+    """The write moves to the root, and all that the op reads is read before it."""
+    memory = writes(write)
+    for node in between(*sorted((write, root))):
+        if is_barrier(node) or (node not in matched and memory & (reads(node) | writes(node))):
+            raise Miss(f"{_name(node)} may use its state between its steps")
+    late = (node for node in matched if node > write)
+    require(not any(memory & reads(node) for node in late), "it reads what it has just stored")
+    require(not write.users, "the result of its write is used")
+
+
+def _check_order(matched: list[fx.Node], root: fx.Node, own_write: fx.Node | None) -> None:
     """The replacement stands where the root stood, so all that was matched moves down to there."""
     touched = storages(n for node in matched[:-1] for n in (node, *node.all_input_nodes))
     for node in between(matched[0], root):
         if is_barrier(node):
             raise Miss(f"{_name(node)} may change grad mode or other state between its steps")
-        if writes(node) & touched:
+        if node is not own_write and writes(node) & touched:
             raise Miss(f"{_name(node)} may write to one of its tensors between its steps")
 
 

@@ -13,7 +13,7 @@ from fusedk.lowering.graph.nodes import aten, is_tensor, is_view, value_of
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.constants import sizes_in
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
-from fusedk.patterns.matcher import require
+from fusedk.patterns.matcher import WRITE, require
 
 
 def cast(x: Pattern) -> Pattern:
@@ -93,6 +93,20 @@ def unchanged_by_views(source: Pattern, added_axis: int | None = None) -> Patter
             so_far, node = so_far.including(node), node.all_input_nodes[0]
 
     return Pattern(match)
+
+
+def stored(x: Pattern, write: Pattern) -> Pattern:
+    """`x`, whose value `write` also stores, perhaps through a view or a cast.
+
+    The write names that value `stored`.
+    """
+
+    def match(node: Any, so_far: Match) -> Iterator[Match]:
+        for found in x.named("stored").match(node, so_far):
+            for near in (*node.users, *(later for user in node.users for later in user.users)):
+                yield from write.named(WRITE).match(near, found)
+
+    return Pattern(match, x.roots)
 
 
 def product(a: Any, b: Any, c: Any) -> Pattern:

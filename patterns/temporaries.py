@@ -58,7 +58,8 @@ def drop_writes_to_temporaries(graph: fx.Graph) -> None:
         if node.target in _OUT_OF_PLACE and (node.target not in _ONLY_BY_RANK or _by_rank(node)):
             _spell_out_of_place(node, scopes)
     for node in list(graph.nodes):
-        if is_tensor(node) and (is_factory(node) or node.target is aten.clone.default):
+        is_blank = is_tensor(node) and (is_factory(node) or node.target is aten.clone.default)
+        if is_blank and not _spell_only_slice(node, scopes, sizes):
             _spell_assembly(node, scopes, sizes)
 
 
@@ -169,6 +170,33 @@ def _spell_assembly(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> None:
         node.graph.erase_node(node)
     blank.replace_all_uses_with(added[-1])
     erase_unused([blank])
+
+
+def _spell_only_slice(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> bool:
+    """Spell `t[:, 0] = a`, as in a loop of one turn, as a copy of `a` if that is all of `t`."""
+    part, *later = sorted(blank.users) or [blank]
+    if part.target is not aten.select.int or len(part.users) != 1:
+        return False
+    (copy,), whole = part.users, value_of(blank)
+    if not (_is_fill(copy) and copy.args[0] is part and all(user > copy for user in later)):
+        return False
+    values = value_of(copy.args[1])
+    alike = values.dtype == whole.dtype and same_shape(values.shape, value_of(part).shape)
+    fills = alike and same(values.numel(), whole.numel()) and whole.is_contiguous()
+    if not fills or whole.requires_grad or scopes[blank] != scopes[copy]:
+        return False
+    _, calls = record(
+        lambda: values.unsqueeze(part.args[1]).clone(memory_format=torch.contiguous_format),
+        whole.fake_mode,
+    )
+    added = emit(calls, copy.all_input_nodes[1:], copy, sizes)
+    adopt(added, added[-1], whole)
+    scopes |= dict.fromkeys(added, scopes[copy])
+    for node in (copy, part):
+        node.graph.erase_node(node)
+    blank.replace_all_uses_with(added[-1])
+    erase_unused([blank])
+    return True
 
 
 def _is_fill(node: fx.Node) -> bool:

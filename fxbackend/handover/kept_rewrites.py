@@ -24,7 +24,8 @@ from fusedk.handover.functional import SNAPSHOT, value_of
 from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.shapes import example_size
 
-_LEAST_DEPTH = 256  # Of a GEMM that gains more by aligned rows than a copy of its result costs.
+# Of a GEMM that gains more by aligned rows than a copy of its result costs.
+_LEAST_DEPTH, _LEAST_MULTIPLICATIONS = 256, 2**29
 # By name, since a torch that lacks one loses only that.
 _SOUND = {
     "bmm_to_mm",
@@ -58,7 +59,9 @@ def _copy_would_cost_more(product: fx.Node, right: fx.Node) -> bool:
     """An output with padded rows is copied to get eager's strides, which Inductor does not time."""
     depth, columns = (example_size(n) or 0 for n in value_of(right).shape[-2:])
     is_odd = columns * value_of(right).itemsize % 16 != 0
-    return is_odd and depth < _LEAST_DEPTH and all(x.target is SNAPSHOT for x in product.users)
+    is_small = depth * (example_size(value_of(product).numel()) or 0) < _LEAST_MULTIPLICATIONS
+    gains_little = depth < _LEAST_DEPTH or is_small
+    return is_odd and gains_little and all(x.target is SNAPSHOT for x in product.users)
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.library.indexer.logits import (
     indexer_logits,
     indexer_schedule,
@@ -55,3 +56,14 @@ def paged_indexer(
 @sample([torch.float32], a=lambda: torch.randn(20, 264).bfloat16(), b=(8, 264))
 def product_before_a_norm(a: Tensor, b: Tensor) -> Any:
     return prenorm_product(a, b)
+
+
+@sample(
+    [torch.bfloat16, torch.float16],
+    query=(1, 2, 1, 32),
+    cache=(1, 1, 40, 80),
+    weights=(2, 2, 16, 64),
+)
+def attention_to_a_latent(query: Tensor, cache: Tensor, weights: Tensor) -> Any:
+    parts = query[..., :16], query[..., 16:], cache[..., :64], cache[..., 64:]
+    return ops.latent_attention(*parts, weights[0], weights[1], scale=0.5)

@@ -5,6 +5,7 @@ from fusedk.lowering.ops.attention_gradients import attention_for_backward, atte
 from fusedk.lowering.ops.cache import cache_append, cache_roll, cache_write, claim_slots
 from fusedk.lowering.ops.concatenation import concatenate
 from fusedk.lowering.ops.contraction import einsum
+from fusedk.lowering.ops.convolution import convolution_step, short_convolution
 from fusedk.lowering.ops.dense import einsum_into, gemm, vendor_gemm
 from fusedk.lowering.ops.elementwise import add, fill, multiply
 from fusedk.lowering.ops.expert_choice import choose_experts
@@ -25,6 +26,7 @@ from fusedk.lowering.ops.grouped import (
     masked_grouped_gemm,
     prefix_grouped_gemm,
 )
+from fusedk.lowering.ops.latent_attention import latent_attention
 from fusedk.lowering.ops.lookup import embedding
 from fusedk.lowering.ops.losses import (
     cross_entropy,
@@ -39,6 +41,8 @@ from fusedk.lowering.ops.padded_routes import pad_routes, sum_picked_rows
 from fusedk.lowering.ops.products import accumulate_linear, gated_linear, gated_mlp, linear
 from fusedk.lowering.ops.quantisation import quantise, quantise_rows
 from fusedk.lowering.ops.recurrence import linear_attention
+from fusedk.lowering.ops.recurrence_gradients import linear_attention_gradients
+from fusedk.lowering.ops.recurrence_step import linear_attention_step
 from fusedk.lowering.ops.rotation import rotary, rotary_in_place, rotary_pair
 from fusedk.lowering.ops.routing import (
     combine_experts,
@@ -70,6 +74,7 @@ __all__ = [
     "claim_slots",
     "combine_experts",
     "concatenate",
+    "convolution_step",
     "cross_entropy",
     "cross_entropy_for_backward",
     "cross_entropy_in_chunks",
@@ -90,9 +95,12 @@ __all__ = [
     "group_products",
     "grouped_gemm",
     "k_grouped_gemm",
+    "latent_attention",
     "layer_norm",
     "linear",
     "linear_attention",
+    "linear_attention_gradients",
+    "linear_attention_step",
     "linear_cross_entropy",
     "map_expression",
     "masked_grouped_gemm",
@@ -112,6 +120,7 @@ __all__ = [
     "scaled_expert_linear",
     "scaled_linear",
     "scatter_tokens",
+    "short_convolution",
     "sum_picked_rows",
     "top_k_routing",
     "vendor_gemm",

@@ -13,6 +13,7 @@ from fusedk.lowering.ops.routing import checked
 
 _FEWEST_CHUNKS = 4  # Summed in bfloat16, so few parts of a gradient lose under a bit.
 _CHUNK_BYTES = 2**30
+_FEW_BYTES = 2**27  # Of logits. A GPU is done with them before the host has launched more chunks.
 _ROW_UNIT = 64
 _VECTOR_BYTES = 16
 
@@ -189,7 +190,8 @@ def chunk_rows(x: Tensor, classes: int) -> int:
     if classes <= x.shape[1]:  # The logits are no larger than the layer's input.
         return max(len(x), 1)
     # Each chunk adds to the weight's gradient, so none need be smaller than the weight.
-    rows = max(-(-len(x) // _FEWEST_CHUNKS), x.shape[1])
+    is_short = not x.is_cpu and len(x) * classes * x.element_size() <= _FEW_BYTES
+    rows = max(-(-len(x) // (2 if is_short else _FEWEST_CHUNKS)), x.shape[1])
     rows = min(rows, _CHUNK_BYTES // (classes * x.element_size()))
     return max(rows + -rows % _ROW_UNIT, _ROW_UNIT)
 
@@ -204,9 +206,9 @@ def sums_in_float32(x: Tensor, classes: int) -> bool:
     return len(x) > chunk_rows(x, classes) * _FEWEST_CHUNKS
 
 
-def _missing_classes(weight: Tensor) -> int:
+def _missing(weight: Tensor, axis: int) -> int:
     """CuBLAS's fast kernels need rows of whole vectors, and a row of logits is one of them."""
-    return 0 if weight.is_cpu else -len(weight) % (_VECTOR_BYTES // weight.itemsize)
+    return 0 if weight.is_cpu else -weight.shape[axis] % (_VECTOR_BYTES // weight.itemsize)
 
 
 @op(_chunks_layout)
@@ -225,9 +227,13 @@ def cross_entropy_in_chunks(
 
     Those that are not `wanted` are empty. Only a chunk of the logits exists at a time.
     """
-    classes, rows = len(weight), chunk_rows(x, len(weight))
-    if missing := _missing_classes(weight):  # Their logits and gradients are all zero.
-        weight = F.pad(weight, (0, 0, 0, missing))
+    (classes, width), rows = weight.shape, chunk_rows(x, len(weight))
+    missing, narrower = _missing(weight, 0), _missing(weight, 1)
+    if missing or narrower:  # Their logits and gradients are all zero.
+        x, weight = (
+            F.pad(x, (0, narrower)) if narrower else x,
+            F.pad(weight, (0, narrower, 0, missing)),
+        )
         bias = None if bias is None else F.pad(bias, (0, missing))
     total, of_x, of_weight, of_bias = _chunks_layout(x, weight, wanted, bias=bias, labels=labels)
     if sums_in_float32(x, classes):
@@ -261,4 +267,4 @@ def cross_entropy_in_chunks(
         if wanted[2]:
             of_bias += logits.sum(0, dtype=torch.float32)
     of_weight = of_weight if x.dtype == torch.float16 else of_weight.to(x.dtype)
-    return total, of_x, of_weight[:classes], of_bias[:classes]
+    return total, of_x[..., :width], of_weight[:classes][..., :width], of_bias[:classes]

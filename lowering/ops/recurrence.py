@@ -68,7 +68,7 @@ def linear_attention(
     With `normalise`, queries and keys are first divided by their lengths.
     """
     heads, tokens = value.shape[2], value.shape[1]
-    q, k = (_prepared(x, heads, normalise) for x in (query, key))
+    q, k = (for_each_head(x, heads, normalise) for x in (query, key))
     q = q * (query.shape[3] ** -0.5 if scale is None else scale)
     size = _CHUNK if log_decay.ndim == 3 else _CHUNK_BY_CHANNEL
     logs = log_decay.float() if log_decay.ndim == 4 else log_decay.float()[..., None]
@@ -91,7 +91,8 @@ def linear_attention(
     return output[:, packing.places].to(dtype or value.dtype), states[packing.last_chunks, 0]
 
 
-def _prepared(x: Tensor, heads: int, normalise: bool) -> Tensor:
+def for_each_head(x: Tensor, heads: int, normalise: bool) -> Tensor:
+    """Queries or keys in float32, repeated for the heads that share them."""
     x = x.float()
     if normalise:
         x = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPS)

@@ -9,7 +9,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import VALUE, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites, set_fused_sites
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.ops.definition import Op
+from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Device
@@ -39,7 +39,8 @@ def plan_training(
     call = FormulaCall(step.op, run, step.arguments, wanted)
     result, *kept = formula.forward(call)
     forward = launches.copy()
-    formula.backward(call, torch.empty_like(result), *kept)
+    incoming = tuple(map(torch.empty_like, results_in(result)))
+    formula.backward(call, incoming if len(incoming) > 1 else incoming[0], *kept)
     return forward, launches[len(forward) :]
 
 

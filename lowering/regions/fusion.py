@@ -21,6 +21,7 @@ from fusedk.lowering.kernels.pointwise import casts
 from fusedk.lowering.kernels.pointwise.expressions import is_pointwise
 from fusedk.lowering.kernels.pointwise.quantise import QUANTISERS, Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.recurrence.step import HEADS, plan_step
 from fusedk.lowering.kernels.rotary import plans
 from fusedk.lowering.kernels.rotary.plans import RopeSteps
 from fusedk.lowering.regions import gradients, heads
@@ -302,12 +303,32 @@ def _after_rms_norm(step: Step, flow: Dataflow, device: Device) -> Attempts:
     yield from _after_norm(step, flow, device)
 
 
+def _recurrence_after(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """A short convolution, in the launch of the one token's linear attention that reads it."""
+
+    def fuse(reader: Step) -> Fusion:
+        others = [x for name, x in reader.operands.items() if name not in (*HEADS, "state")]
+        read = map(
+            storage_of, [*others, *(step.operands[x] for x in step.operands.keys() - {"history"})]
+        )
+        written = step.writes | reader.writes
+        apart = written.isdisjoint(read) and step.writes.isdisjoint(reader.writes)
+        supported(apart, "one step reads what another writes")
+        return Fusion([step, reader], plan_step(reader, device, step))
+
+    readers = [reader for reader, _ in flow.uses(step.result) or ()]
+    takes_all = len(readers) == len(HEADS) and len(set(readers)) == 1
+    if takes_all and readers[0].op is ops.linear_attention_step:
+        yield partial(fuse, readers[0])
+
+
 _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
     ops.add: _before_norm,
     ops.map_expression: _after_pointwise,
     ops.cache_roll: _cache_pairs,
     ops.cache_write: _cache_pairs,
     ops.claim_slots: _claims,
+    ops.convolution_step: _recurrence_after,
     ops.gated_linear: _gemms,
     ops.layer_norm: _after_norm,
     ops.linear: _gemms,

@@ -1,7 +1,15 @@
 """The ops whose gradients run on fusedk's kernels. The others differentiate their references."""
 
 from fusedk.lowering import ops
-from fusedk.lowering.training import attention, experts, losses, norms, products, rotations
+from fusedk.lowering.training import (
+    attention,
+    experts,
+    losses,
+    norms,
+    products,
+    recurrences,
+    rotations,
+)
 from fusedk.lowering.training.formula import Formula, keep_nothing
 
 FORMULAS = {
@@ -15,6 +23,7 @@ FORMULAS = {
         Formula(ops.gated_mlp, products.mlp_forward, products.mlp_backward, products.check),
         Formula(ops.layer_norm, keep_nothing, norms.backward),
         Formula(ops.linear, products.forward, products.backward, products.check),
+        Formula(ops.linear_attention, keep_nothing, recurrences.backward),
         Formula(ops.linear_cross_entropy, losses.forward_in_chunks, losses.backward_in_chunks),
         Formula(ops.rms_norm, keep_nothing, norms.backward),
         Formula(ops.rotary, keep_nothing, rotations.backward),
@@ -31,5 +40,6 @@ PAYING = {
     ops.experts,
     ops.gated_mlp,
     ops.linear,
+    ops.linear_attention,
     ops.rotary,
 }

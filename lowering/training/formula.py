@@ -31,8 +31,8 @@ class FormulaCall:
 
 
 # From a call to its result and the tensors to keep; and from those, after the result's gradient, to
-# the arguments' gradients by name.
-Forward = Callable[[FormulaCall], Sequence[Tensor]]
+# the arguments' gradients by name. Several results, and their gradients, are one tuple.
+Forward = Callable[[FormulaCall], Sequence[Any]]
 Backward = Callable[..., dict[str, Tensor]]
 
 
@@ -105,16 +105,17 @@ def _call(
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, formula: Formula, policy: Policy, *args: Any) -> Tensor:
+    def forward(ctx: Any, formula: Formula, policy: Policy, *args: Any) -> Any:
         with without_autocast():
             result, *kept = formula.forward(_call(formula, policy, args, ctx.needs_input_grad[2:]))
         ctx.formula, ctx.policy = formula, policy
         ctx.others = {place: x for place, x in enumerate(args) if not isinstance(x, Tensor)}
         ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in args), *kept)
-        return without_views(result)  # type: ignore[no-any-return]
+        return without_views(result)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *of_results: Tensor) -> tuple[Tensor | None, ...]:
+        incoming = of_results if len(of_results) > 1 else of_results[0]
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         args = [ctx.others.get(place, x) for place, x in enumerate(saved[: len(needed)])]
         call = _call(ctx.formula, ctx.policy, args, needed)
@@ -127,7 +128,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 def _differentiable_gradients(
-    op: Op[..., Any], call: FormulaCall, incoming: Tensor
+    op: Op[..., Any], call: FormulaCall, incoming: Tensor | Sequence[Tensor]
 ) -> dict[str, Tensor]:
     """Gradients that can be differentiated again. What the forward pass kept would be constant."""
     leaves = {name: call[name].view_as(call[name]) for name in call.wanted}  # One may be two.

@@ -6,11 +6,13 @@ from fusedk.patterns.rules import (
     attention_operands,
     cache,
     chosen_linear,
+    convolution,
     dequantise,
     einsum,
     encoder_layer,
     experts,
     indexer,
+    latent_attention,
     linear,
     losses,
     mxfp4,
@@ -19,6 +21,7 @@ from fusedk.patterns.rules import (
     picked_weights,
     prenorm,
     quantising,
+    recurrence_step,
     rotary,
     rotary_lookup,
     router,
@@ -26,7 +29,8 @@ from fusedk.patterns.rules import (
 )
 
 PHASES = (
-    encoder_layer.WRITE_OUT,
+    # Before the rules that would take their norms, products and sigmoids.
+    (*encoder_layer.WRITE_OUT, *convolution.RECOGNISE, *recurrence_step.RECOGNISE),
     (*activation.RECOGNISE, *einsum.RECOGNISE, *norm.RECOGNISE, *rotary.RECOGNISE),
     (*router.RECOGNISE, *chosen_linear.RECOGNISE, *experts.RECOGNISE),
     experts.ABSORB,
@@ -46,6 +50,6 @@ PHASES = (
     picked_weights.RULES,
     (*prenorm.RECOGNISE, *losses.RECOGNISE),
     linear.FOR_TRAINING,
-    # Last, since a growing cache is known by the attention that reads it.
-    cache.RECOGNISE,
+    # Late, since a growing cache is known by the attention that reads it.
+    (*cache.RECOGNISE, *latent_attention.ABSORB),
 )

@@ -9,6 +9,8 @@ from torch._inductor import metrics
 from torch._inductor.fx_passes import joint_graph, pad_mm
 from torch._inductor.utils import run_and_get_code
 
+from fusedk.handover import kept_rewrites
+
 pytestmark = [
     pytest.mark.inductor,
     pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled"),
@@ -40,7 +42,8 @@ def padding_repays(monkeypatch):
         (lambda x, w, b: (x @ w.T).detach().as_strided((9,), (900,)) + 1, True),
     ],
 )
-def test_odd_sizes_are_padded(t, f, padded):
+def test_odd_sizes_are_padded(t, monkeypatch, f, padded):
+    monkeypatch.setattr(kept_rewrites, "_LEAST_MULTIPLICATIONS", 0)
     args = (
         t.randn(8, 256, scale=0.25, grad=True),
         t.randn(1021, 256, scale=0.25, grad=True),

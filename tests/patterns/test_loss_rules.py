@@ -96,7 +96,7 @@ def test_a_steep_scale_stays_within_float16(t):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_classes_that_are_padded_change_nothing(t, monkeypatch, dtype):
-    monkeypatch.setattr(losses, "_missing_classes", lambda weight: -len(weight) % 8)
+    monkeypatch.setattr(losses, "_missing", lambda weight, axis: -weight.shape[axis] % 24)
     t.run(lambda x, w, b, labels: smoothed(F.linear(x, w, b), labels), *inputs(t, dtype))
     assert t.ops == ["linear_cross_entropy"]
 

@@ -12,7 +12,9 @@ ALL_OPS = set(EVERY_OP.values())
 # These run as other ops.
 ALL_OPS -= {ops.gated_mlp, ops.linear_cross_entropy, ops.cross_entropy_in_chunks}
 ALL_OPS.remove(ops.attention_with_dropout)
-UNSAMPLED = {"portable/compact_labels", "portable/report_slots"}  # Parts of Hopper's larger plans.
+ON_MMA_ONLY = {ops.latent_attention, ops.linear_attention_gradients}
+# Parts of Hopper's larger plans.
+UNSAMPLED = {"portable/align_rows", "portable/compact_labels", "portable/report_slots"}
 
 
 def kernel_files(folder):
@@ -27,8 +29,9 @@ def launches_for(target):
 @pytest.mark.parametrize("target", ["sm_80", "gfx90a", "gfx942", "gfx1100", "apple"])
 def test_every_op_has_a_portable_kernel(target):
     launches = launches_for(target)
-    assert {step.op for launch in launches for step in launch.steps} == ALL_OPS
-    kernels = kernel_files("portable") - UNSAMPLED - {"portable/align_rows"}  # Only TMA needs that.
+    wanted = ALL_OPS if target == "sm_80" else ALL_OPS - ON_MMA_ONLY
+    assert {step.op for launch in launches for step in launch.steps} == wanted
+    kernels = kernel_files("portable") - UNSAMPLED
     if target == "sm_80":  # Its 16-bit attention has a kernel of its own.
         kernels = kernels - {"portable/flash_attention"} | kernel_files("ampere")
     assert {launch.kernel for launch in launches} == kernels

@@ -3,6 +3,7 @@
 from functools import cache
 
 from fusedk.lowering.runtime import cuda, hip, metal
+from fusedk.lowering.runtime.platform import Unsupported
 from support.tensors import BF16, F16, F32
 
 # Compiling is slow, so the targets of a platform share the dtypes out.
@@ -23,4 +24,7 @@ def dtypes_for(sample, target):
 @cache
 def launches_of(sample, target):
     plans = (sample.plan(dtype, TARGETS[target][0], "own") for dtype in dtypes_for(sample, target))
-    return [launch for plan in plans for launch in plan.launches]
+    try:
+        return [launch for plan in plans for launch in plan.launches]
+    except Unsupported:  # The tests of coverage say which ops may lack a kernel.
+        return []

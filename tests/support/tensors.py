@@ -49,7 +49,8 @@ def tensors_in(value):
     elif hasattr(value, "self_attention_cache"):
         value = [value.self_attention_cache, value.cross_attention_cache]
     elif hasattr(value, "layers"):
-        value = [(layer.keys, layer.values) for layer in value.layers]
+        held = ("keys", "values", "conv_states", "recurrent_states")
+        value = [getattr(layer, name, None) for layer in value.layers for name in held]
     return [x for item in value for x in tensors_in(item)] if type(value) in (list, tuple) else []
 
 

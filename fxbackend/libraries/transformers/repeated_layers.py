@@ -67,15 +67,15 @@ def layers_traced_once(model: nn.Module) -> Iterator[None]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _place_of(layer: nn.Module) -> Any:
-    watch = _WATCHED.get()
-    place = watch and watch.places.get(layer)
+def _place_of(identity: int) -> Any:
+    places = watch.places if (watch := _WATCHED.get()) else {}
+    place = next((place for layer, place in places.items() if id(layer) == identity), None)
     return (place.kind, place.index, place.tensors) if place else None
 
 
 def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain = type(layer).forward
-    if not torch.compiler.is_dynamo_compiling() or (place := _place_of(layer)) is None:
+    if not torch.compiler.is_dynamo_compiling() or (place := _place_of(id(layer))) is None:
         return plain(layer, *args, **kwargs)
     kind, index, paths = place
     operands: list[Any] = [*kwargs]

@@ -150,7 +150,8 @@ def plan_gemv(
     block_tokens = 1 if chosen.choices else min(power_of_two_above(tokens), MOST_TOKENS)
     groups = ceil_div(tokens, block_tokens)
     pairs = ceil_div(sum(weight.outputs for weight in weights), 2) * groups
-    options = (norm is not None, head_pairs, chosen.choices is not None, terms)
+    nibbles = _kind(weights[0]) == "integer" and weights[0].narrow.bits == 4
+    options = (norm is not None, head_pairs, chosen.choices is not None, terms, nibbles)
     problem = GemvProblem(block_tokens, depth, pairs, vector, tensor_cores, *options)
     choice = choice_of(problem, {"rows": x.dtype, "weights": len(weights)}, device)
     tiling = choice.config

@@ -32,6 +32,7 @@ class GemvProblem:
     head_pairs: int = 0
     chosen: bool = False
     terms: int = 1
+    nibbles: bool = False  # Whether the weights are 4-bit integers.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,12 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
     waves = problem.pairs / 8 / device.multiprocessors  # Of blocks with one tile.
     if not problem.tensor_cores:
         return Tiling(8, 1, 4)
+    if problem.nibbles:  # Preparing a batch's input takes as long as expanding a stage.
+        if problem.tokens > 4:
+            return Tiling(8, 2, 1, 2)
+        if stages > 32 and waves <= 2:
+            return Tiling(12, 1, 2, 2 if problem.tokens == 1 else 1)
+        return Tiling(4, 1, 8, 3 if waves <= 3 and problem.tokens == 1 else 2)
     if problem.vector == mxfp4.BLOCK:
         if problem.terms > 1:  # Splitting a token into terms is slow, so two tiles share it.
             return Tiling(4, 2, 2, 4)

@@ -36,7 +36,7 @@ from fusedk.lowering.torch_internals import storage_of
 MOST_PARTS = 3
 # An operand is copied to align it if the GEMM has so many multiplications, and each of the
 # operand's elements takes part in so many.
-_LEAST_REALIGNED, _LEAST_USES = 2**27, 256
+_LEAST_REALIGNED, _LEAST_USES = 2**29, 256
 
 
 def _portable_tile_k(gemm: Gemm) -> int:

@@ -66,7 +66,8 @@ def test_a_layer_of_more_rows_is_five_launches_too(launches, hopper, config, bat
     kernels = decode(
         config(**sizes), torch.bfloat16, launches, batch, new=new, remainder="inductor"
     )
-    assert kernels == ["gemm", "decode_attention", *["gemm"] * 4]
+    # One launch reports the bad cache positions of many layers.
+    assert kernels == ["gemm", "report_slots", "decode_attention", *["gemm"] * 4]
     assert all(launch.dependent for launch in launches[1:])
 
 
@@ -76,6 +77,7 @@ def test_a_layer_of_more_rows_is_five_launches_too(launches, hopper, config, bat
 def test_weights_that_are_stored_transposed(launches, hopper, batch, kernel):
     config = hf.GPT2Config(vocab_size=48, n_embd=64, n_layer=1, n_head=2)
     kernels = decode(config, torch.bfloat16, launches, batch)
+    kernels = [name for name in kernels if name != "report_slots"]
     assert kernels[:-1] == [kernel, "decode_attention", *[kernel] * 3]
 
 

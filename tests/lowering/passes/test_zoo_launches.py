@@ -5,7 +5,6 @@ A lost fusion shows as a difference. After a wanted change, this writes the reco
     PYTHONPATH=tests python tests/lowering/passes/test_zoo_launches.py
 """
 
-import importlib
 import json
 from pathlib import Path
 from unittest import mock
@@ -21,7 +20,7 @@ from fusedk.options import Options
 from support.zoo import ZOO
 
 RECORD = Path(__file__).with_name("zoo_launches.json")
-SELECT = importlib.import_module("fusedk.lowering.passes.select")  # A function hides its name.
+
 H100 = cuda.describe((9, 0), 132)
 DECODING = ("llama", "qwen3", "gemma2", "gpt_oss", "gpt2")
 CASES = [*ZOO, *(f"{name} decoding" for name in DECODING)]
@@ -46,7 +45,7 @@ def launches_of(case):
         return module.forward
 
     torch.compiler.reset()
-    with mock.patch.object(SELECT, "description_of", lambda _: H100):
+    with mock.patch("fusedk.lowering.passes.op_nodes.description_of", lambda _: H100):
         torch.compile(model, backend=backend)(**inputs)
     return lists
 
