@@ -63,10 +63,10 @@ def find_sites(module: fx.GraphModule, options: Options) -> tuple[list[Site], Ex
     """Rewrite the module. Lowering it then fills in the op and the kernel of each site."""
     expand_repeats(module)
     bypass_inactive_dropout(module)
-    remark_on_unrolled_loops(module)
     exemption = exemption_of(module)
     if exemption is None or exemption.has_rules:
         rewrite(module, options.disable, list(USER_RULES.values()), options.precision == "fp8")
+    remark_on_unrolled_loops(module)
     log.debug("the graph after rewriting:\n%s", module.graph)
     return sites_in(module), exemption
 

@@ -30,7 +30,7 @@ _FOLLOW_THEIR_OPERANDS = (
     ops.rotary_pair.opaque,
     ops.einsum.opaque,
 )
-_LIKE_POINTWISE = (aten.to.dtype, aten.cat.default, ops.rms_norm.opaque)
+_LIKE_POINTWISE = (aten.to.dtype, aten.cat.default, aten.pad.default, ops.rms_norm.opaque)
 
 
 def drop_invisible_copies(graph: fx.Graph) -> None:

@@ -64,11 +64,12 @@ class Packing:
         prompts = None
         if len(singles) < len(counts):
             prompts = _prompts(counts, key_counts, query_ends[requests], read)
-        tables = (
-            written[padded_range(int(query_ends[-1]), device)],
-            read[places.clamp(max=len(read) - 1)],
+        return Packing(
+            _varying(written[padded_range(int(query_ends[-1]), device)]),
+            _varying(read[places.clamp(max=len(read) - 1)]),
+            _varying(lengths.to(device)),
+            prompts,
         )
-        return Packing(*map(_varying, (*tables, lengths.to(device))), prompts)
 
 
 def _prompts(counts: Tensor, key_counts: Tensor, singles: Tensor, read: Tensor) -> Prompts:

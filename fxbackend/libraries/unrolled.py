@@ -12,9 +12,10 @@ MAMBA_SCAN = "mamba2_chunk_scan"
 
 
 def remark_on_unrolled_loops(module: fx.GraphModule) -> None:
+    """Each sums its decays, unless a rule has taken it."""
     wanted = {f", in {name}\n": name for name in (GATED_DELTA_RULE, KIMI_DELTA_RULE, MAMBA_SCAN)}
     for node in (node for body in graphs_in(module) for node in body.graph.nodes):
-        trace = node.meta.get("stack_trace") or ""
+        trace = (node.meta.get("stack_trace") or "") if "cumsum" in str(node.target) else ""
         for frame in [frame for frame in wanted if frame in trace]:
             remark(
                 f"{wanted.pop(frame)} ({source_of(node)}) is linear attention in plain PyTorch, "

@@ -26,11 +26,13 @@ from fusedk.patterns.rules import (
     rotary_lookup,
     router,
     scaled_mm,
+    state_space,
 )
 
 PHASES = (
     # Before the rules that would take their norms, products and sigmoids.
-    (*encoder_layer.WRITE_OUT, *convolution.RECOGNISE, *recurrence_step.RECOGNISE),
+    (*convolution.RECOGNISE, *recurrence_step.RECOGNISE, *state_space.RECOGNISE),
+    encoder_layer.WRITE_OUT,
     (*activation.RECOGNISE, *einsum.RECOGNISE, *norm.RECOGNISE, *rotary.RECOGNISE),
     (*router.RECOGNISE, *chosen_linear.RECOGNISE, *experts.RECOGNISE),
     experts.ABSORB,

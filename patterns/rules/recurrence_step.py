@@ -125,13 +125,9 @@ def _step(
     operands.append(as_shape(value, [batch, heads, width]))
     if len({x.dtype for x in operands}) > 1:
         operands = [as_dtype(x, torch.float32) for x in operands]
-    by_head = {
-        name: _of_heads(given.get(name), heads) for name in ("log_rate", "gate_bias", "skip")
-    }
+    rest |= {name: _of_heads(given.get(name), heads) for name in ("log_rate", "gate_bias", "skip")}
     query, key, value = operands
-    output = ops.linear_attention_step(
-        state, query, key, value, **by_head, **rest, dtype=result.dtype
-    )
+    output = ops.linear_attention_step(state, query, key, value, **rest, dtype=result.dtype)
     return as_shape(output, result.shape)
 
 
@@ -171,7 +167,9 @@ def recognise_delta_rule(
 ) -> Tensor:
     require(state.ndim == 4)
     batch, heads, key_width, width = state.shape
-    shapes = dict.fromkeys(("keys", "read_key", "queries"), (batch, heads, key_width, 1))
+    shapes: dict[str, Any] = dict.fromkeys(
+        ("keys", "read_key", "queries"), (batch, heads, key_width, 1)
+    )
     shapes |= {"written": (batch, heads, 1, width), "values": (batch, heads, width)}
     shapes |= {"betas": (batch, heads, 1), "stored": state.shape}
     require(all(same_shape(given[name].shape, shape) for name, shape in shapes.items()))

@@ -159,10 +159,21 @@ def absorb_unrotated_rest(rotary: Call, x: Tensor, a: Channels, b: Channels, res
     return rotary(x=x, width=width, dtype=result.dtype)
 
 
+@rule(
+    joined_last([a, call(ops.rotary, keep="rotary", x=b, width=None, last=False, column_cos=None)])
+)
+def absorb_unrotated_start(
+    rotary: Call, x: Tensor, a: Channels, b: Channels, result: Tensor
+) -> Any:
+    require(a.are(0, a.count) and b.are(a.count, x.shape[-1] - a.count))
+    require(x.dtype == rotary.result.dtype, "the two parts have different dtypes")
+    return rotary(x=x, width=b.count, last=True, dtype=result.dtype)
+
+
 RECOGNISE = (
     recognise_quarter_turn,
     recognise_two_products,
     recognise_complex_product,
     recognise_matrix_product,
 )
-ABSORB = (absorb_upcast, absorb_downcast, absorb_unrotated_rest)
+ABSORB = (absorb_upcast, absorb_downcast, absorb_unrotated_rest, absorb_unrotated_start)

@@ -1,6 +1,9 @@
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.nemotron_h import modeling_nemotron_h as nemotron
 
 from support.decoding import check_steps
 from support.hybrids import MODELS, hybrid
@@ -102,3 +105,27 @@ def test_few_queries_meet_a_latent_unexpanded(t, queries, grad, ops):
     given = t.randn(2, 4, queries, 24), t.randn(2, 1, 20, 32), t.randn(2, 1, 20, 8)
     t.run(to_a_latent, *given, t.randn(160, 32, scale=0.2, grad=grad))
     assert t.ops == ops and t.fused == {"linear": 1, "attention": 1}
+
+
+def scan_of(t, tokens, grad=False, first=True):
+    given = t.randn(2, tokens, 4, 3, grad=grad), t.randn(2, tokens, 4).abs(), -t.randn(4).abs()
+    return *given, *t.randns(2, 2, tokens, 2, 5, grad=grad), t.randn(2, 4, 3, 5) if first else None
+
+
+def scan(x, dt, a, b, c, state):
+    stock = inspect.unwrap(nemotron.mamba2_chunk_scan)
+    y, last = stock(x, dt, a, b, c, 8, initial_states=state, return_final_states=True)
+    return y * 2, last * 2
+
+
+@pytest.mark.parametrize(("tokens", "grad", "first"), [(21, True, True), (16, False, False)])
+def test_the_scan_of_mamba(t, tokens, grad, first):
+    t.run(scan, *scan_of(t, tokens, grad, first))
+    assert t.ops == ["linear_attention"] and "cumsum" not in t.others
+
+
+def test_a_scan_whose_decays_differ_stays(t, monkeypatch):
+    stock = nemotron.segment_sum
+    monkeypatch.setattr(nemotron, "segment_sum", lambda logs: stock(logs).mT)
+    t.run(scan, *scan_of(t, 12))
+    assert "linear_attention" not in t.ops

@@ -90,13 +90,13 @@ class _Batching:
         ends = given["cu_seq_lens_q"], given["cu_seq_lens_k"]
         packing = Packing.of(*ends, written, read if len(read) else written)
         tokens, wanted = padded_range(ids.shape[1], ids.device), given["logits_to_keep"]
-        rows = (mark_varying(x[:, tokens].long(), 1) for x in (ids, given["position_ids"]))
+        ids, places = (mark_varying(x[:, tokens].long(), 1) for x in (ids, given["position_ids"]))
         kept = mark_varying(wanted[padded_range(len(wanted), ids.device)].long(), 0)
         pairs = zip(cache.key_cache, cache.value_cache, strict=True)
         caches = [tuple(mark_varying(x.detach(), 0) for x in pair) for pair in pairs]
         run = _logits if id(model) in self._on_trial else self._compiled
         with running_forward("eager"), self._progress(model, packing):
-            logits = run(model, *rows, kept, caches, packing)
+            logits = run(model, ids, places, kept, caches, packing)
         return CausalLMOutput(logits=logits[:, : len(wanted)])
 
     def _progress(self, model: Any, packing: Packing) -> Any:

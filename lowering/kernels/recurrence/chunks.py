@@ -103,7 +103,8 @@ class _Chunks:
             key=lambda n: ceil_div(most * ceil_div(self.strips, n), self.device.multiprocessors),
         )
         stages = min(room // self._stage_bytes(warps), 3)
-        constants = sequence_constants(step) | {
+        constants = sequence_constants(step)
+        constants |= {
             "State": dtype_of(first_state),
             "Out": dtype_of(output),
             "BACKWARD": incoming is not None,
