@@ -26,7 +26,6 @@ _COLUMNS = {
     "Metal": (metal.describe(cores=40), "emulated"),
     "CPU": (description_of("cpu"), "**run**"),
 }
-_NOT_RUN_ON_A_GPU = {"linear_attention"}
 
 
 def _has_kernel(step: Step, device: Device) -> bool:
@@ -56,8 +55,7 @@ def _rows() -> Iterator[list[str]]:
                 word if any(_has_kernel(x, device) for x in steps if x.op is op) else "stock"
                 for device, word in _COLUMNS.values()
             )
-            hopper, *others = cells
-            yield [_link(name), "compiled" if name in _NOT_RUN_ON_A_GPU else hopper, *others]
+            yield [_link(name), *cells]
 
 
 def page() -> str:

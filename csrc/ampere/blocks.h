@@ -44,10 +44,10 @@ struct StoredBlock {
 
   FK_FUNCTION Fragment transposed() const { return get<true>(); }
 
-  FK_FUNCTION void put(const Fragment& x) {
+  FK_FUNCTION void put(const Fragment& x, int twist = 0) {
     FK_UNROLL
     for (int i = 0; i < 4; ++i)
-      vectors[place(row_of(2 * i), i / 2)].words[lane_index() % 4] = x.words[i];
+      vectors[place(row_of(2 * i), i / 2, twist)].words[lane_index() % 4] = x.words[i];
   }
 };
 
@@ -59,6 +59,8 @@ struct Tile {
 
   FK_FUNCTION Fragment get(int r, int c) const { return blocks[r][c].get(c); }
   FK_FUNCTION Fragment transposed(int r, int c) const { return blocks[r][c].template get<true>(c); }
+
+  FK_FUNCTION void put(int r, int c, const Fragment& x) { blocks[r][c].put(x, c); }
 
   // So many threads start the copy. What lies past the last row or column becomes zero.
   template <int COPIERS>

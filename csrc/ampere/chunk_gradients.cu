@@ -5,14 +5,15 @@
 //
 // The gradient of G_i is what token i reads, less what is read of it. Both come from the same
 // rounded weights, so that they cancel to float32's precision where a decay is strong.
-// Constants: those of the header.
-#include "ampere/chunks.h"
+// Constants: Decay, and those of the header.
+#include "ampere/channel_decays.h"
 
 constexpr int THREADS = 64 * TOKEN_BLOCKS, STAGES = 4;
 static_assert(KEY_BLOCKS <= THREADS / 32);
 
 struct Params {
   FourAxes<const T> query, key, value, incoming;
+  FourAxes<const Decay> log_decay;
   const Prepared* prepared;
   const Kept *forward, *backward;
   FourAxes<T> of_query, of_key, of_value;
@@ -30,20 +31,20 @@ struct Stage {
 // What the two sides hand each other.
 struct Exchange {
   Triangle scores, system;  // The gradients of Q K^T and K K^T.
-  float of_logs[2][CHUNK], of_beta[2][CHUNK];
-  float of_last_log[CHUNK], states[THREADS / 32];  // Both add up to the gradient of G_last.
+  ByGate of_logs[2];
+  ByGate of_last_log;  // Its tokens add up to the gradient of G_last, with the states' part.
+  float states[16 * THREADS / 32], of_beta[2][CHUNK];
 };
 
 struct Shared {
   KeyTile queries, keys;
   Factors factors;
+  ChannelDecays decays;
   union {
     Stage stages[STAGES];
     Exchange exchange;
   };
 };
-
-using ByChannels = Block[KEY_BLOCKS];
 
 // A number for each of a lane's two rows, of which the four lanes of a row hold parts.
 struct ByRow {
@@ -65,7 +66,7 @@ struct Work {
   // Calls `use(stage, strip)` in turn. Returns when all warps are done with the stages.
   template <class Use>
   FK_FUNCTION void for_each_strip(const Use& use) const {
-    float states = 0.0f;
+    Block states = {};
     FK_NO_UNROLL
     for (int strip = 1 - STAGES; strip < STRIPS; ++strip) {
       if (strip >= 0) await_copies<STAGES - 2>(), barrier();
@@ -83,36 +84,52 @@ struct Work {
       if (const int k = thread_index() / 32; k < KEY_BLOCKS) {
         const Fragment state = stage.forward.state[k].get(), of = stage.backward.state[k].get();
         FK_UNROLL
-        for (int n = 0; n < 8; ++n) states += state[n] * of[n];
+        for (int n = 0; n < 8; ++n) states[n] += state[n] * of[n];
       }
     }
     barrier();
-    states = lane_sum<32>(states) * shared.factors.whole_decay();
-    if (lane_index() == 0) shared.exchange.states[thread_index() / 32] = states;
+    FK_UNROLL
+    for (int n = 0; n < 6; n += n % 2 ? 3 : 1) {  // The numbers of a lane's first row.
+      float sum = states[n] + states[n + 2];
+      FK_UNROLL
+      for (int lanes = 4; lanes < 32; lanes *= 2) sum += shuffle_xor(sum, lanes);
+      if (lane_index() < 4) shared.exchange.states[thread_index() / 32 * 16 + column_of(n)] = sum;
+    }
   }
 
+  // By `factor(token, channel)`.
   template <class Factor>
   FK_FUNCTION void scale(ByChannels& x, const Factor& factor) const {
     FK_UNROLL
-    for (int n = 0; n < 8 * KEY_BLOCKS; ++n) x[n / 8][n % 8] *= factor(token(n % 8));
+    for (int n = 0; n < 8 * KEY_BLOCKS; ++n)
+      x[n / 8][n % 8] *= factor(token(n % 8), n / 8 * 16 + column_of(n % 8));
   }
 
-  // sum += weights (block `c` of the tile's rows)
-  static FK_FUNCTION void add(ByChannels& sum, const Fragment& weights, const KeyTile& x, int c) {
-    FK_UNROLL
-    for (int k = 0; k < KEY_BLOCKS; ++k) multiply(sum[k], weights, x.transposed(c, k));
+  FK_FUNCTION void add(ByChannels& sum, const Fragment& weights, const KeyTile& x, int c) const {
+    shared.decays.add_weighted(sum, weights, x, r, c);
   }
 
-  FK_FUNCTION ByRow dot(const ByChannels& x, const KeyTile& heads) const {
+  // Each token's product of `x` and its head. `note(token, channel, term)` gets the gate's terms.
+  template <class Note>
+  FK_FUNCTION ByRow dot(const ByChannels& x, const KeyTile& heads, const Note& note) const {
     ByRow sums;
     FK_UNROLL
     for (int k = 0; k < KEY_BLOCKS; ++k) {
       const Fragment head = heads.get(r, k);
       FK_UNROLL
-      for (int n = 0; n < 8; ++n) sums[n] += x[k][n] * head[n];
+      for (int n = 0; n < 8; ++n) {
+        sums[n] += x[k][n] * head[n];
+        if (BY_CHANNEL) note(token(n), 16 * k + column_of(n), x[k][n] * head[n]);
+      }
     }
     sums.gather();
+    if (!BY_CHANNEL && lane_index() % 4 == 0)
+      note(token(0), 0, sums[0]), note(token(2), 0, sums[2]);
     return sums;
+  }
+
+  static FK_FUNCTION auto into(ByGate& terms) {
+    return [&terms](int token, int channel, float term) { terms.at[token][channel] = term; };
   }
 
   // The norm takes out the part that lies `along` the head itself.
@@ -135,6 +152,37 @@ struct Work {
 
   FK_FUNCTION void on_the_queries_side() const;
   FK_FUNCTION void on_the_keys_side() const;
+
+  // A token's decay is in the G of that token and of all later ones. Four lanes sum those.
+  FK_FUNCTION void sum_by_head() const {
+    const Exchange& sums = shared.exchange;
+    const int token = thread_index() / 4, part = thread_index() % 4;
+    float sum = 0.0f;
+    for (int i = part; i < 16 * KEY_BLOCKS; i += 4) sum += sums.states[i];
+    sum *= shared.factors.whole_decay();
+    FK_UNROLL
+    for (int turn = 0; turn < CHUNK / 4; ++turn) {
+      const int i = 4 * turn + part;
+      const float of_log = sums.of_logs[0].at[i][0] + sums.of_logs[1].at[i][0];
+      sum += sums.of_last_log.at[i][0] + (i >= token ? of_log : 0.0f);
+    }
+    sum = lane_sum<4>(sum);
+    if (!part && token < chunk.tokens)
+      p.of_log_decay.at(chunk.batch, chunk.first + token, head, 0) = sum;
+  }
+
+  // The same, with a thread for each channel.
+  FK_FUNCTION void sum_by_channel() const {
+    const Exchange& sums = shared.exchange;
+    const int channel = thread_index();
+    if (channel >= KEY_WIDTH) return;
+    float sum = sums.states[channel] * shared.decays.from_start(CHUNK - 1, channel);
+    for (int i = 0; i < CHUNK; ++i) sum += sums.of_last_log.at[i][channel];
+    for (int i = CHUNK - 1; i >= 0; --i) {
+      sum += sums.of_logs[0].at[i][channel] + sums.of_logs[1].at[i][channel];
+      if (i < chunk.tokens) p.of_log_decay.at(chunk.batch, chunk.first + i, head, channel) = sum;
+    }
+  }
 };
 
 FK_FUNCTION void Work::on_the_queries_side() const {
@@ -161,9 +209,7 @@ FK_FUNCTION void Work::on_the_queries_side() const {
   for (int c = 0; c < TOKEN_BLOCKS; ++c) {
     if (c > r) continue;
     Block products = {};
-    FK_UNROLL
-    for (int k = 0; DELTA && k < KEY_BLOCKS; ++k)
-      multiply(products, shared.keys.get(r, k), shared.keys.get(c, k));
+    if (DELTA) shared.decays.find_products(products, shared.keys, shared.keys, r, c);
     FK_UNROLL
     for (int n = 0; n < 8; ++n) {
       const int i = token(n), j = 16 * c + column_of(n);
@@ -180,10 +226,10 @@ FK_FUNCTION void Work::on_the_queries_side() const {
   publish(shared.exchange.of_beta[0], [&](int n) { return of_beta[n]; });
   barrier();
 
-  scale(of_query, [&](int i) { return factors.reading[i]; });
+  scale(of_query,
+        [&](int i, int d) { return factors.reading[i] * shared.decays.from_start(i, d); });
   for (int c = 0; c <= r; ++c) add(of_query, shared.exchange.scores(r, c).get(), shared.keys, c);
-  ByRow along = dot(of_query, shared.queries);
-  publish(shared.exchange.of_logs[0], [&](int n) { return along[n]; });
+  const ByRow along = dot(of_query, shared.queries, into(shared.exchange.of_logs[0]));
   store(p.of_query, of_query, shared.queries, factors.query, along);
 }
 
@@ -208,13 +254,14 @@ FK_FUNCTION void Work::on_the_keys_side() const {
   });
 
   of_beta.gather();
-  if (DELTA) scale(as_reader, [&](int i) { return -factors.predicting[i]; });
-  scale(as_writer, [&](int i) { return factors.late[i]; });
-  ByRow reading = DELTA ? dot(as_reader, shared.keys) : ByRow{};
-  ByRow writing = dot(as_writer, shared.keys);
+  if (DELTA)
+    scale(as_reader,
+          [&](int i, int d) { return -factors.predicting[i] * shared.decays.from_start(i, d); });
+  scale(as_writer, [&](int i, int d) { return factors.late[i] * shared.decays.to_end(i, d); });
+  ByRow reading = DELTA ? dot(as_reader, shared.keys, [](int, int, float) {}) : ByRow{};
+  dot(as_writer, shared.keys, into(exchange.of_last_log));
   publish(exchange.of_beta[1], [&](int n) { return of_beta[n] + reading[n]; });
-  publish(exchange.of_last_log, [&](int n) { return writing[n]; });
-  if (DELTA) scale(as_reader, [&](int i) { return factors.beta[i]; });
+  if (DELTA) scale(as_reader, [&](int i, int) { return factors.beta[i]; });
   barrier();
 
   for (int c = 0; DELTA && c <= r; ++c) add(as_reader, exchange.system(r, c).get(), shared.keys, c);
@@ -222,9 +269,9 @@ FK_FUNCTION void Work::on_the_keys_side() const {
     add(as_writer, exchange.scores(later, r).transposed(), shared.queries, later);
     if (DELTA) add(as_writer, exchange.system(later, r).transposed(), shared.keys, later);
   }
-  if (DELTA) reading = dot(as_reader, shared.keys);
-  writing = dot(as_writer, shared.keys);
-  publish(exchange.of_logs[1], [&](int n) { return reading[n] - writing[n]; });
+  reading = dot(as_reader, shared.keys, into(exchange.of_logs[1]));
+  ByRow writing = dot(as_writer, shared.keys,
+                      [&](int i, int d, float term) { exchange.of_logs[1].at[i][d] -= term; });
   FK_UNROLL
   for (int n = 0; n < 8 * KEY_BLOCKS; ++n) as_writer[n / 8][n % 8] += as_reader[n / 8][n % 8];
   const ByRow along = {{reading[0] + writing[0], reading[2] + writing[2]}};
@@ -241,22 +288,14 @@ FK_KERNEL(chunk_gradients, THREADS, 1) {
   chunk.fetch<THREADS>(shared.queries, p.query, head / GROUP, KEY_WIDTH);
   chunk.fetch<THREADS>(shared.keys, p.key, head / GROUP, KEY_WIDTH);
   fetch<THREADS>(shared.factors, p.prepared[block_index()].factors);
+  shared.decays.sum_logs(p.log_decay, chunk, head);
   const Work work = {p, shared, chunk, head, thread / 32 % TOKEN_BLOCKS};
   thread < THREADS / 2 ? work.on_the_queries_side() : work.on_the_keys_side();
   barrier();
 
-  // A token's decay is in the G of that token and of all later ones. Four lanes sum those.
-  const Exchange& sums = shared.exchange;
-  const int token = thread / 4;
-  float sum = sums.states[thread % 4] + sums.states[thread % 4 + 4];
-  FK_UNROLL
-  for (int turn = 0; turn < CHUNK / 4; ++turn) {
-    const int i = 4 * turn + thread % 4;
-    sum += sums.of_last_log[i] + (i >= token ? sums.of_logs[0][i] + sums.of_logs[1][i] : 0.0f);
+  BY_CHANNEL ? work.sum_by_channel() : work.sum_by_head();
+  if (thread < chunk.tokens) {
+    p.of_beta.at(chunk.batch, chunk.first + thread, head, 0) =
+        shared.exchange.of_beta[0][thread] + shared.exchange.of_beta[1][thread];
   }
-  sum = lane_sum<4>(sum);
-  if (thread % 4 || token >= chunk.tokens) return;
-  p.of_log_decay.at(chunk.batch, chunk.first + token, head, 0) = sum;
-  p.of_beta.at(chunk.batch, chunk.first + token, head, 0) =
-      sums.of_beta[0][token] + sums.of_beta[1][token];
 }

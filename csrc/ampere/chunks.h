@@ -1,4 +1,4 @@
-// Linear attention in chunks of tokens, with one gate for each head. Let S be the state on entry,
+// Linear attention in chunks of tokens. Let S be the state on entry,
 // G_i the sum of the logarithms of the decays up to token i, and Q and K normalised and scaled:
 //
 //   P_ij = exp(G_i - G_j) Q_i . K_j, for j <= i     A_ij = beta_i exp(G_i - G_j) K_i . K_j, for j <
@@ -6,6 +6,7 @@
 //   + P U                       next S = exp(G_last) S + (exp(G_last - G) K)^T U
 //
 // Queries and keys are multiplied as they are stored, and their factors applied to the products.
+// With a gate BY_CHANNEL, the decays are instead applied to the operands: see channel_decays.h.
 // Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP (the heads that share a key), NORMALISES, DELTA.
 #pragma once
 #include "ampere/blocks.h"
@@ -14,6 +15,9 @@
 constexpr int CHUNK = 64, TOKEN_BLOCKS = CHUNK / 16;
 constexpr int KEY_BLOCKS = ceil_div(KEY_WIDTH, 16), STRIPS = ceil_div(VALUE_WIDTH, 16);
 
+constexpr float LOWEST_LOG = -128.0f;  // Its exponential is 0.
+
+using ByChannels = Block[KEY_BLOCKS];
 using KeyTile = Tile<CHUNK, 16 * KEY_BLOCKS>;
 
 // The blocks on and below the diagonal of a matrix of tokens by tokens.
@@ -44,6 +48,12 @@ struct Prepared {
   FK_FUNCTION const Triangle& scores() const { return triangles[0]; }
   // (I + A)^-1, with each block transposed.
   FK_FUNCTION const Triangle& inverse() const { return triangles[DELTA]; }
+};
+
+// A chunk's queries and keys as a scan multiplies them, if its gate is BY_CHANNEL.
+struct Decayed {
+  KeyTile queries, keys, late_keys;  // Times exp(G), and the last times exp(G_last - G).
+  float whole_decays[16 * KEY_BLOCKS];
 };
 
 // What a scan keeps of a chunk, for a strip of 16 value channels, which are these blocks' rows.

@@ -1,16 +1,16 @@
 // The part of chunked linear attention that needs no state: each token's factors, P, and the
 // inverse of I + A. A block takes one head's chunk, and a warp 16 of its tokens.
 // Constants: Decay, Beta, and those of the header.
-#include "ampere/chunks.h"
+#include "ampere/channel_decays.h"
 
 constexpr int THREADS = 32 * TOKEN_BLOCKS;
-constexpr float LOWEST_LOG = -128.0f;  // Its exponential is 0.
 
 struct Params {
   FourAxes<const T> query, key;
   FourAxes<const Decay> log_decay;
   FourAxes<const Beta> beta;
   Prepared* prepared;  // [slot, head]
+  Decayed* decayed;    // The same, if the gate is BY_CHANNEL.
   Sequences sequences;
   Index heads;
   Real scale, eps;
@@ -19,6 +19,7 @@ struct Params {
 struct Shared {
   KeyTile queries, keys;
   Prepared prepared;
+  ChannelDecays decays;
   Triangle system;
   float diagonal[TOKEN_BLOCKS][16][16];  // A's blocks there, not rounded.
 };
@@ -31,7 +32,7 @@ FK_FUNCTION void sum_logs(Factors& factors, const Params& p, const Chunk& chunk,
   for (int i = 0; i < 2; ++i) {
     if (2 * lane + i >= chunk.tokens) continue;
     const Index token = chunk.first + 2 * lane + i;
-    const float given = to_float(p.log_decay.at(chunk.batch, token, head, 0));
+    const float given = BY_CHANNEL ? 0.0f : to_float(p.log_decay.at(chunk.batch, token, head, 0));
     logs[i] = given < LOWEST_LOG ? LOWEST_LOG : given;
     beta[i] = to_float(p.beta.at(chunk.batch, token, head, 0));
   }
@@ -71,12 +72,8 @@ FK_FUNCTION void find_factors(Factors& factors, const Params& p, const Shared& s
 FK_FUNCTION void find_scores(Shared& shared, float scale, int warp, int c) {
   const Factors& factors = shared.prepared.factors;
   Block scores = {}, system = {};
-  FK_UNROLL
-  for (int k = 0; k < KEY_BLOCKS; ++k) {
-    const Fragment keys = shared.keys.get(c, k);
-    multiply(scores, shared.queries.get(warp, k), keys);
-    if (DELTA) multiply(system, shared.keys.get(warp, k), keys);
-  }
+  shared.decays.find_products(scores, shared.queries, shared.keys, warp, c);
+  if (DELTA) shared.decays.find_products(system, shared.keys, shared.keys, warp, c);
   FK_UNROLL
   for (int n = 0; n < 8; ++n) {
     const int i = 16 * warp + row_of(n), j = 16 * c + column_of(n);
@@ -87,6 +84,25 @@ FK_FUNCTION void find_scores(Shared& shared, float scale, int warp, int c) {
   }
   shared.prepared.triangles[0](warp, c).put(Fragment::of(scores));
   if (DELTA) shared.system(warp, c).put(Fragment::of(system));
+}
+
+FK_FUNCTION void store_decayed(Decayed& to, const Shared& shared, int r) {
+  const ChannelDecays& decays = shared.decays;
+  FK_UNROLL
+  for (int k = 0; k < KEY_BLOCKS; ++k) {
+    const Fragment queries = shared.queries.get(r, k), keys = shared.keys.get(r, k);
+    const auto early = [&](int n) {
+      return decays.from_start(16 * r + row_of(n), 16 * k + column_of(n));
+    };
+    const auto late = [&](int n) {
+      return decays.to_end(16 * r + row_of(n), 16 * k + column_of(n));
+    };
+    to.queries.put(r, k, fragment_of([&](int n) { return queries[n] * early(n); }));
+    to.keys.put(r, k, fragment_of([&](int n) { return keys[n] * early(n); }));
+    to.late_keys.put(r, k, fragment_of([&](int n) { return keys[n] * late(n); }));
+  }
+  if (const int channel = thread_index(); channel < GATE_CHANNELS)
+    to.whole_decays[channel] = expf(decays.logs.at[CHUNK - 1][channel]);
 }
 
 // By substitution, a column to a lane.
@@ -115,7 +131,7 @@ FK_FUNCTION void invert_column(Triangle& inverse, const Triangle& system, int c)
   }
 }
 
-FK_KERNEL(prepare_chunks, THREADS, 4) {
+FK_KERNEL(prepare_chunks, THREADS, BY_CHANNEL ? 2 : 4) {
   FK_LARGE_SHARED(Shared, shared);
   const int warp = thread_index() / 32, head = block_index() % u32(p.heads);
   release_successor();
@@ -126,10 +142,12 @@ FK_KERNEL(prepare_chunks, THREADS, 4) {
   chunk.fetch<THREADS>(shared.keys, p.key, head / GROUP, KEY_WIDTH);
   commit_copies();
   if (warp == 0) sum_logs(shared.prepared.factors, p, chunk, head);
+  shared.decays.sum_logs(p.log_decay, chunk, head);
   await_copies<0>();
   barrier();
   find_factors(shared.prepared.factors, p, shared, warp);
   barrier();
+  if constexpr (BY_CHANNEL) store_decayed(p.decayed[block_index()], shared, warp);
   for (int c = 0; c <= warp; ++c) find_scores(shared, p.scale, warp, c);
   if constexpr (DELTA) {
     Triangle& inverse = shared.prepared.triangles[DELTA];

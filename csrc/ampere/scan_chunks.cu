@@ -12,6 +12,7 @@ constexpr int BLOCKS_OF_A_HEAD = ceil_div(STRIPS, WARPS);
 struct Params {
   FourAxes<const T> query, key, value;  // Backward, the last is the output's gradient.
   const Prepared* prepared;
+  const Decayed* decayed;
   FourAxes<const State> first_state;  // Null for zeros.
   FourAxes<float> last_state;         // May be null.
   FourAxes<Out> output;
@@ -20,11 +21,28 @@ struct Params {
   Index heads;
 };
 
-struct Stage {
+struct Stored {
   KeyTile queries, keys;
+};
+
+struct Stage : Choose<BY_CHANNEL, Decayed, Stored>::Type {
   Tile<CHUNK, 16 * WARPS> values;
   Prepared prepared;
 };
+
+FK_FUNCTION const KeyTile& late_keys(const Stored& chunk) { return chunk.keys; }
+FK_FUNCTION const KeyTile& late_keys(const Decayed& chunk) { return chunk.late_keys; }
+FK_FUNCTION float channel_decay(const Stored&, int) { return 1.0f; }
+FK_FUNCTION float channel_decay(const Decayed& chunk, int row) { return chunk.whole_decays[row]; }
+
+FK_FUNCTION void fetch_heads(Stored& to, const Params& p, const Chunk& chunk, int head) {
+  if (BACKWARD || !KEEPS) chunk.fetch<COPIERS>(to.queries, p.query, head / GROUP, KEY_WIDTH);
+  chunk.fetch<COPIERS>(to.keys, p.key, head / GROUP, KEY_WIDTH);
+}
+
+FK_FUNCTION void fetch_heads(Decayed& to, const Params& p, const Chunk& chunk, int head) {
+  fetch<COPIERS>(to, p.decayed[chunk.slot * p.heads + head]);
+}
 
 struct Shared {
   Stage stages[STAGES];
@@ -48,9 +66,12 @@ struct Strip {
     }
   }
 
-  FK_FUNCTION void decay(float factor) {
+  FK_FUNCTION void decay(const Stage& chunk) {
+    const float of_head = chunk.prepared.factors.whole_decay();
     FK_UNROLL
-    for (int n = 0; n < 8 * KEY_BLOCKS; ++n) state[n / 8][n % 8] *= factor;
+    for (int n = 0; n < 8 * KEY_BLOCKS; ++n)
+      state[n / 8][n % 8] *=
+          BY_CHANNEL ? channel_decay(chunk, n / 8 * 16 + column_of(n % 8)) : of_head;
   }
 
   // Adds an outer product for each token. `weight(block, n)` is its factor along the strip.
@@ -101,8 +122,9 @@ struct Strip {
       for (int r = c; !KEEPS && r < TOKEN_BLOCKS; ++r)
         multiply(output[r], chunk.prepared.scores()(r, c).get(), rounded);
     }
-    decay(factors.whole_decay());
-    add(chunk.keys, [&](int r, int n) { return written[r][n] * factors.late[token_of(r, n)]; });
+    decay(chunk);
+    add(late_keys(chunk),
+        [&](int r, int n) { return written[r][n] * factors.late[token_of(r, n)]; });
   }
 
   // `state` is the gradient of the state after the chunk, and becomes that of the one before it.
@@ -114,7 +136,8 @@ struct Strip {
       const Fragment rounded = Fragment::of(state[k]);
       kept.state[k].put(rounded);
       FK_UNROLL
-      for (int r = 0; r < TOKEN_BLOCKS; ++r) multiply(of_written[r], rounded, chunk.keys.get(r, k));
+      for (int r = 0; r < TOKEN_BLOCKS; ++r)
+        multiply(of_written[r], rounded, late_keys(chunk).get(r, k));
     }
     Fragment incoming[TOKEN_BLOCKS];
     FK_UNROLL
@@ -132,7 +155,7 @@ struct Strip {
       for (int c = 0; c <= r; ++c)
         multiply(solved[c], Fragment::of(of_written[r]), chunk.prepared.inverse()(r, c).get());
     }
-    decay(factors.whole_decay());
+    decay(chunk);
     add(chunk.queries,
         [&](int r, int n) { return incoming[r][n] * factors.reading[token_of(r, n)]; });
     FK_UNROLL
@@ -166,8 +189,7 @@ FK_KERNEL(scan_chunks, THREADS, 1) {
     if (turn < chunks) {
       const Chunk chunk = chunk_at(turn);
       Stage& stage = shared.stages[turn % STAGES];
-      if (BACKWARD || !KEEPS) chunk.fetch<COPIERS>(stage.queries, p.query, head / GROUP, KEY_WIDTH);
-      chunk.fetch<COPIERS>(stage.keys, p.key, head / GROUP, KEY_WIDTH);
+      fetch_heads(stage, p, chunk, head);
       chunk.fetch<COPIERS>(stage.values, p.value, head, VALUE_WIDTH, 16 * first_strip);
       fetch<COPIERS>(stage.prepared, p.prepared[chunk.slot * p.heads + head]);
     }

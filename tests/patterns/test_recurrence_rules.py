@@ -97,7 +97,7 @@ def to_a_latent(query, latent, rotated, weight):
     [
         (1, False, ["latent_attention"]),
         (3, False, ["latent_attention"]),
-        (12, False, ["linear", "attention"]),
+        (12, False, ["einsum", "einsum", "attention"]),
         (1, True, ["linear", "attention"]),
     ],
 )

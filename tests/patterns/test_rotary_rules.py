@@ -1,6 +1,7 @@
 """The tables are random, so a rule that assumed anything of them would show."""
 
 import einops
+import pytest
 import torch
 
 from support.formulas import rotary
@@ -149,3 +150,14 @@ def test_any_matrix_for_each_pair_with_tables_made_once(t, kind, dynamic):
 def test_one_column_of_the_matrices_used_twice_stays(t):
     t.run(lambda x, m: by_matrices(x, m, 0), t.randn(3, 5, 16), t.randn(5, 8, 2, 2))
     assert t.ops == []
+
+
+@pytest.mark.parametrize(("start", "fused"), [(8, True), (6, False)])
+def test_the_last_channels_alone(t, start, fused):
+    def turn(x, cos, sin):
+        tail = x[..., 8:]
+        turned = tail * cos + torch.cat((-tail[..., 4:], tail[..., :4]), -1) * sin
+        return torch.cat((x[..., :start], turned), -1)
+
+    t.run(turn, t.randn(2, 3, 5, 16), *t.randns(2, 5, 8))
+    assert t.ops == ["rotary"] and t.arguments[0]["last"] == fused == ("cat" not in t.others)

@@ -218,7 +218,7 @@ def _plain_cost(step: Step, device: Device) -> float:
 
 enter(
     [ops.einsum],
-    Kernel(plan_einsum, _cost, anchors=True, takes_epilogue=True),
+    Kernel(plan_einsum, _cost, anchors=True, takes_epilogue=True, stores_anywhere=True),
     Stock("the vendor's product is faster, but for aligned 16-bit operands on Hopper", vendor.cost),
     Stock(
         "Inductor is faster where a product too large for the cache is only reduced",

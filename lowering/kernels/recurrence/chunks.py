@@ -23,10 +23,11 @@ from fusedk.lowering.runtime.platform import Device
 
 _CHUNK, _MOST_KEY_WIDTH = 64, 128
 _FEW_TOKENS = 16  # So many in turn take less time than a second launch.
+_TOO_WIDE = "its chunks do not fit in shared memory"
 # The sizes of the kernels' records, in bytes.
 _BLOCK, _FACTORS = 512, 7 * 4 * _CHUNK
 _TRIANGLE, _STRIP = 10 * _BLOCK, _CHUNK // 16 * _BLOCK
-_GRADIENT_STAGES, _EXCHANGE = 4, 2 * _TRIANGLE + 5 * 4 * _CHUNK + 32
+_GRADIENT_STAGES, _EXCHANGE = 4, 2 * _TRIANGLE + 4 * 4 * _CHUNK
 
 
 class _Chunks:
@@ -46,6 +47,9 @@ class _Chunks:
         self.head_bytes = 2 * key_blocks * _STRIP  # Of a chunk's queries and keys.
         self.kept_bytes = key_blocks * _BLOCK + _STRIP
         self.prepared = self._records(_FACTORS + (1 + step["delta"]) * _TRIANGLE)
+        by_channel = step["log_decay"].ndim == 4
+        self.gate_bytes = 4 * _CHUNK * (16 * key_blocks + 8 if by_channel else 1)
+        self.decayed = self._records(key_blocks * (3 * _STRIP + 4 * 16)) if by_channel else None
         self._prepare()
 
     def readable(self, name: str) -> dict[str, Any]:
@@ -62,27 +66,29 @@ class _Chunks:
 
     def _prepare(self) -> None:
         step = self.step
-        constants = {"Decay": step["log_decay"].dtype, "Beta": step["beta"].dtype}
+        own_bytes = self.gate_bytes + _TRIANGLE + 4 * 16 * _CHUNK
         params = {
             "query": self.query,
             "key": self.key,
             **{name: four_axes(step[name]) for name in ("log_decay", "beta")},
             "prepared": self.prepared,
+            "decayed": self.decayed,
         }
         self.launches.append(
             Launch(
                 "ampere/prepare_chunks",
-                sequence_constants(step) | constants,
+                sequence_constants(step),
                 params | sequence_params(step) | scale_and_eps(step),
                 self.count,
                 threads=2 * _CHUNK,
-                shared_bytes=self.head_bytes + self.prepared.shape[1] + _TRIANGLE + 4 * 16 * _CHUNK,
+                shared_bytes=self.head_bytes + self.prepared.shape[1] + own_bytes,
                 auxiliary=True,
             )
         )
 
     def _stage_bytes(self, warps: int) -> int:
-        return self.head_bytes + warps * _STRIP + self.prepared.shape[1]
+        heads = self.head_bytes if self.decayed is None else self.decayed.shape[1]
+        return heads + warps * _STRIP + self.prepared.shape[1]
 
     def scan(
         self,
@@ -98,6 +104,7 @@ class _Chunks:
         most = count_to_choose_for(sequences, self.device) * heads
         # A block has a multiprocessor to itself, and is the quicker the fewer warps it feeds.
         fitting = [n for n in (1, 2, 4) if 2 * self._stage_bytes(n) <= room]
+        supported(fitting, _TOO_WIDE)
         warps = min(
             fitting,
             key=lambda n: ceil_div(most * ceil_div(self.strips, n), self.device.multiprocessors),
@@ -117,6 +124,7 @@ class _Chunks:
             "key": self.key,
             "value": incoming or self.value,
             "prepared": self.prepared,
+            "decayed": self.decayed,
             "first_state": four_axes(first_state),
             "last_state": four_axes(last_state),
             "output": four_axes(output),
@@ -155,6 +163,7 @@ def _plan_gradients(step: Step, device: Device) -> list[Launch]:
         "key": chunks.key,
         "value": chunks.value,
         "incoming": incoming,
+        "log_decay": four_axes(step["log_decay"]),
         "prepared": chunks.prepared,
         "forward": forward,
         "backward": backward,
@@ -162,14 +171,18 @@ def _plan_gradients(step: Step, device: Device) -> list[Launch]:
         **sequence_params(step),
         "scale": scale_and_eps(step)["scale"],
     }
-    stages = max(_GRADIENT_STAGES * 2 * (_STRIP + chunks.kept_bytes), _EXCHANGE)
+    stages = max(
+        _GRADIENT_STAGES * 2 * (_STRIP + chunks.kept_bytes), _EXCHANGE + 3 * chunks.gate_bytes
+    )
+    shared_bytes = chunks.head_bytes + _FACTORS + chunks.gate_bytes + stages
+    supported(shared_bytes <= device.architecture.most_shared_bytes, _TOO_WIDE)
     last = Launch(
         "ampere/chunk_gradients",
         sequence_constants(step),
         params,
         chunks.count,
         threads=4 * _CHUNK,
-        shared_bytes=chunks.head_bytes + _FACTORS + stages,
+        shared_bytes=shared_bytes,
     )
     return [*chunks.launches, last]
 
@@ -177,7 +190,6 @@ def _plan_gradients(step: Step, device: Device) -> list[Launch]:
 def _cost(step: Step, device: Device) -> float:
     key, value = step["key"], step["value"]
     supported(key.dtype == torch.bfloat16, "only bfloat16 has the range to multiply a state in")
-    supported(step["log_decay"].ndim == 3, "its gate has channels")
     supported(key.shape[3] <= _MOST_KEY_WIDTH, f"the keys are over {_MOST_KEY_WIDTH} wide")
     supported(not (key.shape[3] % 8 or value.shape[3] % 8), "a width is no multiple of 8")
     supported(value.numel(), "its tensors are empty")

@@ -44,7 +44,12 @@ def sequence_count(step: Step) -> int:
 
 
 def sequence_constants(step: Step) -> dict[str, Constant]:
-    return head_constants(step) | {"Boundary": dtype_of(step["boundaries"], torch.int32)}
+    return head_constants(step) | {
+        "Boundary": dtype_of(step["boundaries"], torch.int32),
+        "Decay": step["log_decay"].dtype,
+        "Beta": step["beta"].dtype,
+        "BY_CHANNEL": step["log_decay"].ndim == 4,
+    }
 
 
 def sequence_params(step: Step) -> dict[str, Any]:

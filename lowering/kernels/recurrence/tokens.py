@@ -41,11 +41,8 @@ def blocks_for(state: Tensor) -> int:
 
 def _plan(step: Step, device: Device) -> list[Launch]:
     constants = sequence_constants(step) | {
-        "Decay": step["log_decay"].dtype,
-        "Beta": step["beta"].dtype,
         "State": dtype_of(step["state"]),
         "Out": step.results[0].dtype,
-        "BY_CHANNEL": step["log_decay"].ndim == 4,
         "TOKENS": _STAGED_CHANNELS // (128 if step["key"].shape[3] <= 128 else _MOST_KEY_WIDTH),
         "THREADS": THREADS,
     }

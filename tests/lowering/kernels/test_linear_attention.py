@@ -48,6 +48,8 @@ each_chunked = each(
     gated_delta_rule=lambda: operands(135, BF16, normalise=True),
     mamba=lambda: operands(70, BF16, delta=False, scale=1.0, state=None, widths=(16, 8)),
     packed=lambda: operands(150, BF16, lengths=[64, 0, 1, 85], widths=(8, 16)),
+    by_channel=lambda: operands(75, BF16, by_channel=True, normalise=True, widths=(24, 16)),
+    wide_by_channel=lambda: operands(50, BF16, True, [50], widths=(128, 8)),
     repeated_keys=repeated_keys,
     wide=lambda: operands(20, BF16, lengths=[20], normalise=True, widths=(128, 88)),
 )
@@ -74,7 +76,10 @@ def test_gradients_in_chunks(launches, tensor_cores, row):
     for got, wanted in zip(found, exact, strict=True):
         assert_near(got, wanted, 1.5e-2)
     # Where all is forgotten the gate has no gradient, and rounding must not give it one.
-    assert found[3][:, 5::7, 1].abs().max() < 1e-4 * exact[3].abs().max()
+    assert (
+        found[3][:, 5::7, 1].abs().max()
+        < (1e-2 if found[3].ndim == 4 else 1e-4) * exact[3].abs().max()
+    )
 
 
 @each(

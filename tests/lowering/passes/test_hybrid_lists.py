@@ -31,10 +31,10 @@ def test_a_latent_cache_is_not_expanded(launches, hopper, static):
     kind, slots = (hf.StaticCache, {"max_cache_len": 48}) if static else (hf.DynamicCache, {})
     ours, theirs = (kind(config=config, **slots) for _ in "ab")
     ids = torch.randint(VOCABULARY, (2, 38))
-    for cache in (ours, theirs):
-        model(ids[:, :35], past_key_values=cache)
-    for token in ids[:, 35:].split(1, 1):
+    for token in ids.split([35, 1, 1, 1], 1):
         got = compiled(token.clone(), past_key_values=ours).logits
         wanted = model(token, past_key_values=theirs).logits
         assert (got - wanted).norm() < 0.02 * wanted.norm()
     assert sum(x.entry == "latent_attention" for x in launches) == 3
+    if not static:  # In the prompt only the rotated part of the keys is copied.
+        assert sum(x.steps[0].op.name == "concatenate" for x in launches) == 1
