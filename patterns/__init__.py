@@ -9,6 +9,7 @@ from fusedk.patterns.direct_calls import note_direct_calls
 from fusedk.patterns.layout import drop_invisible_copies
 from fusedk.patterns.matcher import Rule, apply_rules
 from fusedk.patterns.normalise import normalise
+from fusedk.patterns.quantised_tensors import respell_quantised_layers
 from fusedk.patterns.respell import respell
 from fusedk.patterns.rules import PHASES, precision, quantising
 from fusedk.patterns.rules.cache import absorb_slot_counters
@@ -31,6 +32,8 @@ def rewrite(
     for graph in (body.graph for body in graphs_in(module)):
         if "linear" not in disabled:
             respell_sharded_layers(graph)
+        if {"linear", "dequantise"}.isdisjoint(disabled):
+            respell_quantised_layers(graph)
         respell(graph)
         normalise(graph)
         note_direct_calls(graph)

@@ -23,6 +23,7 @@ extern "C" {
 unsigned long launched[3];
 int refusal;
 unsigned long current() { return contexts[depth]; }
+int cuMemsetD8Async() { return 0; }
 int cuCtxPushCurrent_v2(unsigned long context) { return contexts[++depth] = context, 0; }
 int cuCtxPopCurrent_v2(void*) { return --depth, 0; }
 int cuLaunchKernelEx(const cuda::LaunchConfig* config, unsigned long kernel) {

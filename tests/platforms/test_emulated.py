@@ -4,11 +4,11 @@ from itertools import product
 
 import pytest
 
-from fusedk.selftest import SAMPLES, layers
+from fusedk.selftest import layers
 from support.emulator import EMULATORS
 from support.emulator.faults import spoilt
 from support.emulator.hip import EmulatedHip
-from support.targets import dtypes_for
+from support.targets import PORTABLE_SAMPLES, dtypes_for
 
 on_both = pytest.mark.parametrize("gpu", ["gfx942", "apple"])
 
@@ -17,7 +17,7 @@ on_both = pytest.mark.parametrize("gpu", ["gfx942", "apple"])
 @pytest.mark.parametrize(
     ("gpu", "sample"),
     [
-        *product(["gfx942", "apple"], SAMPLES),
+        *product(["gfx942", "apple"], PORTABLE_SAMPLES),
         *product(["gfx90a", "gfx1100"], [layers.product, layers.attention_of_one_query]),
     ],
     ids=lambda x: getattr(x, "name", x),

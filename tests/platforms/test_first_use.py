@@ -10,11 +10,10 @@ from fusedk.lowering.oracle import slices
 from fusedk.lowering.regions import dispatch, first_use
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import FallbackWarning
-from fusedk.selftest import SAMPLES
 from support.accuracy import assert_accurate
 from support.emulator import EMULATORS
 from support.emulator.faults import spoilt
-from support.targets import dtypes_for
+from support.targets import PORTABLE_SAMPLES, dtypes_for
 
 pytestmark = pytest.mark.usefixtures("own", "recorded")
 NO_MEMORY = [
@@ -33,7 +32,7 @@ def runtime(install):
     return runtime
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", PORTABLE_SAMPLES, ids=lambda sample: sample.name)
 def test_every_sample_passes(runtime, monkeypatch, sample):
     monkeypatch.setattr(slices, "MOST_ELEMENTS", 2**11)
     for dtype in dtypes_for(sample, "gfx942"):

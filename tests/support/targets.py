@@ -3,7 +3,7 @@
 from functools import cache
 
 from fusedk.lowering.runtime import cuda, hip, metal
-from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.selftest import SAMPLES, recurrences, sparse
 from support.tensors import BF16, F16, F32
 
 # Compiling is slow, so the targets of a platform share the dtypes out.
@@ -15,6 +15,10 @@ TARGETS = {
     "gfx1100": (hip.describe(304), [F32]),
     "apple": (metal.describe(40), [BF16]),
 }
+# The others need mma.sync.
+PORTABLE_SAMPLES = [
+    x for x in SAMPLES if x not in (recurrences.delta_rule_in_chunks, sparse.attention_to_a_latent)
+]
 
 
 def dtypes_for(sample, target):
@@ -23,8 +27,7 @@ def dtypes_for(sample, target):
 
 @cache
 def launches_of(sample, target):
-    plans = (sample.plan(dtype, TARGETS[target][0], "own") for dtype in dtypes_for(sample, target))
-    try:
-        return [launch for plan in plans for launch in plan.launches]
-    except Unsupported:  # The tests of coverage say which ops may lack a kernel.
+    if sample not in PORTABLE_SAMPLES and not TARGETS[target][0].architecture.tensor_cores:
         return []
+    plans = (sample.plan(dtype, TARGETS[target][0], "own") for dtype in dtypes_for(sample, target))
+    return [launch for plan in plans for launch in plan.launches]
