@@ -121,11 +121,11 @@ class PackedLinear(nn.Module):
         return self.scheme.pack(numbers).T.contiguous()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(self, "rows"):
             destination[f"{prefix}qweight"] = self._stored_weight()
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         if hasattr(self, "rows"):
             self.register_buffer("qweight", self._stored_weight())
         super()._load_from_state_dict(state, prefix, *others)

@@ -61,8 +61,8 @@ def linear_attention_step(
     )
     written = value.float() - (decayed * k[..., None]).sum(2) if delta else value.float()
     updated = decayed + k[..., None] * (written * beta[..., None])[:, :, None]
-    state.copy_(updated)
     output = (updated * q[..., None]).sum(2) * (query.shape[2] ** -0.5 if scale is None else scale)
     if skip is not None:
         output = output + skip.float()[:, None] * value.float()
+    state.copy_(updated)
     return output.to(dtype or value.dtype)

@@ -176,6 +176,7 @@ def recognise_scan(
     shapes["first"] = [batch, 1, heads, width, key.shape[3]]
     require(all(same_shape(given[name].shape, shape) for name, shape in shapes.items()))
     require(same_shape(result.shape, [batch, chunks[1] * chunks[2], heads, width]))
+    require(result.shape[1] >= tokens)  # A negative padding would drop tokens from the state.
     if len({query.dtype, key.dtype, value.dtype}) > 1:
         query, key, value = (as_dtype(x, torch.float32) for x in (query, key, value))
     first = None if state is None else state.mT

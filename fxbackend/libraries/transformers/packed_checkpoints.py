@@ -30,7 +30,7 @@ class _Config(QuantizationConfigMixin):  # type: ignore[misc]
 
 def _shapes_in(files: list[str]) -> dict[str, tuple[int, ...]]:
     expect(all(x.endswith(".safetensors") for x in files), "the checkpoint is not in safetensors")
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             names = file.keys()

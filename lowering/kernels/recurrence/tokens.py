@@ -40,7 +40,8 @@ def blocks_for(state: Tensor) -> int:
 
 
 def _plan(step: Step, device: Device) -> list[Launch]:
-    constants = sequence_constants(step) | {
+    constants = sequence_constants(step)
+    constants |= {
         "State": dtype_of(step["state"]),
         "Out": step.results[0].dtype,
         "TOKENS": _STAGED_CHANNELS // (128 if step["key"].shape[3] <= 128 else _MOST_KEY_WIDTH),
