@@ -33,7 +33,7 @@ def test_the_reference():
     ],
 )
 @pytest.mark.parametrize("dtype", [BF16, F32])
-def test_mxfp4_weights(launches, op, rows, kernel, dtype):
+def test_mxfp4_weights(launches, runtime, op, rows, kernel, dtype):
     """Each weight is 2, which keeps it normal: tensor cores may flush a subnormal one."""
     x = torch.zeros(rows, 32, dtype=dtype)
     weight = torch.full((1, 16, 1, 16), 0x44, dtype=torch.uint8)
@@ -44,7 +44,8 @@ def test_mxfp4_weights(launches, op, rows, kernel, dtype):
         got = ops.expert_linear(x, ints(0, rows), weight, scales=scales)
     else:
         got = ops.scaled_linear(x, None, weight[0], scales[0])
-    assert kernel in [launch.entry for launch in launches]
+    expands = dtype == BF16 and runtime.device.architecture.wgmma and rows > 16
+    assert ("gemm" if expands else kernel) in [launch.entry for launch in launches]
     assert_same(got, 2 * POWERS[chosen].expand(rows, -1))
 
 

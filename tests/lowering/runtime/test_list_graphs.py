@@ -50,6 +50,7 @@ int cuCtxPushCurrent_v2() { return 0; }
 int cuCtxPopCurrent_v2() { return 0; }
 void cuGetErrorString() {}
 void cuTensorMapEncodeTiled() {}
+void cuMemsetD8Async() {}
 }
 """
 LENGTH, STREAM = 20, 7
