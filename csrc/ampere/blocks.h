@@ -5,7 +5,7 @@
 using Block = float[8];
 using Fragment = Pack<T, 8>;  // A block that is rounded, and can be multiplied.
 
-FK_FUNCTION int lane_index() { return thread_index() % 32; }
+FK_FUNCTION int lane_index() { return u32(thread_index()) % 32; }
 
 // Where a lane's number `n` lies in its block.
 FK_FUNCTION int row_of(int n) { return lane_index() / 4 + n / 2 % 2 * 8; }
@@ -26,55 +26,75 @@ FK_FUNCTION Fragment fragment_of(const Numbers& number) {
   return Fragment::of(block);
 }
 
-// A block in memory, as its four quarters. The `twist` shuffles their rows, so that a long row of a
-// tile is spread over the banks.
+// Each lane gives the address of half `lane / 16` of row `lane % 16`.
+template <bool TRANSPOSED>
+FK_FUNCTION Fragment load_block(const Pack<T, 8>* half_row) {
+  u32 words[4];
+  load_fragments<TRANSPOSED>(words, half_row);
+  return {{words[0], words[TRANSPOSED ? 2 : 1], words[TRANSPOSED ? 1 : 2], words[3]}};
+}
+
+// A block in memory.
 struct StoredBlock {
-  Pack<T, 8> vectors[32];
+  Pack<T, 8> halves[2][16];
 
-  static FK_FUNCTION int place(int row, int half, int twist = 0) {
-    return 16 * half + (row ^ (2 * twist + half) % 8);
-  }
+  FK_FUNCTION Fragment get() const { return load_block<false>(of_lane()); }
+  FK_FUNCTION Fragment transposed() const { return load_block<true>(of_lane()); }
 
-  template <bool TRANSPOSED = false>
-  FK_FUNCTION Fragment get(int twist = 0) const {
-    u32 words[4];
-    load_fragments<TRANSPOSED>(words, vectors + place(lane_index() % 16, lane_index() / 16, twist));
-    return {{words[0], words[TRANSPOSED ? 2 : 1], words[TRANSPOSED ? 1 : 2], words[3]}};
-  }
-
-  FK_FUNCTION Fragment transposed() const { return get<true>(); }
-
-  FK_FUNCTION void put(const Fragment& x, int twist = 0) {
+  FK_FUNCTION void put(const Fragment& x) {
     FK_UNROLL
-    for (int i = 0; i < 4; ++i)
-      vectors[place(row_of(2 * i), i / 2, twist)].words[lane_index() % 4] = x.words[i];
+    for (int i = 0; i < 4; ++i) halves[i / 2][row_of(2 * i)].words[lane_index() % 4] = x.words[i];
+  }
+
+ private:
+  FK_FUNCTION const Pack<T, 8>* of_lane() const {
+    return &halves[lane_index() / 16][lane_index() % 16];
   }
 };
 
 // A matrix in shared memory. Its blocks are named by row and column.
+//
+// Rows are whole, since cp.async fetches a sector twice if its halves go to different lines. Their
+// vectors are swizzled, so that eight rows of one column lie in different banks.
 template <int ROWS, int COLUMNS>
 struct Tile {
-  static constexpr int VECTORS = COLUMNS / 8;
-  StoredBlock blocks[ROWS / 16][COLUMNS / 16];
+  static constexpr int VECTORS = COLUMNS / 8, SWIZZLE = smaller(VECTORS & -VECTORS, 8);
+  Pack<T, 8> rows[ROWS][VECTORS];
 
-  FK_FUNCTION Fragment get(int r, int c) const { return blocks[r][c].get(c); }
-  FK_FUNCTION Fragment transposed(int r, int c) const { return blocks[r][c].template get<true>(c); }
+  FK_FUNCTION Fragment get(int r, int c) const { return load_block<false>(of_lane(r, c)); }
+  FK_FUNCTION Fragment transposed(int r, int c) const { return load_block<true>(of_lane(r, c)); }
 
-  FK_FUNCTION void put(int r, int c, const Fragment& x) { blocks[r][c].put(x, c); }
+  FK_FUNCTION void put(int r, int c, const Fragment& x) {
+    FK_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int row = 16 * r + row_of(2 * i);
+      rows[row][place(row, 2 * c + i / 2)].words[lane_index() % 4] = x.words[i];
+    }
+  }
 
   // So many threads start the copy. What lies past the last row or column becomes zero.
   template <int COPIERS>
-  FK_FUNCTION void fetch(const T* first, Index stride, int rows, int columns) {
+  FK_FUNCTION void fetch(const T* first, Index stride, int row_count, int columns) {
     const u32 thread = u32(thread_index()) % COPIERS;
     FK_UNROLL
     for (u32 start = 0; start < ROWS * VECTORS; start += COPIERS) {
       const int row = (start + thread) / VECTORS, vector = (start + thread) % VECTORS;
-      const bool present = row < rows && 8 * vector < columns;
+      const bool present = row < row_count && 8 * vector < columns;
       if (ROWS * VECTORS % COPIERS == 0 || row < ROWS)
-        copy_vector(blocks[row / 16][vector / 2].vectors +
-                        StoredBlock::place(row % 16, vector % 2, vector / 2),
+        copy_vector(&rows[row][place(row, vector)],
                     present ? first + row * stride + 8 * vector : first, present);
     }
+  }
+
+ private:
+  static FK_FUNCTION u32 place(u32 row, u32 vector) {
+    return vector / SWIZZLE * SWIZZLE + (vector % SWIZZLE ^ row % 8 / (8 / SWIZZLE));
+  }
+
+  FK_FUNCTION const Pack<T, 8>* of_lane(int r, int c) const {
+    const u32 lane = lane_index();
+    return &rows[16 * r + lane % 16][2 * c / SWIZZLE * SWIZZLE +
+                                     place(lane, 2 * c % SWIZZLE + lane / 16 % 2) % SWIZZLE];
   }
 };
 

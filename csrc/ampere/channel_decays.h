@@ -42,8 +42,8 @@ struct ChannelDecays {
 
   // A level is named by the length of its halves.
   FK_FUNCTION float to_cut(int level, int token, int channel) const {
-    if (!level) return 1.0f;
-    const int cut = (token & -2 * level) + level - 1;
+    const int cut =
+        level ? (token & -2 * level) + level - 1 : token;  // A branch would stall loads.
     const float after_cut = logs.at[token][channel] - logs.at[cut][channel];
     return fast_exp(token & level ? after_cut : -after_cut);
   }

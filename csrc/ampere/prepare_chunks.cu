@@ -116,8 +116,7 @@ FK_FUNCTION void invert_diagonal(StoredBlock& transposed, const float (&system)[
     for (int j = 0; j < i; ++j) x[i] -= system[i][j] * x[j];
   }
   const bool half = lane_index() / 16;
-  transposed.vectors[StoredBlock::place(column, half)] =
-      half ? Fragment::of(x + 8) : Fragment::of(x);
+  transposed.halves[half][column] = half ? Fragment::of(x + 8) : Fragment::of(x);
 }
 
 // With T the inverse, T_rc = -T_rr (the sum of A_rm T_mc over c <= m < r).

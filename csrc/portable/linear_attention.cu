@@ -59,11 +59,7 @@ FK_KERNEL(linear_attention, THREADS, 1) {
   wait_for_predecessors();
   const Work work(p, block_index());
   Columns own(thread);
-  if (p.first_state.data) {
-    own.for_each(work.first_column, [&](float& x, int row, int column) {
-      x = to_float(p.first_state.at(work.sequence, work.head, row, column));
-    });
-  }
+  if (p.first_state.data) own.load(p.first_state, work.sequence, work.head, work.first_column);
 
   const int own_column = work.first_column + own.first + own.part;
   for (Index first = work.span.start; first < work.span.end; first += TOKENS) {
@@ -85,7 +81,5 @@ FK_KERNEL(linear_attention, THREADS, 1) {
     }
   }
 
-  own.for_each(work.first_column, [&](float x, int row, int column) {
-    p.last_state.at(work.sequence, work.head, row, column) = x;
-  });
+  own.store(p.last_state, work.sequence, work.head, work.first_column);
 }

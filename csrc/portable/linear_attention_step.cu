@@ -3,7 +3,7 @@
 //
 // Several blocks read the history of a query and a key. The last of them moves it on.
 // Constants: T, Gate, Beta, Rate, GateBias, Skip, State, Out, GROUP (the heads that share a key),
-// SIGMOID_BETA, CONVOLVES, and those of the headers.
+// STATE_ROWS and STATE_COLUMNS (of a vector), SIGMOID_BETA, CONVOLVES, and those of the headers.
 #include "portable/recurrence/columns.h"
 #include "portable/recurrence/convolution.h"
 
@@ -71,9 +71,7 @@ FK_KERNEL(linear_attention_step, THREADS, 1) {
 
   // While earlier kernels run: both states, and the layer's parameters.
   Columns own(thread);
-  own.for_each(first_column, [&](float& x, int row, int column) {
-    x = to_float(p.state.at(batch, head, row, column));
-  });
+  own.load<STATE_ROWS, STATE_COLUMNS>(p.state, batch, head, first_column);
   Window windows[TURNS];
   FK_UNROLL
   for (int turn = 0; CONVOLVES && turn < TURNS; ++turn)
@@ -120,9 +118,6 @@ FK_KERNEL(linear_attention_step, THREADS, 1) {
     p.output.at(batch, 0, head, first_column + column) =
         from_float<Out>((own.part ? outputs[1] : outputs[0]) + skipped);
   }
-  own.for_each(first_column, [&](float x, int row, int column) {
-    p.state.at(batch, head, row, column) = from_float<State>(x);
-  });
   if constexpr (CONVOLVES) {
     const bool is_last = is_last_block(p.counters + of_batch / GROUP, GROUP * STRIPS);
     FK_UNROLL
@@ -131,4 +126,6 @@ FK_KERNEL(linear_attention_step, THREADS, 1) {
         windows[turn].shift(p.convolution, batch, at.channel(p));
     }
   }
+  // Last, since counting a block waits for all that it has stored.
+  own.store<STATE_ROWS, STATE_COLUMNS>(p.state, batch, head, first_column);
 }

@@ -7,7 +7,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.building import add_call
-from fusedk.lowering.graph.nodes import VALUE, named_arguments, value_of
+from fusedk.lowering.graph.effects import erase_unused
+from fusedk.lowering.graph.nodes import VALUE, aten, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites
 from fusedk.lowering.kernels.losses import MANY_CLASSES
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
@@ -24,13 +25,14 @@ from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.training import FORMULAS
 
+_VECTOR = 8
 _FEW_LOGITS = 2**20  # Cutting so few into chunks costs more than it saves.
 _LOOP_FACTOR = 64  # A GPU needs so many times more to keep busy, if the host loops over the chunks.
 
 
 def select_chunks(node: fx.Node, policy: Policy) -> None:
     """Even on stock ops, the op's own loop keeps the logits small."""
-    is_listed = bool(chunked_launches(node, policy))
+    is_listed = bool(chunked_launches(node, policy)) or _pad_if_that_lists_it(node, policy)
     for site in fused_sites(node):
         site.op = ops.linear_cross_entropy.name
     if policy == "auto" and _has_few_logits(node, is_listed):
@@ -40,6 +42,26 @@ def select_chunks(node: fx.Node, policy: Policy) -> None:
         _make_joinable(node, policy)
     else:
         node.target = FORMULAS[ops.linear_cross_entropy].with_policy[policy]
+
+
+def _pad_if_that_lists_it(node: fx.Node, policy: Policy) -> bool:
+    """Give both operands rows of whole vectors. A loop on the host costs more than those copies."""
+    plain, width = node.args, value_of(node.args[0]).shape[1]
+    is_odd = isinstance(width, int) and width % _VECTOR and device_of(node).architecture.wgmma
+    if not is_odd or _has_few_logits(node, is_listed=False):
+        return False
+    pads = [
+        add_call(node, node, aten.constant_pad_nd.default, x, [0, -width % _VECTOR])
+        for x in plain[:2]
+    ]
+    for pad in pads:
+        value_of(pad).requires_grad_(needs_gradient(node) and value_of(pad.args[0]).requires_grad)
+    node.args = (*pads, *plain[2:])
+    if chunked_launches(node, policy):
+        return True
+    node.args = plain
+    erase_unused(pads)
+    return False
 
 
 def _has_few_logits(node: fx.Node, is_listed: bool) -> bool:

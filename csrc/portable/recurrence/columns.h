@@ -5,6 +5,7 @@
 // them. PARTS lanes share two columns, each with every PARTS-th run of four rows.
 // Constants: KEY_WIDTH, VALUE_WIDTH, BY_CHANNEL, NORMALISES, DELTA, THREADS.
 #pragma once
+#include "portable/recurrence/axes.h"
 
 constexpr int PARTS = 8, COLUMNS = 2 * THREADS / PARTS;
 constexpr int RUNS = (KEY_WIDTH + 4 * PARTS - 1) / (4 * PARTS), ROWS = RUNS * 4 * PARTS;
@@ -50,8 +51,8 @@ struct Columns {
     float keys[4 * RUNS], predicted[2] = {}, read[2] = {};
     FK_UNROLL
     for (int i = 0; i < 4 * RUNS; i += 4) {
-      const auto q = load<4>(token.query + row(i)), k = load<4>(token.key + row(i));
-      const auto decay = load<4>(token.decay + (BY_CHANNEL ? row(i) : 0));
+      const auto q = ::load<4>(token.query + row(i)), k = ::load<4>(token.key + row(i));
+      const auto decay = ::load<4>(token.decay + (BY_CHANNEL ? row(i) : 0));
       FK_UNROLL
       for (int n = 0; n < 8; ++n) {
         const int j = n / 2, column = n % 2;
@@ -71,14 +72,36 @@ struct Columns {
     }
   }
 
-  // Calls `visit(number, row, column)` for each that the state has.
-  template <class Visit>
-  FK_FUNCTION void for_each(int first_column, const Visit& visit) {
+  // A state is moved DOWN rows or ACROSS columns at a time. At least one of the two is 1.
+  template <int DOWN = 1, int ACROSS = 1, class Element>
+  FK_FUNCTION void load(const FourAxes<Element>& from, int sequence, int head, int first_column) {
+    for_each_run<DOWN, ACROSS>(first_column, [&](int i, int c, int column) {
+      const auto run = ::load<DOWN * ACROSS>(&from.at(sequence, head, row(i), column));
+      FK_UNROLL
+      for (int n = 0; n < DOWN * ACROSS; ++n) state[i + n % DOWN][c + n % ACROSS] = run[n];
+    });
+  }
+
+  template <int DOWN = 1, int ACROSS = 1, class Element>
+  FK_FUNCTION void store(const FourAxes<Element>& to, int sequence, int head, int first_column) {
+    for_each_run<DOWN, ACROSS>(first_column, [&](int i, int c, int column) {
+      float run[DOWN * ACROSS];
+      FK_UNROLL
+      for (int n = 0; n < DOWN * ACROSS; ++n) run[n] = state[i + n % DOWN][c + n % ACROSS];
+      ::store(&to.at(sequence, head, row(i), column), Pack<Element, DOWN * ACROSS>::of(run));
+    });
+  }
+
+ private:
+  template <int DOWN, int ACROSS, class Visit>
+  FK_FUNCTION void for_each_run(int first_column, const Visit& visit) const {
     FK_UNROLL
-    for (int n = 0; n < 8 * RUNS; ++n) {
-      const int column = first_column + first + n % 2;
-      if (row(n / 2) < KEY_WIDTH && column < VALUE_WIDTH)
-        visit(state[n / 2][n % 2], row(n / 2), column);
+    for (int i = 0; i < 4 * RUNS; i += DOWN) {
+      FK_UNROLL
+      for (int c = 0; c < 2; c += ACROSS) {
+        const int column = first_column + first + c;
+        if (row(i) < KEY_WIDTH && column < VALUE_WIDTH) visit(i, c, column);
+      }
     }
   }
 };

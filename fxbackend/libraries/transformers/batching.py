@@ -37,7 +37,7 @@ _TRIAL_LENGTHS, _TRIAL_STEPS = (3, 13), 4
 
 def speed_up_batching(model: Any, compiler: Compiler) -> None:
     start = "init_continuous_batching"
-    if not hasattr(model, start) or is_replaced_by_another(model, start):
+    if not hasattr(type(model), start) or is_replaced_by_another(model, start):
         return
     batching, compiled_forward = _Batching(compiler), model.forward.__func__
 

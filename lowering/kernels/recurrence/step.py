@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.recurrence.convolution import window_constants, window_params
 from fusedk.lowering.kernels.recurrence.operands import (
@@ -45,6 +46,8 @@ def plan_step(step: Step, device: Device, convolution: Step | None = None) -> li
         "Beta": dtype_of(step["beta"]),
         **{kind: dtype_of(step[name]) for kind, name in _OF_HEADS.items()},
         "State": state.dtype,
+        "STATE_ROWS": (down := 4 if is_vectorised(state.mT, 4) else 1),
+        "STATE_COLUMNS": 2 if down == 1 and is_vectorised(state, 2) else 1,
         "Out": step.result.dtype,
         "BY_CHANNEL": step["gate"].ndim == 3,
         "SIGMOID_BETA": step["sigmoid_beta"],

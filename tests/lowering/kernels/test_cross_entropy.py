@@ -114,3 +114,20 @@ def check_chunks(labels, dtype, wanted):
             assert distance(got / gain, right) < torch.finfo(dtype).eps ** 2
         else:
             assert not got.any()
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_an_odd_width_is_padded_into_a_list(launches, hopper, always_chunks, learned):
+    def loss(x, weight, labels):
+        return F.cross_entropy(F.linear(x, weight), labels)
+
+    ours = [torch.randn(n, 13, dtype=torch.bfloat16).requires_grad_(learned) for n in (70, 40)]
+    wide, labels = [x.detach().double().requires_grad_() for x in ours], torch.randint(40, [70])
+    got = torch.compile(loss, backend="fusedk", options={"remainder": "aten"})(*ours, labels)
+    exact = loss(*wide, labels)
+    assert abs(got - exact) < 0.01 * exact and "hopper/gemm" in [x.kernel for x in launches]
+    if learned:
+        for a, b in zip(
+            torch.autograd.grad(got, ours), torch.autograd.grad(exact, wide), strict=True
+        ):
+            assert (a - b).norm() < 0.02 * b.norm()

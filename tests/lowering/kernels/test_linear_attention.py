@@ -92,8 +92,8 @@ def test_one_token_in_place(launches, row):
     given = operands(1, dtype, by_channel=not of_heads, widths=widths)
     state, given["gate"] = given.pop("state"), given.pop("log_decay")
     given = {name: x[:, 0] for name, x in given.items()} | {n: torch.randn(4) for n in of_heads}
-    for _ in range(2):
-        check(ops.linear_attention_step, launches, ["attention_step"], state, **given | options)
+    for laid in (state, state, state.contiguous(), state.to(dtype)):
+        check(ops.linear_attention_step, launches, ["attention_step"], laid, **given | options)
 
 
 @pytest.mark.parametrize(("tokens", "channels", "taps"), [(19, 40, 4), (2, 7, 3), (8, 12, 2)])

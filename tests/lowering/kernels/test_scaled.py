@@ -222,7 +222,7 @@ def test_wide_rows_meet_stored_weights(launches, runtime, stored, block, dtype, 
     else:
         w = torch.randint(-128, 127, w.shape).to(stored)
     x, bias = torch.randn(tokens, 320, dtype=dtype), torch.randn(136, dtype=dtype)
-    expands = tokens <= 128 and dtype != F32 and runtime.device.architecture.wgmma
+    expands = dtype != F32 and runtime.device.architecture.wgmma
     kernels = ["few_rows"] if tokens < 20 else GEMM if expands else DECODE + GEMM
     check(ops.scaled_linear, launches, kernels, x, None, w, scales, bias)
 
