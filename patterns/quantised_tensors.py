@@ -12,16 +12,16 @@ from fusedk.lowering.graph.nodes import VALUE, is_tensor, value_of
 from fusedk.lowering.graph.sites import missed_sites, origin_of, site_at
 from fusedk.lowering.shapes import same_layout
 from fusedk.patterns.matcher import Miss, require
+from fusedk.patterns.spellings import linear_operands
 
 _CLASSES = ("Int8Tensor", "Float8Tensor")
-_OPERANDS = ("input", "weight", "bias")
 
 
 def respell_quantised_layers(graph: fx.Graph) -> None:
     layers = graph.find_nodes(op="call_function", target=F.linear)
     plain = set(layers)
     for layer in layers:
-        given: dict[str, Any] = dict(zip(_OPERANDS, layer.args, strict=False)) | layer.kwargs
+        given = linear_operands(layer)
         kind = type(value_of(given.get("weight")))
         if kind.__module__.startswith("torchao.") and kind.__name__ in _CLASSES:
             try:

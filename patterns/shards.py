@@ -17,9 +17,9 @@ from fusedk.lowering.graph.sites import missed_sites, origin_of, site_at
 from fusedk.lowering.shapes import same
 from fusedk.lowering.torch_internals import is_erased, local_shard, start_of
 from fusedk.patterns.matcher import Miss, require
+from fusedk.patterns.spellings import linear_operands
 
 _MODULE = "torch.distributed.tensor"  # It is slow to import, and not in every build of torch.
-_OPERANDS = ("input", "weight", "bias")
 _PLACING = {"device_mesh", "placements", "async_op"}
 
 
@@ -62,14 +62,9 @@ def respell_sharded_layers(graph: fx.Graph) -> None:
         note_reads_only(node)
 
 
-def _operands(layer: fx.Node) -> dict[str, fx.Node]:
-    given: dict[str, Any] = dict(zip(_OPERANDS, layer.args, strict=False)) | layer.kwargs
-    return {name: given[name] for name in _OPERANDS if given.get(name) is not None}
-
-
 def _splits_of(layer: fx.Node) -> list[_Split]:
     types = sys.modules[_MODULE]
-    operands, result = value_of(list(_operands(layer).values())), value_of(layer)
+    operands, result = value_of(list(linear_operands(layer).values())), value_of(layer)
     mesh = result.device_mesh
     on_mesh = all(type(x) is types.DTensor and x.device_mesh == mesh for x in operands)
     require(on_mesh, "its operands are not all DTensors on one mesh")
@@ -123,7 +118,7 @@ def from_shards(y: Tensor, weight: Any, axes: list[int | str | None]) -> Tensor:
 
 def _respell(layer: fx.Node, splits: list[_Split], early: set[fx.Node], region: _Region) -> None:
     """The shards of `early` operands are taken at the region's start, so they part no two ops."""
-    graph, result, operands = layer.graph, value_of(layer), _operands(layer)
+    graph, result, operands = layer.graph, value_of(layer), linear_operands(layer)
     training = result.requires_grad
 
     def add(target: Any, args: tuple[Any, ...], value: Tensor, after: fx.Node) -> fx.Node:

@@ -217,6 +217,19 @@ def as_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
+def in_one_dtype(*tensors: Tensor) -> list[Tensor]:
+    """As they are if they agree, and otherwise in float32."""
+    agree = len({x.dtype for x in tensors}) == 1
+    return [x if agree else as_dtype(x, torch.float32) for x in tensors]
+
+
+def linear_operands(layer: fx.Node) -> dict[str, fx.Node]:
+    """Those that a call of `F.linear` is given, by name, before it is respelt."""
+    names = ("input", "weight", "bias")
+    given: dict[str, Any] = dict(zip(names, layer.args, strict=False)) | layer.kwargs
+    return {name: given[name] for name in names if given.get(name) is not None}
+
+
 def as_shape(x: Tensor, shape: Any) -> Tensor:
     return x if same_shape(x.shape, shape) else x.reshape(shape)
 

@@ -9,8 +9,7 @@
 //
 // Constants: T, KEY_WIDTH, VALUE_WIDTH, GROUP, ROWS, MASK_STEP (so many rows in turn have one
 // mask), PARTS, WARPS, CLUSTER, RESIDENT_BLOCKS, VECTOR, TENSOR_CORES, FK_KEYS (the header that
-// finds the
-// keys and values), and those of the headers.
+// finds the keys and values), and those of the headers.
 #include "portable/attention/cores.h"
 #include "portable/attention/partial.h"
 #include "portable/attention/scores.h"

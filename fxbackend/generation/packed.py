@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedk.lowering.kernels.layouts import power_of_two_above
 from fusedk.lowering.library.rotary.paged import paged_attention
 from fusedk.lowering.torch_internals import mark_varying
 
@@ -59,7 +60,7 @@ class Packing:
         (singles,) = (counts == 1).nonzero(as_tuple=True)
         requests = _padded(singles)
         lengths = key_counts[requests]
-        width = max(1 << (int(lengths.max()) - 1).bit_length(), _LEAST_KEYS)
+        width = max(power_of_two_above(int(lengths.max())), _LEAST_KEYS)
         places = key_ends[requests, None].to(device) + torch.arange(width, device=device)
         prompts = None
         if len(singles) < len(counts):
@@ -74,12 +75,12 @@ class Packing:
 
 def _prompts(counts: Tensor, key_counts: Tensor, singles: Tensor, read: Tensor) -> Prompts:
     is_prompt, request = counts != 1, torch.repeat_interleave(counts)
-    (tokens,) = is_prompt[request].nonzero(as_tuple=True)
+    in_prompts = is_prompt[request]
+    (tokens,) = in_prompts.nonzero(as_tuple=True)
     (keys,) = is_prompt.repeat_interleave(key_counts).nonzero(as_tuple=True)
     key_ends = (key_counts * is_prompt).cumsum(0)
     owners = request[padded := _padded(tokens)]
     own_keys = key_ends[owners] - (counts.cumsum(0)[owners] - padded)
-    in_prompts = is_prompt[request]
     order = (
         torch.where(in_prompts, len(singles) + in_prompts.cumsum(0), (~in_prompts).cumsum(0)) - 1
     )

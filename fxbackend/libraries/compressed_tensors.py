@@ -9,7 +9,7 @@ from compressed_tensors.compressors import BaseCompressor
 from torch import Tensor, nn
 
 from fusedk.compiled_methods import replace_method
-from fusedk.lowering import ops
+from fusedk.libraries.narrow_layer import narrow_linear
 from fusedk.lowering.checks import expect
 from fusedk.lowering.ops.blocks import FP8, count_of
 from fusedk.lowering.ops.narrow_weights import NarrowWeight, unpacked
@@ -170,8 +170,4 @@ def _unpack_zeros_again(layer: Any, _: object) -> None:
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
     weight = _weight_of(layer, getattr(layer, _CODING), getattr(layer, _ZEROS))
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    bias = None if layer.bias is None else layer.bias.to(x.dtype)
-    coding = {"zeros": weight.zeros, "zero_point": weight.zero_point, "packing": weight.packing}
-    return ops.scaled_linear(x, None, weight.data, weight.scales, bias, **coding)  # type: ignore[arg-type]
+    return narrow_linear(x, weight, layer.bias)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedk.lowering import ops
+from fusedk.libraries.narrow_layer import narrow_linear
 from fusedk.lowering.checks import expect
-from fusedk.lowering.ops.narrow_weights import unpacked
+from fusedk.lowering.ops.blocks import count_of
+from fusedk.lowering.ops.narrow_weights import NarrowWeight, unpacked
 
 _AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]  # Of a word's nibbles.
 
@@ -47,7 +48,7 @@ class Scheme:
 
     def shapes(self, inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
         in_word = 32 // self.bits
-        groups = 1 if self.group_size == -1 else -(-inputs // self.group_size)
+        groups = 1 if self.group_size == -1 else count_of(inputs, self.group_size)
         shapes = {"qzeros": (groups, outputs // in_word), "scales": (groups, outputs)}
         if self.is_awq:
             return {**shapes, "qweight": (inputs, outputs // in_word)}
@@ -132,15 +133,7 @@ class PackedLinear(nn.Module):
         self.arrange(prefix)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        return ops.scaled_linear(
-            x if self.order is None else x.index_select(-1, self.order),
-            None,
-            self.rows,
-            self.row_scales,
-            None if self.bias is None else self.bias.to(x.dtype),
-            zeros=self.row_zeros,
-            zero_point=self.zero_point,
-            packing=self.scheme.packing,
-        )
+        coding = self.zero_point, self.scheme.packing
+        weight = NarrowWeight(self.rows, self.row_scales, self.row_zeros, *coding)
+        x = x if self.order is None else x.index_select(-1, self.order)
+        return narrow_linear(x, weight, self.bias)

@@ -19,7 +19,7 @@ from fusedk.patterns.direct_calls import LINEAR_ATTENTION
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, number, one_of, tensor
 from fusedk.patterns.layout import RELAYOUT
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.spellings import as_dtype, as_shape, is_last, specialised, square, stored
+from fusedk.patterns.spellings import as_shape, in_one_dtype, is_last, specialised, square, stored
 
 _CASTS = (aten.to.dtype, aten.to.device)
 _REGROUPINGS = (
@@ -121,12 +121,9 @@ def _step(
 ) -> Tensor:
     require(not (result.requires_grad or state.requires_grad), "a gradient flows through its state")
     batch, heads, _, width = state.shape
-    operands = [_heads_of(given, name, state) for name in ("query", "key")]
-    operands.append(as_shape(value, [batch, heads, width]))
-    if len({x.dtype for x in operands}) > 1:
-        operands = [as_dtype(x, torch.float32) for x in operands]
+    query, key = (_heads_of(given, name, state) for name in ("query", "key"))
+    query, key, value = in_one_dtype(query, key, as_shape(value, [batch, heads, width]))
     rest |= {name: _of_heads(given.get(name), heads) for name in ("log_rate", "gate_bias", "skip")}
-    query, key, value = operands
     output = ops.linear_attention_step(state, query, key, value, **rest, dtype=result.dtype)
     return as_shape(output, result.shape)
 

@@ -18,7 +18,7 @@ from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.direct_calls import LINEAR_ATTENTION
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, tensor
 from fusedk.patterns.matcher import SECOND, require, rule
-from fusedk.patterns.spellings import as_dtype, joined, maybe_upcast, reshaped
+from fusedk.patterns.spellings import in_one_dtype, joined, maybe_upcast, reshaped
 
 
 def _axes_before(view: fx.Node, axes: str) -> str | None:
@@ -177,8 +177,7 @@ def recognise_scan(
     require(all(same_shape(given[name].shape, shape) for name, shape in shapes.items()))
     require(same_shape(result.shape, [batch, chunks[1] * chunks[2], heads, width]))
     require(result.shape[1] >= tokens)  # A negative padding would drop tokens from the state.
-    if len({query.dtype, key.dtype, value.dtype}) > 1:
-        query, key, value = (as_dtype(x, torch.float32) for x in (query, key, value))
+    query, key, value = in_one_dtype(query, key, value)
     first = None if state is None else state.mT
     output, last = ops.linear_attention(
         query, key, value, log_decay, beta, first, scale=1.0, delta=False, dtype=torch.float32

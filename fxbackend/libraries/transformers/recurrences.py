@@ -17,15 +17,12 @@ from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.oracle.reference import stock_ops
 from fusedk.lowering.torch_internals import tree_leaves, without_autocast, without_dispatch_modes
+from fusedk.patterns.spellings import in_one_dtype
 from fusedk.remarks import remark, run_while_tracing
 
 Function = Callable[..., Any]
 # The functions ignore these today. One that is given them runs as it is.
 _PACKING_AND_GATING = ("cu_seqlens", "seq_idx", "z")
-
-
-def _in_one_dtype(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return (a, b, c) if a.dtype == b.dtype == c.dtype else (a.float(), b.float(), c.float())
 
 
 def _delta_rule(
@@ -41,7 +38,7 @@ def _delta_rule(
     **kwargs: Any,
 ) -> Any:
     dtype = query.dtype
-    query, key, value = _in_one_dtype(query, key, value)
+    query, key, value = in_one_dtype(query, key, value)
     output, state = ops.linear_attention(
         query, key, value, g, beta, initial_state, normalise=use_qk_l2norm_in_kernel, dtype=dtype
     )
@@ -65,10 +62,10 @@ def _mamba_scan(
 ) -> Any:
     dt = dt if dt_bias is None else dt + dt_bias.to(dt.dtype)
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(dt_limit[0], dt_limit[1]).float()
-    heads = _in_one_dtype(C, B, hidden_states)
+    query, key, value = in_one_dtype(C, B, hidden_states)
     first = None if initial_states is None else initial_states.mT
     output, state = ops.linear_attention(
-        *heads, A.float() * dt, dt, first, scale=1.0, delta=False, dtype=torch.float32
+        query, key, value, A.float() * dt, dt, first, scale=1.0, delta=False, dtype=torch.float32
     )
     if D is not None:
         output = output + D[..., None] * hidden_states.float()

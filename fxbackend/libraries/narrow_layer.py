@@ -1,0 +1,23 @@
+"""The forward pass of a checkpoint's linear layer whose weight stays packed."""
+
+import torch
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
+
+
+def narrow_linear(x: Tensor, weight: NarrowWeight, bias: Tensor | None) -> Tensor:
+    """Under autocast it casts as `F.linear` does."""
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return ops.scaled_linear(
+        x,
+        None,
+        weight.data,
+        weight.scales,
+        None if bias is None else bias.to(x.dtype),
+        zeros=weight.zeros,
+        zero_point=weight.zero_point,
+        packing=weight.packing,
+    )
