@@ -37,6 +37,7 @@ FK_FUNCTION u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 FK_FUNCTION float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 FK_FUNCTION float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 FK_FUNCTION void atomic_or(u32* shared, u32 bits) { atomicOr(shared, bits); }
+FK_FUNCTION void atomic_add(u32* shared, u32 term) { atomicAdd(shared, term); }
 // Returns the counter, and adds one; after `last` comes 0.
 FK_FUNCTION u32 take_ticket(u32* counter, u32 last) { return atomicInc(counter, last); }
 

@@ -48,6 +48,7 @@ FK_FUNCTION u32 ballot(bool vote) { return __ballot(vote) >> (thread_index() % W
 FK_FUNCTION float shuffle(float x, int lane) { return __shfl(x, lane, 32); }
 FK_FUNCTION float shuffle_xor(float x, int mask) { return __shfl_xor(x, mask, 32); }
 FK_FUNCTION void atomic_or(u32* shared, u32 bits) { atomicOr(shared, bits); }
+FK_FUNCTION void atomic_add(u32* shared, u32 term) { atomicAdd(shared, term); }
 
 FK_FUNCTION int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 FK_FUNCTION int count_bits(u32 bits) { return __builtin_popcount(bits); }

@@ -66,6 +66,11 @@ FK_FUNCTION void atomic_or(threadgroup u32* shared, u32 bits) {
                                   metal::memory_order_relaxed);
 }
 
+FK_FUNCTION void atomic_add(threadgroup u32* shared, u32 term) {
+  metal::atomic_fetch_add_explicit(reinterpret_cast<threadgroup metal::atomic_uint*>(shared), term,
+                                   metal::memory_order_relaxed);
+}
+
 FK_FUNCTION int lowest_bit(u32 bits) { return metal::ctz(bits); }
 FK_FUNCTION int count_bits(u32 bits) { return metal::popcount(bits); }
 FK_FUNCTION float inverse_root(float x) { return metal::precise::rsqrt(x); }

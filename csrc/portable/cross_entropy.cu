@@ -1,6 +1,7 @@
 // The cross-entropy of each row of logits, by a block. IN_PLACE, a second pass replaces the logits
 // with their gradients. The softmax is of `logit * scale`, or if CAPPED of `tanh(that) * cap`.
 // Constants: T, RANK, VECTOR, THREADS, IN_PLACE, SMOOTHED, SCALED, CAPPED.
+#include "portable/logits.h"
 #include "portable/rows.h"
 #include "portable/team.h"
 
@@ -36,34 +37,6 @@ struct Adjustment {
     return CAPPED ? inner * cap * (1.0f - t * t) : inner;
   }
 };
-
-struct Logits {
-  Row<T> all;
-  int classes, unaligned;  // The latter are those before the first whole vector.
-};
-
-// Calls `visit(first class, logits)` for this thread's share of a row, with several loads in
-// flight. What lies before the first whole vector, and after the last, is visited singly.
-template <class Visit>
-FK_FUNCTION void for_each_vector(const Logits& row, bool reads, Visit visit) {
-  constexpr int AT_ONCE = 4, STRIDE = THREADS * VECTOR;
-  const int whole = row.classes - (row.classes - row.unaligned) % VECTOR;
-  if (thread_index() < row.unaligned) visit(thread_index(), row.all.load<1>(thread_index()));
-  for (int first = row.unaligned + thread_index() * VECTOR; first < whole;
-       first += AT_ONCE * STRIDE) {
-    Pack<T, VECTOR> x[AT_ONCE] = {};
-    FK_UNROLL
-    for (int i = 0; i < AT_ONCE; ++i) {
-      if (reads && first + i * STRIDE < whole) x[i] = row.all.load<VECTOR>(first + i * STRIDE);
-    }
-    FK_UNROLL
-    for (int i = 0; i < AT_ONCE; ++i) {
-      if (first + i * STRIDE < whole) visit(first + i * STRIDE, x[i]);
-    }
-  }
-  const int last = whole + thread_index();
-  if (last < row.classes) visit(last, row.all.load<1>(last));
-}
 
 // The sum of exp(x - peak) so far. The peak starts finite, so that logits of -inf add nothing.
 struct Denominator {
@@ -109,8 +82,7 @@ FK_KERNEL(cross_entropy, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const Place place = p.shape.locate(block_from_end());
   const Index start = p.misalignment + p.logits.offset(place);
-  const Logits row = {p.logits.at(place), int(p.classes),
-                      int(smaller<Index>(-start & (VECTOR - 1), p.classes))};
+  const Logits row = Logits::of(p.logits.at(place), p.classes, start);
   release_successor();
   wait_for_predecessors();
 

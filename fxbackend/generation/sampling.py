@@ -8,12 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-_DIGIT_BITS, _KEY_BITS = 10, 30  # A float32 from 0 to 1 is ordered as its 30 low bits are.
-_BUCKETS = 1 << _DIGIT_BITS
-_UNIT_MASS = 2.0**40  # Masses are integers, whose sums do not depend on the order of atomics.
+from fusedk.lowering.library.truncation import keep_nucleus, keep_top
 
 
 class Stage:
@@ -38,53 +35,15 @@ class TopK(Stage):
     k: int
 
     def __call__(self, scores: Tensor, length: Tensor) -> Tensor:
-        least = scores.topk(self.k, sorted=False).values.amin(-1, keepdim=True)
-        return scores.masked_fill(scores < least, -math.inf)
+        return keep_top(scores, self.k)
 
 
 @dataclass
 class TopP(Stage):
-    """Drops the least likely tokens, as long as they hold no more than `1 - p` together."""
-
     p: Tensor
 
     def __call__(self, scores: Tensor, length: Tensor) -> Tensor:
-        weights = _relative_weights(scores)
-        keys, masses = weights.view(torch.int32), (weights * _UNIT_MASS).long()
-        total = masses.sum(-1, keepdim=True)
-        budget = (total * (1 - self.p)).long().minimum(total - 1)  # One token always stays.
-        least, below = _least_kept(keys, masses, budget)
-        ties = keys == least
-        is_spare = ties & (below + _running_counts(ties) * masses <= budget)
-        return scores.masked_fill((keys < least) | is_spare, -math.inf)
-
-
-def _relative_weights(scores: Tensor) -> Tensor:
-    return (scores - scores.amax(-1, keepdim=True)).exp()
-
-
-def _running_counts(flags: Tensor) -> Tensor:
-    """`cumsum`, in blocks. On a GPU, Inductor fails to fuse one long scan with its neighbours."""
-    size = flags.shape[1]
-    blocks = F.pad(flags, (0, -size % _BUCKETS)).unflatten(1, (-1, _BUCKETS))
-    totals = blocks.sum(-1, keepdim=True)
-    counts: Tensor = blocks.cumsum(-1) + totals.cumsum(1) - totals
-    return counts.flatten(1)[:, :size]
-
-
-def _least_kept(keys: Tensor, masses: Tensor, budget: Tensor) -> tuple[Tensor, Tensor]:
-    """Radix-select the key at which the ascending sum passes the budget, and the sum below it."""
-    # Tokens that are out of the running spread their zeros, so no atomics queue at one bucket.
-    anywhere = torch.arange(keys.shape[-1], device=keys.device) % _BUCKETS
-    prefix, below = torch.zeros_like(budget), torch.zeros_like(budget)
-    for shift in range(_KEY_BITS - _DIGIT_BITS, -1, -_DIGIT_BITS):
-        running = (keys >> (shift + _DIGIT_BITS) == prefix) & (masses > 0)
-        digits = torch.where(running, (keys >> shift) & (_BUCKETS - 1), anywhere)
-        buckets = masses.new_zeros(len(keys), _BUCKETS).scatter_add(1, digits, masses * running)
-        dropped = below + buckets.cumsum(-1) <= budget
-        prefix = prefix * _BUCKETS + dropped.sum(-1, keepdim=True)
-        below = below + (buckets * dropped).sum(-1, keepdim=True)
-    return prefix, below
+        return keep_nucleus(scores, self.p)
 
 
 @dataclass
@@ -92,7 +51,8 @@ class MinP(Stage):
     p: Tensor
 
     def __call__(self, scores: Tensor, length: Tensor) -> Tensor:
-        return scores.masked_fill(_relative_weights(scores) < self.p, -math.inf)
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        return scores.masked_fill(weights < self.p, -math.inf)
 
 
 @dataclass
@@ -143,8 +103,8 @@ def next_tokens(
         scores = stage(scores, length)
     broken = torch.zeros_like(unfinished)
     if noise is not None:
-        scores = scores.softmax(-1) / noise
-        broken = scores.isnan().any(-1).long()
+        broken = scores.amax(-1).isfinite().logical_not().long()
+        scores = scores - noise.log()  # The order of `softmax / noise`, in one pass.
     tokens = scores.argmax(-1)
     if ending.padding is not None:
         tokens = torch.where(unfinished > 0, tokens, ending.padding)

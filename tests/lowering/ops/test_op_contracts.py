@@ -44,6 +44,8 @@ def good_arguments(t, grad=False):
             "cache_roll": {**cache, "values": t.randn(2, 1, 8)},
             "cache_append": {**cache, "values": r(2, 3, 8)},
             "claim_slots": {"length": t.tensor(2), "count": 3},
+            "keep_top": {"scores": x, "count": 3},
+            "keep_nucleus": {"scores": x, "share": t.tensor(0.5)},
         }
         | block_arguments(t, r)
         | scaled_arguments(t)

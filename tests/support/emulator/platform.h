@@ -51,6 +51,7 @@ inline float shuffle_xor(float x, int mask) { return shuffle(x, thread_index() %
 
 inline void warp_barrier() { emulator::exchange({}); }
 inline void atomic_or(u32* shared, u32 bits) { *shared |= bits; }
+inline void atomic_add(u32* shared, u32 term) { *shared += term; }
 inline u32 take_ticket(u32* counter, u32 last) {
   const u32 ticket = *counter;
   *counter = ticket >= last ? 0 : ticket + 1;

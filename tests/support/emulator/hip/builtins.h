@@ -27,6 +27,7 @@ struct Coordinates {
 inline void __syncthreads() { emulator::block_barrier(false); }
 inline int __syncthreads_or(int vote) { return emulator::block_barrier(vote); }
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+inline void atomicAdd(unsigned* word, unsigned term) { *word += term; }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 
 // The other half of a wave may be anywhere in its program, so its bits are made to be wrong.

@@ -88,6 +88,9 @@ using atomic_uint = atomic<uint>;
 inline uint atomic_fetch_add_explicit(device atomic_uint* x, uint term, memory_order) {
   return (x->value += term) - term;
 }
+inline void atomic_fetch_add_explicit(threadgroup atomic_uint* x, uint term, memory_order) {
+  x->value += term;
+}
 inline void atomic_fetch_or_explicit(threadgroup atomic_uint* x, uint bits, memory_order) {
   x->value |= bits;
 }
