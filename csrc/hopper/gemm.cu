@@ -41,6 +41,7 @@ static_assert(TILE_K == 64 && (INTERLEAVED || OUTPUT_COLUMNS % B_BOX == 0));
 static_assert(!(SCALED && PING_PONG) && (!QUANTISES || OUTPUT_COLUMNS == 128));
 
 #include "hopper/gemm/cluster_sum.h"
+#include "hopper/gemm/low_rank.h"
 #include "hopper/gemm/partials.h"
 #include "hopper/gemm/row_sums.h"
 #include "hopper/gemm/staged_output.h"
@@ -56,6 +57,7 @@ struct Params {
   Prologue prologue;
   CacheSlots slots;
   NarrowWeights narrow;
+  Adapters adapters[WEIGHTS];
   Index clusters;
 
   // The blocks of a cluster that sums have the splits of one tile.
@@ -150,6 +152,7 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
       pin(accumulators[strip]);
       if (SKINNY && row + 64 * strip >= tile.end_row) break;
       p.prologue.scale(accumulators[strip], squares[strip], p.problem.depth);
+      add_adapters(accumulators[strip], p.adapters, p.problem, tile, row + 64 * strip, lane);
       if constexpr (HEAD_WIDTH > 0)
         p.rotation.apply(p.problem, tile, row + 64 * strip, lane, accumulators[strip], biases);
       if constexpr (QUANTISES) {

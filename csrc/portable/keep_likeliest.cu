@@ -2,6 +2,7 @@
 // digit by digit, from histograms of the scores' masses. A mass is 1, or BY_PROBABILITY that as an
 // integer, so no sum depends on the order of the atomics. Constants: T, VECTOR, THREADS.
 #include "portable/logits.h"
+#include "portable/routing/ranks.h"
 #include "portable/team.h"
 
 constexpr int DIGIT_BITS = 11, BUCKETS = 1 << DIGIT_BITS, RUN = 32, RUNS = BUCKETS / RUN;
@@ -25,13 +26,10 @@ struct Shared {
   float peaks[THREADS / 32], totals[THREADS / 32];
 };
 
-// An integer that is ordered as the score is.
-FK_FUNCTION u32 key_of(float score) {
-  const u32 bits = score == 0.0f ? 0u : float_as_bits(score);
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
+// The inverse of key_of().
+FK_FUNCTION float score_of(u32 key) {
+  return bits_as_float(key >> 31 ? key & 0x7fffffffu : 0u - key);
 }
-
-FK_FUNCTION float score_of(u32 key) { return bits_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
 template <int N, class Visit>
 FK_FUNCTION void visit_each(int first, const Pack<T, N>& scores, Visit visit) {

@@ -11,6 +11,7 @@ from fusedk.lowering.oracle.reference import stock_ops
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
 from fusedk.selftest import (
+    adapters,
     biases,
     layers,
     mixtures,
@@ -28,6 +29,7 @@ from fusedk.verification import row_error, site_tolerance
 SAMPLES = [
     x
     for module in (
+        adapters,
         biases,
         layers,
         mixtures,

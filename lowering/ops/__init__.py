@@ -35,6 +35,7 @@ from fusedk.lowering.ops.losses import (
     cross_entropy_in_place,
     linear_cross_entropy,
 )
+from fusedk.lowering.ops.low_rank import add_low_rank, project_down
 from fusedk.lowering.ops.mixture import chosen_linear, expert_linear, experts
 from fusedk.lowering.ops.norm import layer_norm, rms_norm
 from fusedk.lowering.ops.padded_routes import pad_routes, sum_picked_rows
@@ -60,6 +61,7 @@ from fusedk.lowering.ops.softmax_attention import (
 __all__ = [
     "accumulate_linear",
     "add",
+    "add_low_rank",
     "apply_gate",
     "attention",
     "attention_for_backward",
@@ -109,6 +111,7 @@ __all__ = [
     "norm_weight_gradients",
     "pad_routes",
     "prefix_grouped_gemm",
+    "project_down",
     "quantise",
     "quantise_rows",
     "reduce_expression",

@@ -15,6 +15,7 @@ from fusedk.lowering.shapes import same
 # How unsigned integers lie in the elements of a row, and the bits of each. But for the last, the
 # first number has the lowest bits. None stands for int8, fp8 and MXFP4.
 PACKINGS = {None: 8, "bytes": 8, "nibbles": 4, "high_nibbles_first": 4}
+STORAGE = ("zero_point", "packing", "adds_zeros")  # Arguments that a gated pair's weights share.
 ZERO_DTYPES = (torch.int8, torch.uint8, *FLOATS)
 
 
@@ -37,9 +38,7 @@ class NarrowWeight:
     def of(arguments: Mapping[str, Any], prefix: str = "") -> "NarrowWeight":
         """The weight that an op's arguments describe."""
         tensors = (arguments[f"{prefix}weight"], arguments[f"{prefix}scales"])
-        shared = {
-            n: arguments[n] for n in ("zero_point", "packing", "adds_zeros") if n in arguments
-        }
+        shared = {name: arguments[name] for name in STORAGE if name in arguments}
         return NarrowWeight(*tensors, arguments.get(f"{prefix}zeros"), **shared)
 
     @property

@@ -176,6 +176,7 @@ def _by_heads(given: Arguments, results: Results) -> Slices:
 
 
 _ROW_ARGUMENTS: dict[Op[..., Any], Sequence[str]] = {
+    ops.add_low_rank: ("y", "low"),
     ops.apply_gate: ("h", "separate_gate"),
     ops.cross_entropy: ("logits", "labels"),
     ops.cross_entropy_for_backward: ("logits", "labels"),
@@ -183,6 +184,7 @@ _ROW_ARGUMENTS: dict[Op[..., Any], Sequence[str]] = {
     ops.experts: ("x", "ids", "weights", "residual"),
     ops.gradients_through_gate: ("incoming", "up", "gate"),
     ops.layer_norm: ("x",),
+    ops.project_down: ("x",),
     ops.rms_norm: ("x",),
 }
 # An op that is defined above this package adds its own.

@@ -20,6 +20,7 @@ from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.expression_calls import CASTS
 from fusedk.lowering.passes.footprint import headroom_in
 from fusedk.lowering.passes.join import join_all
+from fusedk.lowering.passes.low_rank import merge_low_rank_products
 from fusedk.lowering.passes.op_nodes import device_of, is_joinable
 from fusedk.lowering.passes.regions import Region, find_regions
 from fusedk.lowering.passes.select import accept_like, leave_out_if_refused
@@ -41,6 +42,7 @@ def join_differentiated(graph: fx.Graph, policy: Policy, takes_pointwise: bool) 
         if node.target in OPS:
             leave_out_if_refused(node, policy)
     if takes_pointwise:
+        merge_low_rank_products(graph, policy)
         _widen_sums(graph, policy)
         stack_in_final_order(graph)
         Epilogues(graph, policy).grow()

@@ -11,6 +11,7 @@ from fusedk.lowering.expression.ir import Expression, inputs
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue, Kept, activation_of
 from fusedk.lowering.kernels.gemm import linear
+from fusedk.lowering.kernels.gemm.formats import with_outputs
 from fusedk.lowering.kernels.layouts import (
     check_coalesced,
     covers,
@@ -20,6 +21,7 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.pointwise.expressions import expression_of, is_pointwise
 from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.ops.narrow_weights import STORAGE
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.runtime.platform import Device, Unsupported
@@ -28,6 +30,7 @@ from fusedk.lowering.torch_internals import storage_of
 NORMS = (ops.rms_norm, ops.layer_norm)
 # The ops whose pass can do the pointwise work that gives this argument, which is their first.
 ROW_PASSES: dict[object, str] = {**dict.fromkeys(NORMS, "x"), ops.norm_gradient: "incoming"}
+_OF_A_WEIGHT = ("weight", "bias", "scales", "zeros", "adapters")
 _LONGEST_CHAIN = 8  # Of pointwise steps, with views between them.
 
 
@@ -151,7 +154,8 @@ def _link(source: Tensor, in_order: Tensor, reader: Step, keeps: bool) -> tuple[
 
 
 def _is_bare_linear(step: Step) -> bool:
-    return step.op is ops.linear and step["residual"] is None
+    extras = map(step.arguments.get, ("residual", "gate_weight", "x_scales"))
+    return step.op in (ops.linear, ops.scaled_linear) and all(x is None for x in extras)
 
 
 def _gated(
@@ -168,16 +172,22 @@ def _gated(
     if parts is None:
         raise Unsupported("two accumulators meet other tensors before they meet each other")
     activation, expression, rounding = parts
-    weights = (layer[name] for name in ("weight", "bias") for layer in (first, second))
-    arguments = ops.gated_linear.bind(first["x"], *weights, activation)
-    return Step(ops.gated_linear, arguments, y, epilogue=Epilogue(expression, others, rounding))
+    epilogue = Epilogue(expression, others, rounding)
+    gate = {f"gate_{name}": x for name, x in first.arguments.items() if name in _OF_A_WEIGHT}
+    if second.op is ops.scaled_linear:
+        arguments = second.arguments | gate | {"activation": activation}
+        return Step(second.op, arguments, y, epilogue=epilogue)
+    up = {f"up_{name}": x for name, x in second.arguments.items() if name in _OF_A_WEIGHT}
+    arguments = {"x": first["x"], **gate, **up, "activation": activation}
+    return Step(ops.gated_linear, arguments, y, epilogue=epilogue)
 
 
 def _of_two_slices(core: Step, reader: Step) -> Step:
     """A gate on two slices of one layer's columns, as a gated pair of two slices of its weight."""
     expression, operands = expression_of(reader)
     slices = _views_of(core.result, operands)
-    supported(_is_bare_linear(core) and len(slices) == 2, "it reads several parts of the result")
+    dense = core.op is ops.linear and _is_bare_linear(core)
+    supported(dense and len(slices) == 2, "it reads several parts of the result")
     supported(reader.result.is_contiguous(), "its result is laid out in another way")
     first, second = (_layer_of_slice(core, x) for x in slices)
     y = reader.result.view(*core.result.shape[:-1], -1)
@@ -192,8 +202,7 @@ def _layer_of_slice(core: Step, view: Tensor) -> Step:
     is_slice = part.numel() == view.numel() and part.shape[1] == count
     with suppress(RuntimeError, ValueError):
         if is_slice and is_same_view(view.view(part.shape), part):
-            parts = {x: core[x][columns] for x in ("weight", "bias") if core[x] is not None}
-            return Step(ops.linear, core.arguments | parts, part)
+            return Step(ops.linear, with_outputs(core, columns), part)
     raise Unsupported("it reads parts of the result that are not slices of its columns")
 
 
@@ -218,6 +227,8 @@ def _pair(first: Step, second: Step, place: int, flow: Dataflow) -> Step:
     x, others = second.epilogue.inputs[place], list(second.epilogue.inputs)
     alike = (
         _is_bare_linear(first)
+        and all(first.arguments.get(name) == second.arguments.get(name) for name in STORAGE)
+        and first.op is second.op
         and is_same_view(first["x"], second["x"])
         and first["weight"].shape == second["weight"].shape
         and flow.sole_reader(first.result) is second

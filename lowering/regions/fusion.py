@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, dropwhile, islice
 
 from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.cache import writes
 from fusedk.lowering.kernels.cpu.gemv import LAYERS, plan_gemvs
-from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, tiled
+from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, low_rank, tiled
 from fusedk.lowering.kernels.gemm.formats import layer_of
 from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed
 from fusedk.lowering.kernels.gemm.gemv_input import Input
@@ -25,6 +25,7 @@ from fusedk.lowering.kernels.recurrence.step import HEADS, plan_step
 from fusedk.lowering.kernels.rotary import plans
 from fusedk.lowering.kernels.rotary.plans import RopeSteps
 from fusedk.lowering.regions import gradients, heads
+from fusedk.lowering.regions.adapters import is_bare_layer
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import NORMS
 from fusedk.lowering.regions.sharing import Attempts, Fusion, fused
@@ -100,7 +101,7 @@ def _tiled_gemms(
         after = [stage for segment in segments for stage in segment.stages.values()]
         return fuse(after, linear.plan_by_head(parts, segments, device, prologue))
 
-    if _is_plain(step):
+    if is_bare_layer(step):
         for stages in (heads.ALL_STAGES, heads.ALL_STAGES[:2], [heads.ROTARY_STAGE]):
             yield partial(by_head, stages)
     if len(parts) > 1 or prologue:
@@ -143,7 +144,7 @@ def _few_rows(
 ) -> Fusion:
     supported(all(flow.kernels.get(step) is linear.GEMV for step in linears), "there are many rows")
     segments = []
-    if by_head and _is_plain(linears[0]):
+    if by_head and is_bare_layer(linears[0]):
         segments = [segment for step in linears for segment in heads.segments_of(step, flow)]
     if segments or len(linears) > 1:
         launches = [gemv_heads.plan_heads(linears, segments, given, device)]
@@ -154,6 +155,26 @@ def _few_rows(
     return fused(steps, [*steps[0].operands.values()] if given.rows else [steps[0]["x"]], launches)
 
 
+def _projections(step: Step, flow: Dataflow, device: Device) -> Attempts:
+    """Those of the adapters that read the same rows. They and the GEMV each apply a norm."""
+    readers = [x for x, _ in flow.readers(step["x"]) if flow.index[x] >= flow.index[step]]
+    alike = [x for x in readers if "x" in x.arguments and _is_same_matrix(x["x"], step["x"])]
+    group = [x for x in alike if x.op is ops.project_down]
+    layer = next((x for x in alike if flow.kernels.get(x) is linear.GEMV), None)
+    linears = _siblings(layer, flow) if layer else []
+
+    def with_layers(norm: Step, by_head: bool) -> Fusion:
+        rest = _few_rows(linears, Input(linears[0]["x"], norm), by_head, flow, device)
+        launches = [low_rank.plan_few_rows(group, norm), *rest.launches]
+        return Fusion([norm, *group, *rest.steps[1:]], launches)
+
+    if linears and (norm := _sole_norm([*group, *linears], flow)):
+        yield from (partial(with_layers, norm, by_head) for by_head in (True, False))
+    yield lambda: fused(group, [step["x"]], [low_rank.plan_few_rows(group)])
+    parts = group[: tiled.MOST_PARTS]
+    yield lambda: fused(parts, [step["x"]], low_rank.plan_tiled(parts, device))
+
+
 def _cpu_gemvs(step: Step, flow: Dataflow, device: Device) -> Attempts:
     def fuse(linears: list[Step], before: Step | None) -> Fusion:
         steps = [*filter(None, [before]), *linears]
@@ -162,12 +183,6 @@ def _cpu_gemvs(step: Step, flow: Dataflow, device: Device) -> Attempts:
     for linears in (_siblings(step, flow), [step]):
         for before in dict.fromkeys((_sole_norm(linears, flow), None)):
             yield partial(fuse, linears, before)
-
-
-def _is_plain(step: Step) -> bool:
-    extras = map(step.arguments.get, ("activation", "residual", "gate_weight"))
-    bare = not step.merged and all(x is None for x in extras)
-    return step.op in (ops.linear, ops.scaled_linear) and bare
 
 
 def _is_alike(a: Step, b: Step) -> bool:
@@ -188,10 +203,12 @@ def _is_same_matrix(a: Tensor, b: Tensor) -> bool:
 
 def _siblings(step: Step, flow: Dataflow) -> list[Step]:
     """This linear layer, and later ones that multiply the same rows."""
+    # Readers are in the program's order, which gathering other steps may have changed since.
+    readers = dropwhile(lambda use: use[0] is not step, flow.readers(step["x"]))
     later = [
         other
-        for other, x in flow.readers(step["x"])
-        if _is_plain(step) and _is_plain(other) and flow.index[other] > flow.index[step]
+        for other, x in readers
+        if is_bare_layer(step) and is_bare_layer(other) and other is not step
         if x is other["x"] and _is_same_matrix(x, step["x"]) and other.result.numel()
         if _is_alike(step, other)
     ]
@@ -333,6 +350,7 @@ _FINDERS: dict[object, Callable[[Step, Dataflow, Device], Attempts]] = {
     ops.layer_norm: _after_norm,
     ops.linear: _gemms,
     ops.norm_gradient: gradients.of_norm,
+    ops.project_down: _projections,
     ops.reduce_expression: gradients.of_bias,
     ops.rms_norm: _after_rms_norm,
     ops.rotary: _rotations,

@@ -13,6 +13,7 @@ from fusedk.lowering.kernels.cache.writes import with_reports
 from fusedk.lowering.kernels.entries import load_entries
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, StockCall, supported
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.regions.adapters import merge_adapters
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import merge_epilogues
 from fusedk.lowering.regions.fusion import fusions_of
@@ -35,7 +36,8 @@ def plan(
     A step that no kernel takes raises `Unsupported`, or `with_stock` becomes a `StockCall`.
     """
     device = device.portable() if policy == "portable" else device
-    flow = merge_epilogues(Dataflow(steps, outputs), device, policy)
+    flow = merge_adapters(Dataflow(steps, outputs), device, policy)
+    flow = merge_epilogues(flow, device, policy)
     for step in flow.steps:
         with suppress(Unsupported):
             _check_overlap(step)

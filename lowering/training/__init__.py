@@ -2,6 +2,7 @@
 
 from fusedk.lowering import ops
 from fusedk.lowering.training import (
+    adapters,
     attention,
     experts,
     losses,
@@ -15,6 +16,7 @@ from fusedk.lowering.training.formula import Formula, keep_nothing
 FORMULAS = {
     formula.op: formula
     for formula in (
+        Formula(ops.add_low_rank, keep_nothing, adapters.sum_backward, products.check),
         Formula(ops.attention, attention.forward, attention.backward),
         Formula(ops.attention_with_dropout, attention.forward, attention.backward),
         Formula(ops.cross_entropy, losses.forward, losses.backward),
@@ -25,6 +27,7 @@ FORMULAS = {
         Formula(ops.linear, products.forward, products.backward, products.check),
         Formula(ops.linear_attention, keep_nothing, recurrences.backward),
         Formula(ops.linear_cross_entropy, losses.forward_in_chunks, losses.backward_in_chunks),
+        Formula(ops.project_down, keep_nothing, adapters.projection_backward, products.check),
         Formula(ops.rms_norm, keep_nothing, norms.backward),
         Formula(ops.rotary, keep_nothing, rotations.backward),
     )
@@ -32,6 +35,8 @@ FORMULAS = {
 ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need not keep the heads.
 # Those that `auto` may take. Inductor fuses the others with their neighbours.
 PAYING = {
+    ops.add_low_rank,
+    ops.project_down,
     ops.layer_norm,
     ops.rms_norm,
     ops.attention,

@@ -1,5 +1,6 @@
 """Linear layers keep their GEMMs' results, from before the activation or the gate."""
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -14,10 +15,11 @@ from fusedk.lowering.training.formula import FormulaCall
 
 def check(arguments: Arguments) -> None:
     dtypes = {x.dtype for x in arguments.values() if isinstance(x, Tensor)}
-    supported(len(dtypes) == 1, "fusedk has no gradient for weights narrower than their rows")
+    dtypes |= {x for x in arguments.values() if isinstance(x, torch.dtype)}
+    supported(len(dtypes) == 1, "fusedk has no gradient for a layer of several dtypes")
 
 
-def _as_matrix(x: Tensor) -> Tensor:
+def as_matrix(x: Tensor) -> Tensor:
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
@@ -25,7 +27,7 @@ def _learn(
     call: FormulaCall, prefix: str, x: Tensor, incoming: Tensor, found: dict[str, Tensor]
 ) -> None:
     """Add to `found` the gradients of the layer that has this input."""
-    x, incoming = _as_matrix(x), _as_matrix(incoming)
+    x, incoming = as_matrix(x), as_matrix(incoming)
     if prefix + "weight" in call.wanted:  # Laid out as the weight is, or autograd would copy it.
         if statically_known_true(call[prefix + "weight"].stride(1) == 1):
             found[prefix + "weight"] = call.run(ops.linear, incoming.T, x.T)

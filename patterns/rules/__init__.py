@@ -15,6 +15,7 @@ from fusedk.patterns.rules import (
     latent_attention,
     linear,
     losses,
+    low_rank,
     mxfp4,
     norm,
     patches,
@@ -44,6 +45,8 @@ PHASES = (
     # Before quantising, which would take a launch of its own.
     cache.IN_8_BITS,
     (*dequantise.RECOGNISE, *mxfp4.RECOGNISE, *quantising.RECOGNISE),
+    # Before a layer can take its adapter for a residual.
+    low_rank.RECOGNISE,
     (*norm.ABSORB, *rotary.ABSORB, *attention_operands.ABSORB, *linear.ABSORB),
     rotary_lookup.ABSORB,
     # Again, since a layer that has absorbed something has lost its note of a near miss.

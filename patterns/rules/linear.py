@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, base_of, value_of
 from fusedk.lowering.ops.blocks import block_of
+from fusedk.lowering.ops.narrow_weights import STORAGE
 from fusedk.lowering.shapes import same, same_layout, same_shape
 from fusedk.lowering.torch_internals import storage_of
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
@@ -145,7 +146,7 @@ def _gated_pair(gate: Call, up: Call, activation: str) -> Any:
         weights = (gate["weight"], up["weight"], gate["bias"], up["bias"])
         return ops.gated_linear(gate["x"], *weights, activation)
     parts = {f"gate_{name}": gate[name] for name in ("weight", "scales", "zeros", "bias")}
-    alike = all(gate[name] == up[name] for name in ("zero_point", "packing", "adds_zeros"))
+    alike = all(gate[name] == up[name] for name in STORAGE)
     require(alike, "the gate and the up projection are stored differently")
     return up(activation=activation, **parts)
 

@@ -6,6 +6,7 @@
 // Constants: SEGMENTS, HEAD_WIDTH, HEAD_NORM, HeadAffine, CLUSTER, ROTATED, ADJACENT_IN,
 // ADJACENT_OUT, FULL_TABLES, Table, Position.
 #pragma once
+#include "portable/adapters.h"
 
 constexpr int PAIRS_PER_HEAD = HEAD_WIDTH / 2;
 static_assert(!HEAD_NORM || (PAIRS_PER_HEAD == CLUSTER * PAIRS && CLUSTER <= PAIRS));
@@ -19,6 +20,7 @@ struct PerHead {
 
 struct HeadSegment {
   Layer layer;
+  Adapters adapters;
   Index first_block, heads, rows_per_head;
   Index normalised, rotated, cached;
   HeadAffine affine;
@@ -77,6 +79,7 @@ struct Epilogue {
       y_at[member] = offset(segment.y, rotates() ? channel<ADJACENT_OUT>(pair, member) : from);
       if (!stores) continue;
       bias[member] = segment.layer.load_bias(output(pair, member));
+      segment.adapters.prefetch_output(output(pair, member));
       if (HEAD_NORM && segment.normalised) norm[member] = segment.affine.load<1>(from);
     }
   }
@@ -93,6 +96,10 @@ struct Epilogue {
   FK_FUNCTION void finish(float a, float b, SHARED Shared& shared) const {
     a += to_float(bias[0]);
     b += to_float(bias[1]);
+    if (ADAPTERS > 0 && stores) {
+      a += segment.adapters.term(token, output(pair, 0));
+      b += segment.adapters.term(token, output(pair, 1));
+    }
     if (HEAD_NORM && segment.normalised) {
       const float squares = head_sum(a * a + b * b, shared);
       const float scale = inverse_root(squares * (1.0f / HEAD_WIDTH) + segment.affine.eps);

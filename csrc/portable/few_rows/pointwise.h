@@ -1,11 +1,13 @@
 // The epilogue of one layer, or if GATED of a pair: expression/epilogue.h, after the biases.
 // Constants: GATED, Out, BIASES (a bit for each layer that has one), and those of the header.
 #pragma once
+#include "portable/adapters.h"
 #include "portable/expression/epilogue.h"
 
 struct Epilogue {
   struct Params {
     Layer layers[2];  // If not GATED, the same layer twice.
+    Adapters adapters[2];
     struct {
       Index weight, bias, scales;
     } expert_strides[2];
@@ -37,6 +39,7 @@ struct Epilogue {
     for (int member = 0; member < 2; ++member) {
       const Layer own = layer(member);  // Behind a branch, the load would be waited for.
       if (BIASES >> member & 1) bias[member] = own.bias[real_output(member) * own.bias_stride];
+      if (finishes) p.adapters[member].prefetch_output(real_output(member));
     }
   }
 
@@ -47,7 +50,10 @@ struct Epilogue {
   }
 
   FK_FUNCTION void finish(float first, float second, SHARED Shared&) const {
-    const float accumulators[2] = {first + to_float(bias[0]), second + to_float(bias[1])};
+    float accumulators[2] = {first + to_float(bias[0]), second + to_float(bias[1])};
+    FK_UNROLL
+    for (int member = 0; ADAPTERS > 0 && finishes && member < 2; ++member)
+      accumulators[member] += p.adapters[member].term(token, real_output(member));
     FK_UNROLL
     for (int member = 0; member < (GATED ? 1 : 2); ++member) {
       if (!stores(member)) continue;

@@ -1,7 +1,7 @@
 """A layer's weights as they are stored, and what follows their GEMM."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.expression.ir import IDENTITY, Expression
 from fusedk.lowering.kernels.epilogue import Epilogue, activation_of
 from fusedk.lowering.kernels.epilogue_params import as_sequences
+from fusedk.lowering.kernels.gemm.adapters import Adapters, for_outputs
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, reinterpreted
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops import mxfp4
@@ -44,17 +45,18 @@ class Weight:
     zero_point: int = 0
     packing: str | None = None
     adds_zeros: bool = False
+    adapters: Adapters = ()
 
     @staticmethod
     def of(arguments: Mapping[str, Any], prefix: str = "") -> "Weight":
-        bias = arguments.get(f"{prefix}bias")
+        bias, adapters = arguments.get(f"{prefix}bias"), arguments.get(f"{prefix}adapters", ())
         if arguments.get(f"{prefix}scales") is None:
-            return Weight(arguments[f"{prefix}weight"], bias)
-        return Weight(bias=bias, **vars(NarrowWeight.of(arguments, prefix)))
+            return Weight(arguments[f"{prefix}weight"], bias, adapters=adapters)
+        return Weight(bias=bias, adapters=adapters, **vars(NarrowWeight.of(arguments, prefix)))
 
     @property
     def narrow(self) -> NarrowWeight:
-        return NarrowWeight(**{name: x for name, x in vars(self).items() if name != "bias"})
+        return NarrowWeight(*(getattr(self, field.name) for field in fields(NarrowWeight)))
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -147,6 +149,13 @@ def layer_of(step: Step) -> Layer:
     if not isinstance(activation, Expression):
         activation = activation_of(activation, rounding_of(step), gated=len(weights) == 2)
     return Layer(weights, activation)
+
+
+def with_outputs(linear: Step, outputs: slice) -> dict[str, Any]:
+    """The arguments of a `linear` that has only these of the step's outputs."""
+    parts = {name: linear[name][outputs] for name in ("weight", "bias") if linear[name] is not None}
+    adapters = for_outputs(linear.arguments.get("adapters", ()), outputs)
+    return linear.arguments | parts | {"adapters": adapters}
 
 
 def rounding_of(step: Step) -> torch.dtype:

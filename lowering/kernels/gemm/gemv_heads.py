@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params, viewed_as_matrix
+from fusedk.lowering.kernels.gemm import adapters
 from fusedk.lowering.kernels.gemm.formats import layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv, token_count
 from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed, plan_columns
@@ -70,10 +71,12 @@ def plan_heads(
         return values[0] if values else default
 
     norms = stages(ops.rms_norm)
+    of_adapters, terms = adapters.described(list(map(_adapters_of, segments)))
     unrotated = {"ROTATED": 0, "ADJACENT_IN": True, "ADJACENT_OUT": True, "FULL_TABLES": True}
     constants: dict[str, Constant] = {
         "FK_EPILOGUE": Header("portable/few_rows/heads.h"),
         "SEGMENTS": len(segments),
+        **of_adapters,
         "HEAD_WIDTH": width,
         "HEAD_NORM": bool(norms),
         "HeadAffine": shared(list(map(affine_type, norms)), affine_type(None)),
@@ -88,8 +91,8 @@ def plan_heads(
             fits &= block_pairs in (8, 16, 32) and cluster * block_pairs == width // 2
             supported(fits, "a normalised head does not fit one cluster")
         blocks, params = 0, []
-        for segment in segments:
-            params.append(_segment_params(segment, blocks))
+        for segment, own in zip(segments, terms, strict=True):
+            params.append(_segment_params(segment, own, blocks))
             blocks += ceil_div(segment.source.shape[2] * width // 2, block_pairs)
         return Output(
             constants | {"CLUSTER": cluster},
@@ -109,7 +112,14 @@ def plan_heads(
     return plan_columns(given, weights, epilogue, device, neighbours=True)
 
 
-def _segment_params(segment: HeadSegment, first_block: int) -> dict[str, Any]:
+def _adapters_of(segment: HeadSegment) -> adapters.Adapters:
+    outputs = slice(int(segment.source.storage_offset()), None)
+    return adapters.for_outputs(layer_of(segment.linear).weights[0].adapters, outputs)
+
+
+def _segment_params(
+    segment: HeadSegment, terms: dict[str, Any], first_block: int
+) -> dict[str, Any]:
     first_row = int(segment.source.storage_offset())
     weight = layer_of(segment.linear).weights[0]
     norm = segment.stages.get(ops.rms_norm)
@@ -120,6 +130,7 @@ def _segment_params(segment: HeadSegment, first_block: int) -> dict[str, Any]:
 
     return {
         "layer": layer_params(weight, first_row),
+        "adapters": terms,
         "first_block": first_block,
         "heads": segment.source.shape[2],
         "rows_per_head": segment.source.stride(2),

@@ -7,7 +7,7 @@ from torch import Tensor
 from fusedk.lowering.codegen.source import Header
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.kernels.epilogue_params import activation_constants, matrix_epilogue
-from fusedk.lowering.kernels.gemm import gemv, gemv_columns
+from fusedk.lowering.kernels.gemm import adapters, gemv, gemv_columns
 from fusedk.lowering.kernels.gemm.expert_choices import DENSE, Chosen
 from fusedk.lowering.kernels.gemm.formats import Layer, epilogue_of, layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv
@@ -21,7 +21,8 @@ def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Ou
     parts = layer.parts
     both = (parts[0], parts[-1])
     of_epilogue, tensors = matrix_epilogue(epilogue, y.dtype, 1)
-    constants = activation_constants(layer.activation) | of_epilogue
+    of_adapters, terms = adapters.described([part.adapters for part in both])
+    constants = activation_constants(layer.activation) | of_epilogue | of_adapters
     constants |= {
         "FK_EPILOGUE": Header("portable/few_rows/pointwise.h"),
         "Out": y.dtype,
@@ -31,6 +32,7 @@ def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Ou
     }
     params = {
         "layers": list(map(layer_params, both)),
+        "adapters": terms,
         "expert_strides": [
             {
                 name: 0 if x is None else x.stride(0)

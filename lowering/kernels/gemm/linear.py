@@ -11,7 +11,7 @@ from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
 from fusedk.lowering.kernels.epilogue_params import as_sequences
 from fusedk.lowering.kernels.gemm import gemv_layer, narrow, vendor
 from fusedk.lowering.kernels.gemm.cache_slots import CacheSlots
-from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of
+from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of, with_outputs
 from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
 from fusedk.lowering.kernels.gemm.problem import (
@@ -83,10 +83,13 @@ def as_gemm(steps: Sequence[Step], expands: bool = False) -> tuple[Gemm, list[La
 
     Narrow weights are among those, unless it `expands` them itself.
     """
+    weights = [weight for step in steps for weight in layer_of(step).weights]
+    if any(weight.adapters for weight in weights):
+        suits = rounding_of(steps[0]).itemsize == 2 and _have_even_rows(steps)
+        supported(suits, "adapters join only one 16-bit matrix")
     if not _have_even_rows(steps):
         return _by_sequence(steps), []
     copies: list[Launch] = []
-    weights = [weight for step in steps for weight in layer_of(step).weights]
     residual = steps[0].arguments.get("residual")
     x, layer = _rows_of(steps[0], copies), replace(layer_of(steps[0]), weights=weights)
     ys = [viewed_as_matrix(step.result, "the result") for step in steps]
@@ -129,7 +132,7 @@ def plan_with_sums(step: Step, summed: Tensor, sums: Tensor, device: Device) -> 
     gemm, copies = as_gemm([step])
     supported(not copies and sums.is_contiguous(), "an operand is converted first")
     if summed is not step["x"]:
-        bare = step["bias"] is None and not gemm.epilogue.tensors
+        bare = step["bias"] is None and not (gemm.epilogue.tensors or gemm.adapters)
         supported(bare, "its epilogue's tensors would be transposed")
         gemm = replace(gemm, a=gemm.bs[0], bs=[gemm.a], ys=[gemm.ys[0].mT])
     return table.plan(replace(gemm, row_sums=sums), device)
@@ -174,8 +177,7 @@ def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
         source[0, 0].is_contiguous() and (is_whole or step.op is ops.linear),
         "its heads are scattered, or share scales",
     )
-    names = () if is_whole else ("weight", "bias")
-    parts = {name: step[name][start : start + count] for name in names if step[name] is not None}
+    arguments = step.arguments if is_whole else with_outputs(step, slice(start, start + count))
     shape = *step.result.shape[:-1], count
     try:  # What goes to a cache is never stored as a matrix.
         result = (
@@ -185,7 +187,7 @@ def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
         )
     except (RuntimeError, ValueError):
         raise Unsupported("the heads are stored in another order") from None
-    return replace(segment, linear=Step(step.op, step.arguments | parts, result))
+    return replace(segment, linear=Step(step.op, arguments, result))
 
 
 def plan_accumulation(step: Step, device: Device) -> list[Launch]:

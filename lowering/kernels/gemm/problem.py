@@ -12,6 +12,7 @@ from fusedk.lowering.expression.ir import IDENTITY, Expression
 from fusedk.lowering.expression.primitives import instructions
 from fusedk.lowering.kernels.copies import as_terms
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
+from fusedk.lowering.kernels.gemm.adapters import Adapters
 from fusedk.lowering.kernels.gemm.cache_slots import NO_SLOTS, CacheSlots
 from fusedk.lowering.kernels.gemm.dequantise import as_floats, as_pairs, float_scales
 from fusedk.lowering.kernels.gemm.formats import (
@@ -72,6 +73,7 @@ class Gemm:
     bs: Sequence[Tensor]
     ys: Sequence[Tensor]
     biases: Sequence[Tensor | None] = ()
+    adapters: Sequence[Adapters] = ()  # Of each of `bs`, if any has one.
     activation: Expression = IDENTITY
     interleaved: bool = False  # The even rows of the one `b` gate the odd ones.
     epilogue: Epilogue = NO_EPILOGUE
@@ -104,7 +106,7 @@ class Gemm:
     @property
     def needs_wgmma(self) -> bool:
         """Whether it asks for what only hopper/gemm.cu has."""
-        stages = self.quantising, self.gate_pair, self.rotation, self.slots.is_used
+        stages = self.quantising, self.gate_pair, self.rotation, self.slots.is_used, self.adapters
         return bool(any(stages) or self.narrow or self.bound or self.scales_last)
 
     @property
@@ -153,9 +155,11 @@ def as_matrices(x: Tensor, groups: int = 1) -> Tensor:
 
 def _completed(gemm: Gemm, layer: Layer, epilogue: Epilogue) -> Gemm:
     count, biases = len(gemm.a), (weight.bias for weight in layer.weights)
+    adapters = [weight.adapters for weight in layer.weights]
     return replace(
         gemm,
         biases=[None if x is None else as_matrices(x[..., None, :], count) for x in biases],
+        adapters=adapters if any(adapters) else (),
         activation=layer.activation,
         interleaved=layer.interleaved,
         epilogue=epilogue,

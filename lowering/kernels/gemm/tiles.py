@@ -109,6 +109,10 @@ def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
         tiling.cluster == 1 or shares,
         "a cluster needs two tiles of rows and 128 columns",
     )
+    yield (
+        not (shape.scales_last and tiling.alternating and tiling.rows * tiling.columns > 128 * 128),
+        "the accumulators leave no registers for the rows",
+    )
     yield tiling.cluster == 1 or not shape.expands, "each block expands its own weights"
     yield from split_rules(shape, tiling)
 

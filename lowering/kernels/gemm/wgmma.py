@@ -14,7 +14,7 @@ from fusedk.lowering.kernels.epilogue_params import (
     is_packed,
     pair_constants,
 )
-from fusedk.lowering.kernels.gemm import narrow, tiles
+from fusedk.lowering.kernels.gemm import adapters, narrow, tiles
 from fusedk.lowering.kernels.gemm.dequantise import scale_params
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
 from fusedk.lowering.kernels.gemm.problem import Gemm, is_long
@@ -177,6 +177,7 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
     of_sums, row_sums, sum_counters = _row_sums(gemm, tiling)
     constants |= of_sums | {"EARLY_WEIGHTS": gemm.has_few_rows}
     of_narrow, narrow_weights = narrow.described(gemm.narrow)
+    of_adapters, terms = adapters.described(gemm.adapters or [()] * len(gemm.bs))
     weights = [x for weight in gemm.narrow for x in weight.tensors] or gemm.bs
     params = {
         "a": operand(a, layout.loaded_rows),
@@ -198,11 +199,12 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
         "prologue": prologue.params,
         "slots": gemm.slots.params,
         "narrow": narrow_weights,
+        "adapters": terms,
         "clusters": clusters,
     }
     return Launch(
         "hopper/gemm",
-        constants | of_narrow | prologue.constants,
+        constants | of_narrow | of_adapters | prologue.constants,
         params,
         blocks=clusters * tiling.cluster,
         threads=256 if layout.is_skinny else 384,

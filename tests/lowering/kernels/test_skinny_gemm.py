@@ -122,7 +122,7 @@ def test_many_rows_have_their_weights_expanded_on_the_way(launches, force, tilin
         (20, {"columns": 64, "splits": 1}, None),
         (50, {"columns": 128, "splits": 3}, 1.0),
         (150, Tiling(128, 128, splits=2), 0.0),
-        (150, Tiling(128, 192, True, splits=2), 0.0),
+        (150, Tiling(128, 128, True, splits=2), 0.0),
     ],
     ids=str,
 )

@@ -44,6 +44,8 @@ def good_arguments(t, grad=False):
             "cache_roll": {**cache, "values": t.randn(2, 1, 8)},
             "cache_append": {**cache, "values": r(2, 3, 8)},
             "claim_slots": {"length": t.tensor(2), "count": 3},
+            "project_down": {"x": x, "down": weight},
+            "add_low_rank": {"y": r(4, 6), "low": x, "up": weight, "scale": 0.5, "dtype": x.dtype},
             "keep_top": {"scores": x, "count": 3},
             "keep_nucleus": {"scores": x, "share": t.tensor(0.5)},
         }

@@ -9,6 +9,7 @@ from fusedk.lowering.kernels.gemm import tiled, tiles
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.regions.program import Program
 from fusedk.lowering.runtime.platform import runtime_for
+from support.adapters import AdaptedBlock
 from support.tensors import BF16
 
 WIDTH = 64
@@ -30,6 +31,7 @@ def steps(launches, monkeypatch):
 
     def run(model, *inputs, autocast=False, dynamic=None):
         compiled = torch.compile(model, backend="fusedk", dynamic=dynamic)
+        learned = [x for x in model.parameters() if x.requires_grad]
         for x in inputs:
             lists.clear(), launches.clear()
             found, incoming = [], None
@@ -37,7 +39,7 @@ def steps(launches, monkeypatch):
                 with torch.autocast(x.device.type, BF16, enabled=autocast):
                     y = function(x.requires_grad_())
                 incoming = torch.randn_like(y) if incoming is None else incoming
-                found.append([y, *torch.autograd.grad(y, [x, *model.parameters()], incoming)])
+                found.append([y, *torch.autograd.grad(y, [x, *learned], incoming)])
             for got, wanted in zip(*found, strict=True):
                 assert got.dtype == wanted.dtype
                 assert (got - wanted).norm() <= 0.012 * wanted.norm()
@@ -149,3 +151,10 @@ def test_a_loss_without_a_gradient_joins_the_list_before_it(lists, hopper):
         got = torch.compile(loss, backend="fusedk")(x, labels)
         torch.testing.assert_close(got, loss(x, labels), rtol=1e-3, atol=0)
     assert lists.kernels() == [["gemm", "gemm", "cross_entropy", "reduce_expression"]]
+
+
+@pytest.mark.parametrize("ranks", [(8,), (8, 16)], ids=len)
+def test_adapters_are_terms_of_their_layers_in_both_passes(steps, launches, ranks):
+    model = AdaptedBlock(WIDTH, 128, ranks=ranks)
+    steps(model, rows(80), rows(80), autocast=True)
+    assert sum(launch.constants.get("ADAPTERS", 0) for launch in launches) == 6 * len(ranks)

@@ -1,0 +1,25 @@
+"""An adapter's two halves. Neither keeps more than its arguments."""
+
+from torch import Tensor
+
+from fusedk.lowering import ops
+from fusedk.lowering.training.formula import FormulaCall
+from fusedk.lowering.training.products import as_matrix
+
+
+def projection_backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
+    found = {}
+    if "down" in call.wanted:
+        found["down"] = call.run(ops.linear, as_matrix(incoming).T, as_matrix(call["x"]).T)
+    if "x" in call.wanted:
+        found["x"] = call.run(ops.linear, incoming, call["down"].T)
+    return found
+
+
+def sum_backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
+    found, scale = {"y": incoming}, call["scale"]
+    if "up" in call.wanted:
+        found["up"] = call.run(ops.linear, as_matrix(incoming).T, as_matrix(call["low"]).T) * scale
+    if "low" in call.wanted:
+        found["low"] = call.run(ops.linear, incoming, call["up"].T) * scale
+    return found
