@@ -8,8 +8,9 @@ import random
 import resource
 
 import torch
+import transformers as hf
 from torch._dynamo.utils import counters
-from yardstick import MODELS, build, tokens
+from yardstick import MODELS, tokens
 
 import fusedk
 
@@ -20,10 +21,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=[name for name in MODELS if name != "bert"])
     parser.add_argument("--calls", type=int, default=200)
+    parser.add_argument("--layers", type=int, default=2)
     args = parser.parse_args()
     draw = random.Random(0)
     with torch.device("cuda"):
-        model = fusedk.optimize(build(args.model))
+        config = MODELS[args.model](num_hidden_layers=args.layers)
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    fusedk.optimize(model)
     print("calls  graphs  allocated_mib  reserved_mib  process_peak_mib")
     for call in range(1, args.calls + 1):
         prompt = tokens(draw.randint(1, 16), draw.randint(8, 512)).cuda()

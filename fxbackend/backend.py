@@ -52,10 +52,12 @@ def backend(
         return module.forward
     precompile(module)
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
+    from fusedk.handover.subclasses import compile_with_parts
 
     for_inductor = replace(chosen, mode=mode_for_inductor(chosen.mode, module, sites))
     with shown_if_slow("fusedk is compiling the rest of a graph with Inductor"):
-        compiled = compile_in_buckets(module, inputs, partial(hand_over, options=for_inductor))
+        in_buckets = partial(compile_in_buckets, compiler=partial(hand_over, options=for_inductor))
+        compiled = compile_with_parts(module, inputs, in_buckets)
     return tuned_on_first_call(compiled) if chosen.mode.startswith("max-autotune") else compiled
 
 

@@ -1,24 +1,36 @@
 """Equal work that rules have added for several sites is done once."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import fx
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import all_writes, erase_unused, is_barrier, writes
-from fusedk.lowering.graph.nodes import aten, base_of, is_tensor, is_view, storages
+from fusedk.lowering.graph.nodes import aten, base_of, is_tensor, is_view, named_arguments, storages
 from fusedk.lowering.torch_internals import is_erased
 from fusedk.patterns.recorder import bypass
 
 _QUANTISERS = (ops.quantise.opaque, ops.quantise_rows.opaque)
 _TABLE_MAKERS = (aten.neg.default, aten.stack.default)
+_SCALE_MAKERS = (
+    aten.abs.default,
+    aten.amax.default,
+    aten.clamp.default,
+    aten.div.Tensor,
+    aten.to.dtype,
+)
 
 
 def share_equal_work(graph: fx.Graph) -> None:
     """That is the quantising of one tensor for several layers, and the making of rotary tables."""
-    shareable = _rotary_table_makers(graph).union(
-        *(graph.find_nodes(op="call_function", target=target) for target in _QUANTISERS)
-    )
+    quantisers = [x for op in _QUANTISERS for x in graph.find_nodes(op="call_function", target=op)]
+    rotations = graph.find_nodes(op="call_function", target=ops.rotary.opaque)
+    shareable = {
+        *quantisers,
+        *_makers([named_arguments(node).get("scale") for node in quantisers], _SCALE_MAKERS),
+        *_makers([table for node in rotations for table in node.args[1:3]], _TABLE_MAKERS),
+    }
     if len(shareable) < 2:
         return
     visible = all_writes(graph.nodes) | storages(graph.output_node().all_input_nodes)
@@ -36,14 +48,13 @@ def share_equal_work(graph: fx.Graph) -> None:
                 _merge(node, first)
 
 
-def _rotary_table_makers(graph: fx.Graph) -> set[fx.Node]:
-    rotations = graph.find_nodes(op="call_function", target=ops.rotary.opaque)
-    pending = [table for node in rotations for table in node.args[1:3] if is_tensor(table)]
-    found = set()
+def _makers(operands: list[Any], targets: Collection[Any]) -> set[fx.Node]:
+    """The calls of these targets that lead straight to the operands."""
+    pending, found = list(filter(is_tensor, operands)), set()
     for node in map(base_of, pending):
-        if node.target in _TABLE_MAKERS and node not in found:
+        if node.target in targets and node not in found:
             found.add(node)
-            pending += node.all_input_nodes
+            pending += filter(is_tensor, node.all_input_nodes)
     return found
 
 

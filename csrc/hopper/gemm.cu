@@ -119,6 +119,11 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     Tile tile(p.problem, work, block_index() % CLUSTER);
     const int row = CLUSTER_SUM ? ClusterSum(p.problem).row_of(warp)
                                 : tile.row + consumer.first_row + warp % 4 * 16;
+    FK_UNROLL
+    for (int strip = 0; ADAPTERS > 0 && strip < STRIPS; ++strip) {
+      const int multiplied = tile.row + consumer.first_row + warp % 4 * 16 + 64 * strip;
+      start_with_adapters(accumulators[strip], p.adapters, p.problem, tile, multiplied, lane);
+    }
     if (PING_PONG && work >= clusters) {
       consumer.cursor.skip(Tile(p.problem, work - clusters).steps);
       await_turn(consumer.group);
@@ -152,7 +157,6 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
       pin(accumulators[strip]);
       if (SKINNY && row + 64 * strip >= tile.end_row) break;
       p.prologue.scale(accumulators[strip], squares[strip], p.problem.depth);
-      add_adapters(accumulators[strip], p.adapters, p.problem, tile, row + 64 * strip, lane);
       if constexpr (HEAD_WIDTH > 0)
         p.rotation.apply(p.problem, tile, row + 64 * strip, lane, accumulators[strip], biases);
       if constexpr (QUANTISES) {

@@ -17,7 +17,8 @@ from fusedk.lowering.ops.narrow_weights import NarrowWeight, unpacked
 _HOOK = "ct_decompress_hook"
 _PACKED = "pack-quantized"
 _UNPACKED = ("naive-quantized", "int-quantized", "float-quantized")
-_ZEROS, _CODING = "_fusedk_zeros", "_fusedk_coding"
+_NVFP4 = "nvfp4-pack-quantized"
+_ZEROS, _OUTER, _CODING = "_fusedk_zeros", "_fusedk_outer_scales", "_fusedk_coding"
 
 
 class _UnreadError(Exception):
@@ -69,7 +70,7 @@ def _coding_of(name: str, layer: Any) -> _Coding:
     _require(type(layer).forward is nn.Linear.forward, "it is no plain linear layer")
     _require(not (scheme.input_activations or scheme.output_activations), "it rounds activations")
     form = getattr(scheme.format, "value", scheme.format)
-    _require(form in (_PACKED, *_UNPACKED), f"its format is {form}")
+    _require(form in (_PACKED, _NVFP4, *_UNPACKED), f"its format is {form}")
     tensors = dict(layer.named_parameters(recurse=False))
     is_in_place = isinstance(vars(layer)["_parameters"], dict) and not hasattr(layer, "_hf_hook")
     _require(is_in_place and not any(x.is_meta for x in tensors.values()), "it is offloaded")
@@ -83,6 +84,8 @@ def _coding_of(name: str, layer: Any) -> _Coding:
         shapes["weight_zero_point"] = (count_of(rows * bits, 32), grid[1]) if packs_zeros else grid
     if form == _PACKED:
         shapes["weight_packed"] = rows, count_of(depth * bits, 32)
+    elif form == _NVFP4:
+        shapes |= {"weight_packed": (rows, depth // 2), "weight_global_scale": (1,)}
     else:
         shapes["weight"] = rows, depth
     _expect_shapes(name, tensors, shapes, [rows, depth])
@@ -90,6 +93,8 @@ def _coding_of(name: str, layer: Any) -> _Coding:
     sides = zip(block, (rows, depth), strict=True)
     fits = all(side >= size or side.bit_count() == 1 for side, size in sides)
     _require(fits, f"its blocks of {block[0]} by {block[1]} are no powers of two")
+    if form == _NVFP4:
+        return _Coding("weight_packed", "e2m1", 0, grid, packs_zeros)
     if form != _PACKED:
         _require(layer.weight.dtype in (torch.int8, FP8), f"its weight is {layer.weight.dtype}")
         return _Coding("weight", None, 0, grid, packs_zeros)
@@ -105,6 +110,7 @@ def _block_of(arguments: Any, rows: int, depth: int) -> tuple[int, int]:
         "tensor": (rows, depth),
         "channel": (1, depth),
         "group": (1, arguments.group_size),
+        "tensor_group": (1, arguments.group_size),
         "block": arguments.block_structure,
     }
     strategy = getattr(arguments.strategy, "value", arguments.strategy)
@@ -132,10 +138,19 @@ def _zeros_of(layer: Any, coding: _Coding) -> Tensor | None:
     return zeros.reshape(coding.scale_shape).contiguous()
 
 
-def _weight_of(layer: Any, coding: _Coding, zeros: Tensor | None) -> NarrowWeight:
+def _derived_from(layer: Any, coding: _Coding) -> dict[str, Tensor | None]:
+    """What the op needs in another form than the checkpoint's."""
+    is_nvfp4 = coding.packing == "e2m1"
+    outer = layer.weight_global_scale.detach().float().view(1).reciprocal() if is_nvfp4 else None
+    return {_ZEROS: _zeros_of(layer, coding), _OUTER: outer}
+
+
+def _weight_of(
+    layer: Any, coding: _Coding, zeros: Tensor | None, outer: Tensor | None
+) -> NarrowWeight:
     scales = layer.weight_scale.view(coding.scale_shape)
     data = getattr(layer, coding.weight_name)
-    return NarrowWeight(data, scales, zeros, coding.zero_point, coding.packing)
+    return NarrowWeight(data, scales, zeros, coding.zero_point, coding.packing, outer_scales=outer)
 
 
 @torch.no_grad()
@@ -146,7 +161,7 @@ def _compare_with_the_library(layer: Any, coding: _Coding) -> None:
             getattr(scheme.format, "value", scheme.format)
         )
         wanted = library.decompress(tensors, scheme)["weight"]
-        weight = _weight_of(layer, coding, _zeros_of(layer, coding))
+        weight = _weight_of(layer, coding, *_derived_from(layer, coding).values())
         weight.check("", [layer.out_features], layer.in_features)
         torch.testing.assert_close(weight.values(wanted.dtype), wanted)
     except torch.OutOfMemoryError:
@@ -159,15 +174,18 @@ def _adopt(layer: Any, coding: _Coding) -> None:
     vars(layer)[_CODING] = coding
     for parameter in (layer.weight_scale, getattr(layer, coding.weight_name)):
         parameter.requires_grad_(False)
-    layer.register_buffer(_ZEROS, _zeros_of(layer, coding), persistent=False)
-    layer.register_load_state_dict_post_hook(_unpack_zeros_again)
+    _derive(layer)
+    layer.register_load_state_dict_post_hook(_derive)
     replace_method(layer, "forward", lambda self, input: _forward(self, input))
 
 
-def _unpack_zeros_again(layer: Any, _: object) -> None:
-    setattr(layer, _ZEROS, _zeros_of(layer, vars(layer)[_CODING]))
+def _derive(layer: Any, _: object = None) -> None:
+    for name, x in _derived_from(layer, vars(layer)[_CODING]).items():
+        layer.register_buffer(name, x, persistent=False)
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    weight = _weight_of(layer, getattr(layer, _CODING), getattr(layer, _ZEROS))
+    weight = _weight_of(
+        layer, getattr(layer, _CODING), getattr(layer, _ZEROS), getattr(layer, _OUTER)
+    )
     return narrow_linear(x, weight, layer.bias)

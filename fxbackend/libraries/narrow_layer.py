@@ -11,13 +11,5 @@ def narrow_linear(x: Tensor, weight: NarrowWeight, bias: Tensor | None) -> Tenso
     """Under autocast it casts as `F.linear` does."""
     if torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return ops.scaled_linear(
-        x,
-        None,
-        weight.data,
-        weight.scales,
-        None if bias is None else bias.to(x.dtype),
-        zeros=weight.zeros,
-        zero_point=weight.zero_point,
-        packing=weight.packing,
-    )
+    bias = None if bias is None else bias.to(x.dtype)
+    return ops.scaled_linear(x, None, bias=bias, **weight.arguments)

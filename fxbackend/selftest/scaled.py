@@ -119,3 +119,26 @@ def experts_in_fp8(x: Tensor, sx: Tensor, offsets: Tensor, weight: Tensor, scale
 def layouts_of_scales(scales: Tensor, lengths: Tensor) -> Any:
     grouped = pack_grouped_scales(scales, lengths, [128, 512])
     return column_major_scales(scales), pack_scales(scales), grouped
+
+
+@sample(_BF16, x=(20, 128), codes=_numbers(24, 64, dtype=torch.uint8), scales=_scales(24, 2))
+def nf4_layers(x: Tensor, codes: Tensor, scales: Tensor) -> Any:
+    layers = (ops.scaled_linear(x[:n], None, codes, scales, packing="nf4") for n in (2, 20))
+    return *layers, ops.expand_weight(x.dtype, codes, scales, packing="nf4")
+
+
+@sample(
+    _BF16,
+    x=(20, 256),
+    tiles=lambda: torch.randint(2**31, (3, 2, 32, 4), dtype=torch.int32),
+    scales=lambda: (torch.rand(2, 24, 2) / 64).bfloat16(),
+)
+def tiled_int4_layers(x: Tensor, tiles: Tensor, scales: Tensor) -> Any:
+    given = None, tiles, scales[..., 0].T
+    coding: Any = {
+        "zeros": scales[..., 1].T,
+        "zero_point": 8,
+        "packing": "tiles",
+        "adds_zeros": True,
+    }
+    return tuple(ops.scaled_linear(x[:n], *given, **coding) for n in (2, 20))

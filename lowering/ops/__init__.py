@@ -51,7 +51,7 @@ from fusedk.lowering.ops.routing import (
     scatter_tokens,
     top_k_routing,
 )
-from fusedk.lowering.ops.scaled_layers import scaled_expert_linear, scaled_linear
+from fusedk.lowering.ops.scaled_layers import expand_weight, scaled_expert_linear, scaled_linear
 from fusedk.lowering.ops.softmax_attention import (
     attention,
     attention_with_dropout,
@@ -84,6 +84,7 @@ __all__ = [
     "einsum",
     "einsum_into",
     "embedding",
+    "expand_weight",
     "expert_linear",
     "experts",
     "fill",

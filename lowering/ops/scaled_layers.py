@@ -14,7 +14,7 @@ from fusedk.lowering.checks import (
 )
 from fusedk.lowering.ops.blocks import FP8, Scaled, block_of
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.narrow_weights import NarrowWeight
+from fusedk.lowering.ops.narrow_weights import PARTS, NarrowWeight
 from fusedk.lowering.ops.products import ACTIVATIONS, linear
 from fusedk.lowering.ops.ragged import ragged_product
 
@@ -54,9 +54,9 @@ def _linear_layout(x: Tensor, **given: Any) -> Tensor:
     else:
         _check_rows(x, x_scales)
     _check_weight("", given, ["outputs"], x.shape[-1])
-    shape = [*x.shape[:-1], given["weight"].shape[0]]
+    shape = [*x.shape[:-1], NarrowWeight.of(given).shape[0]]
     if given["gate_weight"] is None:
-        others = (given[f"gate_{name}"] for name in ("scales", "zeros", "bias"))
+        others = (given[f"gate_{name}"] for name in (*PARTS, "bias"))
         expect(all(x is None for x in others), "gate_weight is missing")
     else:
         expect(given["gate_scales"] is not None, "gate_scales is missing")
@@ -88,6 +88,12 @@ def scaled_linear(
     zero_point: int = 0,
     packing: str | None = None,
     adds_zeros: bool = False,
+    outer_scales: Tensor | None = None,
+    scale_codes: Tensor | None = None,
+    scale_offset: Tensor | None = None,
+    gate_outer_scales: Tensor | None = None,
+    gate_scale_codes: Tensor | None = None,
+    gate_scale_offset: Tensor | None = None,
 ) -> Tensor:
     """`linear`, or with `gate_weight` `gated_linear`, of weights that are each a `NarrowWeight`.
 
@@ -107,6 +113,30 @@ def scaled_linear(
     else:
         y = layer("gate_", gate_bias, activation) * layer("", bias, None)
     return (y if residual is None else residual + y).to(dtype or x.dtype)
+
+
+def _expanded_layout(dtype: torch.dtype, **given: Any) -> Tensor:
+    weight = NarrowWeight.of(given)
+    expect_dtype("dtype", dtype)
+    weight.check("", ["outputs"], weight.shape[-1])
+    return weight.data.new_empty(weight.shape, dtype=dtype)
+
+
+@op(_expanded_layout)
+def expand_weight(
+    dtype: torch.dtype,
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    outer_scales: Tensor | None = None,
+    scale_codes: Tensor | None = None,
+    scale_offset: Tensor | None = None,
+    zero_point: int = 0,
+    packing: str | None = None,
+    adds_zeros: bool = False,
+) -> Tensor:
+    """The numbers that a `NarrowWeight` stands for."""
+    return NarrowWeight.of(locals()).values(dtype)
 
 
 def _experts_layout(x: Tensor, offsets: Tensor, dtype: torch.dtype, **given: Any) -> Tensor:

@@ -17,6 +17,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.ops.blocks import block_of
 from fusedk.lowering.ops.definition import Arguments, Op, results_in
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 
 MOST_ELEMENTS = 2**24  # In a slice's largest temporary. A reference holds several, in float32.
 _RECURRENCE_TEMPORARIES = 16  # For each channel of a key.
@@ -68,6 +69,9 @@ def _by_rows(names: Sequence[str], given: Arguments, results: Results) -> Slices
 
 def _by_tiles(given: Arguments, results: Results) -> Slices:
     """Slice a linear layer by tiles. A weight's rows are cut only between its blocks of scales."""
+    if given.get("scales") is not None and not NarrowWeight.of(given).is_by_rows:
+        yield from _by_rows(("x", "residual"), given, results)
+        return
     weights = [name for name in given if name.endswith("weight")]
     outputs, depth = len(given[weights[0]]), given["x"].shape[-1]
     blocks = {

@@ -118,7 +118,7 @@ def _select(node: fx.Node, policy: Policy) -> None:
 def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
     """Settle an op that needs a gradient, unless its forward pass alone may have a kernel."""
     op = OPS[node.target]
-    if isinstance(op, UserOp) or reads_stored_weights(node):
+    if isinstance(op, UserOp):
         return False
     for site in fused_sites(node):
         site.op = op.name
@@ -133,7 +133,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         launches, backward = plan_training(step_of(node), wanted, device_of(node), policy)
         supported(launches, "its tensors are empty")
     except Unsupported as reason:
-        if policy == "auto" or not intact:
+        if (policy == "auto" or not intact) and not reads_stored_weights(node):
             dissolve(node, str(reason))
         return node.target not in OPS
     node.target = FORMULAS[op].with_policy[policy]
@@ -144,7 +144,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
 
 def _feeds_a_layer(node: fx.Node) -> bool:
     """Whether a GEMM of fusedk's reads it, perhaps after pointwise work, in both of its passes."""
-    layers = (ops.linear, ops.gated_mlp)
+    layers = (ops.linear, ops.scaled_linear, ops.gated_mlp)
     ours = {overload for op in layers for overload in FORMULAS[op].with_policy.values()}
     readers = readers_of(node)
     for _ in range(_MOST_STEPS_TO_A_LAYER):

@@ -16,9 +16,11 @@ def _dequantise(dtype: torch.dtype, *parts: Any) -> Tensor:
     return NarrowWeight(*parts).values(dtype)
 
 
+# Unlike `expand_weight`, this leaves a transposed weight so.
 LIBRARY.define(
     "dequantise_weight(ScalarType dtype, Tensor weight, Tensor scales, Tensor? zeros, "
-    "int zero_point, str? packing, bool adds_zeros) -> Tensor"
+    "int zero_point, str? packing, bool adds_zeros, "
+    "Tensor? outer_scales, Tensor? scale_codes, Tensor? scale_offset) -> Tensor"
 )
 LIBRARY.impl("dequantise_weight", _dequantise, "CompositeImplicitAutograd")
 _DEQUANTISE = torch.ops.fusedk.dequantise_weight.default

@@ -21,7 +21,7 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.pointwise.expressions import expression_of, is_pointwise
 from fusedk.lowering.kernels.records import Step, supported
-from fusedk.lowering.ops.narrow_weights import STORAGE
+from fusedk.lowering.ops.narrow_weights import PARTS, STORAGE
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.runtime.platform import Device, Unsupported
@@ -30,7 +30,7 @@ from fusedk.lowering.torch_internals import storage_of
 NORMS = (ops.rms_norm, ops.layer_norm)
 # The ops whose pass can do the pointwise work that gives this argument, which is their first.
 ROW_PASSES: dict[object, str] = {**dict.fromkeys(NORMS, "x"), ops.norm_gradient: "incoming"}
-_OF_A_WEIGHT = ("weight", "bias", "scales", "zeros", "adapters")
+_OF_A_WEIGHT = (*PARTS, "bias", "adapters")
 _LONGEST_CHAIN = 8  # Of pointwise steps, with views between them.
 
 

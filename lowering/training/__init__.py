@@ -10,6 +10,7 @@ from fusedk.lowering.training import (
     products,
     recurrences,
     rotations,
+    stored_weights,
 )
 from fusedk.lowering.training.formula import Formula, keep_nothing
 
@@ -30,6 +31,7 @@ FORMULAS = {
         Formula(ops.project_down, keep_nothing, adapters.projection_backward, products.check),
         Formula(ops.rms_norm, keep_nothing, norms.backward),
         Formula(ops.rotary, keep_nothing, rotations.backward),
+        Formula(ops.scaled_linear, keep_nothing, stored_weights.backward, stored_weights.check),
     )
 }
 ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need not keep the heads.
@@ -47,4 +49,5 @@ PAYING = {
     ops.linear,
     ops.linear_attention,
     ops.rotary,
+    ops.scaled_linear,
 }

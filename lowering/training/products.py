@@ -34,8 +34,12 @@ def _learn(
         else:
             found[prefix + "weight"] = call.run(ops.linear, x.T, incoming.T).T
     if prefix + "bias" in call.wanted:
-        total = (IDENTITY.serialised(), [incoming], incoming.dtype, "sum", [0], False)
-        found[prefix + "bias"] = call.run(ops.reduce_expression, *total)
+        found[prefix + "bias"] = sum_of_rows(call, incoming)
+
+
+def sum_of_rows(call: FormulaCall, x: Tensor) -> Tensor:
+    total = (IDENTITY.serialised(), [as_matrix(x)], x.dtype, "sum", [0], False)
+    return call.run(ops.reduce_expression, *total)  # type: ignore[no-any-return]
 
 
 def _mapped(call: FormulaCall, expression: Expression, *operands: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, base_of, value_of
 from fusedk.lowering.ops.blocks import block_of
-from fusedk.lowering.ops.narrow_weights import STORAGE
+from fusedk.lowering.ops.narrow_weights import PARTS, STORAGE, NarrowWeight
 from fusedk.lowering.shapes import same, same_layout, same_shape
 from fusedk.lowering.torch_internals import storage_of
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
@@ -50,6 +50,12 @@ def _scaled(name: str = "layer", **arguments: Any) -> Pattern:
 
 def _layer(**arguments: Any) -> Pattern:
     return _linear(**arguments) | _scaled(**arguments)
+
+
+def _before_activation() -> Pattern:
+    """In training, what follows a layer on stored weights becomes its epilogue only later."""
+    fixed = _scaled(activation=None).where(lambda node: not value_of(node).requires_grad)
+    return _linear(activation=None) | fixed
 
 
 def _product_with(addend: Tensor | None, x: Tensor, weight: Tensor, result: Tensor) -> Tensor:
@@ -113,12 +119,12 @@ def absorb_addend(layer: Call, addend: Tensor, result: Tensor) -> Any:
     return layer(bias=as_vector(addend, result, "the addend"))
 
 
-@rule(activated(_layer(activation=None)))
+@rule(activated(_before_activation()))
 def absorb_activation(layer: Call, activation: str) -> Any:
     return layer(activation=activation)
 
 
-@rule(cast(activated(upcast(_layer(activation=None)))))
+@rule(cast(activated(upcast(_before_activation()))))
 def absorb_wide_activation(layer: Call, activation: str, result: Tensor) -> Any:
     """The op takes its activation in float32 anyway."""
     require(result.dtype == layer.result.dtype)
@@ -145,7 +151,7 @@ def _gated_pair(gate: Call, up: Call, activation: str) -> Any:
     if gate.target is ops.linear.opaque:
         weights = (gate["weight"], up["weight"], gate["bias"], up["bias"])
         return ops.gated_linear(gate["x"], *weights, activation)
-    parts = {f"gate_{name}": gate[name] for name in ("weight", "scales", "zeros", "bias")}
+    parts = {f"gate_{name}": gate[name] for name in (*PARTS, "bias")}
     alike = all(gate[name] == up[name] for name in STORAGE)
     require(alike, "the gate and the up projection are stored differently")
     return up(activation=activation, **parts)
@@ -155,6 +161,8 @@ def _part(layer: Call, part: Channels) -> Call:
     """The layer that has only these outputs."""
     changes = {name: part.of(layer[name]) for name in ("weight", "bias") if layer[name] is not None}
     scales = layer.arguments.get("scales")
+    by_rows = scales is None or NarrowWeight.of(layer.arguments).is_by_rows
+    require(by_rows, "the gate and the up projection are packed together")
     if layer.arguments.get("torch_summing"):
         whole = part.step == 1 and part.start % 16 == 0 and part.count % 16 == 0
         require(whole, "the gate and the up projection are not runs of a multiple of 16 rows")
@@ -196,7 +204,7 @@ def refuse_two_inputs() -> NoReturn:
 
 
 @rule(
-    activated(channels(_layer(activation=None).named("packed"), "gate"))
+    activated(channels(_before_activation().named("packed"), "gate"))
     * channels(tensor("packed"), "up"),
     site="gated_mlp",
 )

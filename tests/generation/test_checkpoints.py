@@ -13,6 +13,13 @@ from support.zoo import GROUPED
 
 QUICK = {"remainder": "aten"}
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 64}
+NVFP4 = {
+    "num_bits": 4,
+    "type": "float",
+    "strategy": "tensor_group",
+    "group_size": 16,
+    "scale_dtype": torch.float8_e4m3fn,
+}
 IDS = torch.arange(3, 9)[None]
 
 
@@ -23,7 +30,11 @@ def saved(folder, weights, **scheme):
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     levels = 448 if weights.get("type") == "float" else 2 ** (weights["num_bits"] - 1)
     for name, x in model.named_parameters():
-        if name.endswith("_scale"):
+        if name.endswith("_global_scale"):
+            x.data.uniform_(2000, 4000)
+        elif name.endswith("_scale") and weights is NVFP4:
+            x.data = torch.empty(x.shape).uniform_(20, 40).to(torch.float8_e4m3fn).to(x.dtype)
+        elif name.endswith("_scale"):
             x.data.uniform_(0.04 / levels, 0.08 / levels)
         elif name.endswith("_zero_point") and not weights.get("symmetric", True):
             x.data.random_(-3, 4)
@@ -60,6 +71,19 @@ def test_it_stays_packed_and_agrees_with_the_library(tmp_path, device, row):
     report = fusedk.explain(fast, ids).to_dict()
     assert report["patterns"]["dequantise"]["fused"] == 7 and not report["remarks"]
     assert report["patterns"]["dequantise"]["native"] == 7 or row.get("type") == "float"
+
+
+@torch.no_grad()
+def test_nvfp4_stays_packed(tmp_path, device):
+    """The library expands it to bfloat16, whatever the model's dtype."""
+    folder, ids = saved(tmp_path, NVFP4), IDS.to(device)
+    load = hf.AutoModelForCausalLM.from_pretrained
+    fast, stock = (load(folder, dtype=torch.bfloat16).to(device) for _ in range(2))
+    got, wanted = fusedk.optimize(fast, options=QUICK)(ids).logits, stock(ids).logits
+    assert (got - wanted).norm() < 0.01 * wanted.norm()
+    assert layer_bytes(fast) < layer_bytes(stock) / 3
+    report = fusedk.explain_with(device="cuda")(fast, ids).to_dict()
+    assert report["patterns"]["dequantise"]["native"] == 7 and not report["remarks"]
 
 
 def test_generating_saving_and_loading_other_weights(tmp_path, device):

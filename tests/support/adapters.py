@@ -40,3 +40,18 @@ class AdaptedBlock(nn.Module):
     def forward(self, x):
         h = F.rms_norm(x, x.shape[-1:], eps=1e-6)
         return x + self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+class Packed(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.in_features, self.out_features = inputs, outputs
+        self.register_buffer("words", torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8))
+        self.register_buffer(
+            "scales", (torch.randint(1, 4, (outputs, inputs // 64)) / 64).to(torch.bfloat16)
+        )
+
+    def forward(self, x):
+        numbers = torch.stack((self.words & 15, self.words >> 4), -1).to(x.dtype) - 8
+        weight = numbers.view(*self.scales.shape, 64) * self.scales[..., None]
+        return F.linear(x, weight.flatten(1))

@@ -1,8 +1,13 @@
 """Cases for the kernels that read integer weights, on any device."""
 
+from functools import partial
+from itertools import product
+
 import torch
 
 from fusedk.lowering import ops
+from fusedk.lowering.ops.blocks import FP8
+from fusedk.lowering.ops.codebooks import CODEBOOKS
 from support.accuracy import assert_accurate, check
 from support.tensors import BF16, F32
 
@@ -52,3 +57,60 @@ def int8_experts(tokens, dtype):
         layers[f"{name}_scales"] = ((torch.rand(*shape[:2], 1) + 0.5) / 600).to(dtype)
     routes = {"ids": torch.randint(3, (tokens, 2)), "weights": torch.rand(tokens, 2)}
     return {"x": torch.randn(tokens, 64, dtype=dtype), "activation": "silu", **routes, **layers}
+
+
+def tiles_of(numbers):
+    """What `torch._convert_weight_to_int4pack` gives with eight inner tiles."""
+    if numbers.is_cuda:
+        pairs = (numbers[:, ::2] << 4 | numbers[:, 1::2]).to(torch.uint8)
+        return torch._convert_weight_to_int4pack(pairs, 8)
+    outputs, depth = numbers.shape
+    tiles = torch.zeros(outputs // 8, depth // 128, 32, 4, dtype=torch.int64)
+    for lane, word, nibble in product(range(32), range(4), range(8)):
+        k = 32 * word + 2 * (lane % 4) + [0, 8, 16, 24, 1, 9, 17, 25][nibble]
+        tiles[:, :, lane, word] |= numbers[lane // 4 :: 8, k::128] << 4 * nibble
+    return tiles.int()
+
+
+def tiled_weight(outputs, depth, group):
+    """The op's arguments, with K padded as torchao pads it, and the weight that they stand for."""
+    numbers = torch.randint(16, (outputs, depth + 256))
+    both = ((torch.rand(depth // group, outputs, 2) + 0.5) / 16 / depth**0.5).to(BF16)
+    scales, zeros = both[..., 0].T, both[..., 1].T
+    wide = (x.double().repeat_interleave(group, 1) for x in (scales, zeros))
+    exact = (numbers[:, :depth] - 8) * next(wide) + next(wide)
+    coding = {"zero_point": 8, "packing": "tiles", "adds_zeros": True}
+    tiles = tiles_of(numbers)[:, : depth // 128]
+    return {"weight": tiles, "scales": scales, "zeros": zeros, **coding}, exact
+
+
+def codebook_weight(outputs, depth, packing, block, quantised=False):
+    """The same for a codebook."""
+    numbers, grid = torch.randint(16, (outputs, depth)), (outputs, depth // block)
+    first, second = numbers[:, ::2], numbers[:, 1::2]
+    data = first | second << 4 if packing == "e2m1" else first << 4 | second
+    scales = (torch.rand(grid) + 0.5) / depth**0.5
+    given = {"weight": data.to(torch.uint8), "scales": scales, "packing": packing}
+    if quantised and packing == "e2m1":
+        given |= {"scales": (scales * 99).to(FP8), "outer_scales": torch.tensor([0.003])}
+        scales = given["scales"].float() * 0.003
+    elif quantised:
+        codes, table = torch.randint(256, grid), torch.randn(256)
+        outer = (torch.rand(-(-codes.numel() // 256)) + 0.5) / depth**0.5
+        given |= {"scales": codes.to(torch.uint8), "outer_scales": outer, "scale_codes": table}
+        given["scale_offset"] = torch.tensor(0.01)
+        scales = table[codes] * outer[torch.arange(codes.numel()).view(grid) // 256] + 0.01
+    return given, torch.tensor(CODEBOOKS[packing])[numbers] * scales.double().repeat_interleave(
+        block, 1
+    )
+
+
+OTHER_FORMATS = {
+    "tiles_by_128": partial(tiled_weight, 40, 640, 128),
+    "tiles_by_32": partial(tiled_weight, 24, 256, 32),
+    "tiles_by_256": partial(tiled_weight, 136, 512, 256),
+    "nf4": partial(codebook_weight, 40, 320, "nf4", 64),
+    "nf4_twice_quantised": partial(codebook_weight, 72, 704, "nf4", 64, True),
+    "fp4": partial(codebook_weight, 40, 128, "fp4", 32),
+    "nvfp4": partial(codebook_weight, 40, 352, "e2m1", 16, True),
+}

@@ -1,4 +1,4 @@
-// Adds the adapters' terms to a warp's accumulators, with mma.sync, straight from global memory.
+// Starts a warp's accumulators with the adapters' terms, by mma.sync, straight from global memory.
 // A number that is no bfloat16 is split into two, which keeps 16 of its bits.
 #pragma once
 #include "portable/adapters.h"
@@ -24,23 +24,24 @@ FK_FUNCTION void add_adapter(Accumulators& accumulators, const Adapter& adapter,
                              const Tile& tile, int row, int lane) {
   using UpQuad = Adapter::Quad<UP_VECTOR>;
   constexpr int FRAGMENTS = OUTPUT_COLUMNS / 8, REGISTERS = UP_VECTOR == 1 ? 4 : sizeof(Low);
-  constexpr int FITTING = (TILE_M * TILE_N > 128 * 128 ? 32 : 64) / REGISTERS;
+  constexpr int FITTING = (GROUP_ROWS * TILE_N > 128 * 128 ? 16 : 64) / REGISTERS;
   constexpr int AT_ONCE = smaller(FRAGMENTS & -FRAGMENTS, FITTING);
   const int rank = adapter.rank, last_output = tile.weight_rows(p) - 1;
-  FK_NO_UNROLL
-  for (int k = lane % 4 * 4; k - lane % 4 * 4 < rank; k += 16) {
-    Adapter::Quad<RANK_VECTOR> rows[2];
-    FK_UNROLL
-    for (int i = 0; i < 2; ++i)
-      rows[i].load(adapter.low_row(smaller(row + lane / 4 + 8 * i, tile.end_row - 1)), k, rank);
-    FK_UNROLL
-    for (int first = 0; first < FRAGMENTS; first += AT_ONCE) {
+  FK_UNROLL
+  for (int first = 0; first < FRAGMENTS; first += AT_ONCE) {
+    FK_NO_UNROLL
+    for (int k = lane % 4 * 4; k - lane % 4 * 4 < rank; k += 16) {
+      Adapter::Quad<RANK_VECTOR> rows[2];
+      FK_UNROLL
+      for (int i = 0; i < 2; ++i)
+        rows[i].load(adapter.low_row(smaller(row + lane / 4 + 8 * i, tile.end_row - 1)), k, rank);
       UpQuad columns[AT_ONCE];
       FK_UNROLL
       for (int i = 0; i < AT_ONCE; ++i) {
         const int output = tile.weight_row(8 * (first + i) + lane / 4);
         columns[i].load(adapter.up_row(smaller(output, last_output)), k, rank);
       }
+      warp_barrier();  // Or the assembler spreads those loads out, and each is waited for.
       const SplitQuad top(rows[0], adapter.scale), bottom(rows[1], adapter.scale);
       const u32 high[4] = {top.high[0], bottom.high[0], top.high[1], bottom.high[1]};
       const u32 low[4] = {top.low[0], bottom.low[0], top.low[1], bottom.low[1]};
@@ -55,13 +56,17 @@ FK_FUNCTION void add_adapter(Accumulators& accumulators, const Adapter& adapter,
   }
 }
 
-FK_FUNCTION void add_adapters(Accumulators& accumulators, const Adapters (&of_weights)[WEIGHTS],
-                              const Problem& p, const Tile& tile, int row, int lane) {
+FK_FUNCTION void start_with_adapters(Accumulators& accumulators,
+                                     const Adapters (&of_weights)[WEIGHTS], const Problem& p,
+                                     const Tile& tile, int row, int lane) {
+  FK_UNROLL
+  for (int n = 0; n < TILE_N / 2; ++n) accumulators[n] = 0.0f;
   FK_NO_UNROLL
-  for (int n = 0; n < ADAPTERS; ++n) {
+  for (int n = 0; n < ADAPTERS && tile.split == 0; ++n) {
     add_adapter<0>(accumulators, of_weights[tile.weight(0)].each[n], p, tile, row, lane);
-    if constexpr (GATED && ADAPTERS > 0)
+    if constexpr (GATED)
       add_adapter<TILE_N - OUTPUT_COLUMNS>(accumulators, of_weights[WEIGHTS - 1].each[n], p, tile,
                                            row, lane);
   }
+  pin(accumulators);
 }

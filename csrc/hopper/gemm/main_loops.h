@@ -104,7 +104,7 @@ struct Consumer {
   FK_FUNCTION Biases sum(Accumulators (&accumulators)[STRIPS], const Problem& p, const Tile& tile,
                          int row, bool passes_turn) {
     shared.ring.await_full(cursor);
-    multiply_stage(accumulators, false);
+    multiply_stage(accumulators, ADAPTERS > 0);
     const Biases biases = load_early(p, tile, row);
 
     // A stage is released one step late, so that the tensor cores always have work queued.

@@ -77,10 +77,8 @@ struct NarrowWeights {
         FK_UNROLL
         for (int n = 0; n < ROWS * OWN_VECTORS; ++n) {
           const int i = n / OWN_VECTORS, j = n % OWN_VECTORS, row = first_row + 32 * i;
-          const auto stored = shared.runs[warp][run.stage][row][(first_vector + j) ^ row % 8];
           held[i][j] = next[i][j];
-          FK_UNROLL
-          for (int w = 0; w < 4; ++w) held[i][j].words[w] = stored.words[w];
+          read(held[i][j].words, shared.runs[warp][run.stage], row, first_vector + j);
         }
         load_scales(tile.first_step + step + 1);
         T* b = begin(tile, step) + (warp * WARP_ROWS + first_row) * TILE_K;
@@ -127,8 +125,14 @@ struct NarrowWeights {
       if (is_leader()) {
         Barrier& full = barriers.full[warp][stage];
         full.arrive_expecting(sizeof(shared.runs[0][0]));
-        load_box(shared.runs[warp][stage], p.b[weight], {step * STEP_VECTORS * 8, row, group, 0, 0},
-                 full);
+        if constexpr (narrow::TILE_ROWS > 1) {
+          for (int i = 0; i < WARP_ROWS; i += 8)
+            load_box(shared.runs[warp][stage][i], p.b[weight], {0, 2 * step, (row + i) / 8, 0, 0},
+                     full);
+        } else {
+          load_box(shared.runs[warp][stage], p.b[weight],
+                   {step * STEP_VECTORS * 8, row, group, 0, 0}, full);
+        }
       }
       step += RUN_STEPS;
     }
@@ -142,6 +146,21 @@ struct NarrowWeights {
     row.scales += tile.outer * group_strides[weight],
         row.zeros += tile.outer * group_strides[weight];
     return narrow::Weights::source(row, 0);
+  }
+
+  // The eight lines of a run of tiled weights have two tiles, and each line two of their rows.
+  static FK_FUNCTION void read(u32 (&words)[4], const Pack<u32, 4> (&lines)[WARP_ROWS][RUN_VECTORS],
+                               u32 row, u32 vector) {
+    if constexpr (narrow::TILE_ROWS > 1) {
+      const u32 line = vector / 4 * 4 + row % 8 / 2;
+      FK_UNROLL
+      for (int i = 0; i < 4; ++i)
+        words[i] = lines[row / 8 * 8 + line][(row % 2 * 4 + i) ^ line].words[vector % 4];
+    } else {
+      const Pack<u32, 4> stored = lines[row][vector ^ row % 8];
+      FK_UNROLL
+      for (int i = 0; i < 4; ++i) words[i] = stored.words[i];
+    }
   }
 
   static FK_FUNCTION void write(T* row, int swizzle, int k, const narrow::Weights& weights) {

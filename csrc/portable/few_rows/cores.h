@@ -91,8 +91,30 @@ struct TensorCore {
         prologue.normalise(x, raw, norm, token, k, squares[c]);
         FK_UNROLL
         for (int i = 0; i < VECTOR / 2; ++i) inputs[group][c].words[i] = input_pair(raw, x, i);
+        if constexpr (TILE_ROWS > 1) deal_pairs(inputs[group][c].words);
       }
     }
+  }
+
+  // Four lanes that each have a run of 16 pairs get those pairs in turn, as tiled weights have
+  // them.
+  FK_FUNCTION void deal_pairs(u32* pairs) const {
+    u32 dealt[16];
+    FK_UNROLL
+    for (int first = 0; first < 16; first += 4) {
+      u32* row = pairs + first;  // Of a 4 x 4 matrix, which two exchanges transpose.
+      FK_UNROLL
+      for (int n = 0; n < 4; ++n) {
+        const int bit = 1 + n / 2, low = n % 2 * (3 - bit), high = low + bit;
+        const float sent = bits_as_float(part & bit ? row[low] : row[high]);
+        const u32 received = float_as_bits(shuffle_xor(sent, bit));
+        row[low] = part & bit ? received : row[low], row[high] = part & bit ? row[high] : received;
+      }
+      FK_UNROLL
+      for (int i = 0; i < 4; ++i) dealt[4 * i + first / 4] = row[i];
+    }
+    FK_UNROLL
+    for (int i = 0; i < 16; ++i) pairs[i] = dealt[i];
   }
 
   // The two inputs that meet a pair of weights.

@@ -9,6 +9,7 @@ from torch import Tensor
 from fusedk.lowering.kernels.cpu.operands import row_of
 from fusedk.lowering.kernels.gemm.formats import Weight, extents_of, shared
 from fusedk.lowering.kernels.records import supported
+from fusedk.lowering.ops.codebooks import CODEBOOKS
 
 _FORMATS = ("plain", "mxfp4", "bytes", "nibbles")
 _LEAST_BLOCK = 32  # Along K.
@@ -45,6 +46,7 @@ def _quantisation_of(weight: Weight | None) -> dict[str, Any]:
         return {"grids": [_grid_of(None)] * 2, "numbers": [0] * 6}
     narrow = weight.narrow
     supported(weight.data.dtype != torch.float8_e4m3fn, "the CPU kernels do not read fp8")
+    supported(narrow.packing not in (*CODEBOOKS, "tiles"), "the CPU kernels do not read its format")
     rows, depth = extents_of(narrow)
     supported(depth >= _LEAST_BLOCK, f"a scale serves under {_LEAST_BLOCK} weights")
     supported(narrow.shape[-1] % 8 == 0, "the weight's rows are no multiple of 8 long")

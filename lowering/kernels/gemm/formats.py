@@ -17,7 +17,7 @@ from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.blocks import FP4, Scaled
 from fusedk.lowering.ops.mixture import unpacked
-from fusedk.lowering.ops.narrow_weights import NarrowWeight
+from fusedk.lowering.ops.narrow_weights import PARTS, NarrowWeight
 from fusedk.lowering.ops.scaled_layers import as_scaled
 
 T = TypeVar("T")
@@ -45,6 +45,9 @@ class Weight:
     zero_point: int = 0
     packing: str | None = None
     adds_zeros: bool = False
+    outer_scales: Tensor | None = None
+    scale_codes: Tensor | None = None
+    scale_offset: Tensor | None = None
     adapters: Adapters = ()
 
     @staticmethod
@@ -60,7 +63,7 @@ class Weight:
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.data, self.scales, self.zeros
+        return self.data, *(getattr(self, name) for name in PARTS[1:])
 
     @property
     def is_mxfp4(self) -> bool:
@@ -69,14 +72,14 @@ class Weight:
     @property
     def scaled(self) -> Scaled:
         assert self.scales is not None
-        supported(self.narrow.is_symmetric, "only few rows read packed or shifted integers")
+        supported(self.narrow.is_symmetric, "its numbers are packed or shifted")
         if not self.is_mxfp4:
             return as_scaled("scales", self.data, self.scales)
         return Scaled(self.matrix.view(FP4), self.scales, -1, (1, mxfp4.BLOCK))
 
     @property
     def outputs(self) -> int:
-        return self.data.shape[-3 if self.is_mxfp4 else -2]
+        return self.data.shape[-2] if self.scales is None else int(self.narrow.shape[-2])
 
     @property
     def matrix(self) -> Tensor:
@@ -86,6 +89,9 @@ class Weight:
         aligned = is_vectorised(self.data, VECTOR_BYTES // self.data.itemsize)
         supported(aligned, "the weights are strided or not aligned")
         words = reinterpreted(self.data, torch.int32)
+        if self.packing == "tiles":  # A row has all the tiles of eight of the weight's.
+            supported(words[0].is_contiguous(), "the tiles have gaps")
+            return words.flatten(1)
         if not self.is_mxfp4:
             return words
         supported(words.stride(-2) == _BLOCK_WORDS or words.shape[-2] == 1, "the blocks have gaps")

@@ -12,9 +12,10 @@ from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params, viewed_as_matrix
 from fusedk.lowering.kernels.gemm import adapters
 from fusedk.lowering.kernels.gemm.formats import layer_of
-from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv, token_count
+from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv, token_count
 from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed, plan_columns
 from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.gemm.weight_rows import layer_params
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, strided
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported

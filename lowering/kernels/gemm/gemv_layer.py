@@ -10,8 +10,9 @@ from fusedk.lowering.kernels.epilogue_params import activation_constants, matrix
 from fusedk.lowering.kernels.gemm import adapters, gemv, gemv_columns
 from fusedk.lowering.kernels.gemm.expert_choices import DENSE, Chosen
 from fusedk.lowering.kernels.gemm.formats import Layer, epilogue_of, layer_of
-from fusedk.lowering.kernels.gemm.gemv import Output, layer_params, plan_gemv
+from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv
 from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.gemm.weight_rows import layer_params
 from fusedk.lowering.kernels.layouts import ceil_div, row_stride
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.runtime.platform import Device

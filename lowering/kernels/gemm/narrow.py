@@ -8,9 +8,14 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Header, Namespace
 from fusedk.lowering.kernels.gemm.formats import Weight
-from fusedk.lowering.kernels.gemm.gemv import layer_params, numbers_in_a_vector, weight_constants
+from fusedk.lowering.kernels.gemm.weight_rows import (
+    layer_params,
+    numbers_in_a_vector,
+    weight_constants,
+)
 from fusedk.lowering.kernels.layouts import fits_tma, reinterpreted
 from fusedk.lowering.kernels.records import TensorMap
+from fusedk.lowering.ops.narrow_weights import TILE_ROWS
 from fusedk.lowering.runtime.platform import Unsupported
 
 # With more rows, a pass that writes the weights out costs less than expanding them for each tile.
@@ -32,15 +37,19 @@ def described(weights: Sequence[Weight]) -> tuple[dict[str, Constant], dict[str,
 
 
 def tensor_maps(weights: Sequence[Weight], tile_columns: int) -> list[TensorMap]:
-    """A box is a run of one warp's rows."""
-    return [TensorMap(reinterpreted(x.matrix, torch.int16), tile_columns // 4) for x in weights]
+    """A box is a run of one warp's rows, or of one row of tiles, in lines of 128 bytes."""
+    matrices = [reinterpreted(x.matrix, torch.int16) for x in weights]
+    if weights and weights[0].packing == "tiles":
+        return [TensorMap(x.unflatten(1, (-1, 64)), TILE_ROWS) for x in matrices]
+    return [TensorMap(x, tile_columns // 4) for x in matrices]
 
 
 def pays_to_expand(x: Tensor, weights: Sequence[Weight], rows: int) -> bool:
     """Whether the GEMM should read these as they are stored, if each meets so many rows of `x`."""
     if any(weight.scales is None for weight in weights) or not fits_tma(x):
         return False
-    if rows > _MOST_ROWS and weights[0].narrow.is_symmetric:  # No pass writes the others out.
+    is_dense = len(weights[0].narrow.shape) == 2
+    if rows > _MOST_ROWS and (is_dense or weights[0].narrow.is_symmetric):
         return False
     try:
         described(weights)

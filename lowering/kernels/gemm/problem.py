@@ -14,7 +14,8 @@ from fusedk.lowering.kernels.copies import as_terms
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.kernels.gemm.adapters import Adapters
 from fusedk.lowering.kernels.gemm.cache_slots import NO_SLOTS, CacheSlots
-from fusedk.lowering.kernels.gemm.dequantise import as_floats, as_pairs, float_scales
+from fusedk.lowering.kernels.gemm.dequantise import as_pairs, float_scales
+from fusedk.lowering.kernels.gemm.expansion import expanded
 from fusedk.lowering.kernels.gemm.formats import (
     Layer,
     Weight,
@@ -226,8 +227,7 @@ def gemm_of(
     in_place = dequantises and weights[0].is_mxfp4
     dtype = torch.bfloat16 if weights[0].is_mxfp4 and groups else x.dtype
     bs = [
-        w.matrix if in_place or w.scales is None else as_floats(w.scaled, dtype, launches)
-        for w in weights
+        w.matrix if in_place or w.scales is None else expanded(w, dtype, launches) for w in weights
     ]
     stored = torch.bfloat16 if in_place else shared((b.dtype for b in bs), "dtype")
     folds = x[None] if x.dtype == stored else as_terms(x, launches)

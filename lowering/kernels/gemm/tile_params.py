@@ -22,6 +22,7 @@ from fusedk.lowering.kernels.layouts import (
     strided,
 )
 from fusedk.lowering.kernels.records import supported
+from fusedk.lowering.ops.narrow_weights import TILE_DEPTH
 
 AXES = ("outer_stride", "inner_stride", "fold_stride", "row_stride", "step")
 
@@ -49,6 +50,7 @@ def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
         may_sum_apart=not (gemm.interleaved or gemm.needs_wgmma),
         may_split=not (gemm.groups or (gemm.bound and gemm.bound.axis == "depth")),
         expands=bool(gemm.narrow),
+        step_unit=TILE_DEPTH // tile_k if gemm.narrow and gemm.narrow[0].packing == "tiles" else 1,
         scales_last=gemm.scales_last,
         scaled=gemm.scaling is not None,
         output_columns=gemm.quantising.block[1] if gemm.quantising else 0,

@@ -32,6 +32,7 @@ class Shape:
     may_sum_apart: bool = True  # Whether a later launch can add up split-K partials.
     may_split: bool = True
     expands: bool = False  # Whether its weights are narrow.
+    step_unit: int = 1  # A split starts at a multiple of so many steps.
     scales_last: bool = False  # Whether it applies an RMS norm on the way.
     scaled: bool = False
     output_columns: int = 0  # Of a tile, if they are prescribed.
@@ -126,6 +127,10 @@ def weight_rules(shape: Shape, tiling: Tiling) -> Rules:
 
 def split_rules(shape: Shape, tiling: Tiling) -> Rules:
     yield tiling.splits == 1 or shape.may_split, "this sum cannot be split"
+    yield (
+        tiling.splits == 1 or ceil_div(shape.steps, tiling.splits) % shape.step_unit == 0,
+        "a split would start within a tile of the weight",
+    )
     yield (
         tiling.splits == 1
         or (tiling.splits - 1) * ceil_div(shape.steps, tiling.splits) < shape.steps,

@@ -177,6 +177,8 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
     of_sums, row_sums, sum_counters = _row_sums(gemm, tiling)
     constants |= of_sums | {"EARLY_WEIGHTS": gemm.has_few_rows}
     of_narrow, narrow_weights = narrow.described(gemm.narrow)
+    scaled_last = gemm.scaling or gemm.scales_last
+    supported(not (gemm.adapters and scaled_last), "its scales would also meet the adapters")
     of_adapters, terms = adapters.described(gemm.adapters or [()] * len(gemm.bs))
     weights = [x for weight in gemm.narrow for x in weight.tensors] or gemm.bs
     params = {

@@ -7,7 +7,7 @@ from torch import nn
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.gemm.tiles import Tiling
-from support.adapters import Adapted, AdaptedBlock, adapted
+from support.adapters import Adapted, AdaptedBlock, Packed, adapted
 from support.tables import each
 from support.tensors import BF16, F16, F32
 
@@ -94,19 +94,6 @@ def test_a_float32_adapter_is_not_rounded_to_bfloat16(lists, hopper):
         got = torch.compile(model, backend="fusedk", options={"remainder": "aten"})(x)
         assert (got - model(x)).norm() < 0.02 * model(x).norm()
     assert lists.kernels()[0][-1] == "gemm"
-
-
-class Packed(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.in_features, self.out_features = inputs, outputs
-        self.register_buffer("words", torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8))
-        self.register_buffer("scales", (torch.randint(1, 4, (outputs, inputs // 64)) / 64).to(BF16))
-
-    def forward(self, x):
-        numbers = torch.stack((self.words & 15, self.words >> 4), -1).to(x.dtype) - 8
-        weight = numbers.view(*self.scales.shape, 64) * self.scales[..., None]
-        return F.linear(x, weight.flatten(1))
 
 
 @pytest.mark.parametrize(("rows", "kernel"), [(1, "few_rows"), (24, "gemm")])

@@ -1,8 +1,19 @@
+from functools import partial
+
 import pytest
+import torch
 
 from fusedk import ops
-from support.accuracy import check
-from support.integer_weights import INTEGERS, check_integers, int8_experts
+from fusedk.lowering import ops as lowered
+from fusedk.lowering.kernels.gemm.tiles import Tiling
+from support.accuracy import assert_accurate, check
+from support.integer_weights import (
+    INTEGERS,
+    OTHER_FORMATS,
+    check_integers,
+    int8_experts,
+    tiled_weight,
+)
 from support.tables import each
 from support.tensors import BF16, F16, F32
 
@@ -29,3 +40,43 @@ def test_experts_are_read_in_place(launches, own):
 def test_many_tokens_read_their_experts_as_stored(launches, own, hopper):
     kernels = ["sort_tokens", "gemm", "gemm", "gather_rows"]
     check(ops.experts, launches, kernels, **int8_experts(20, F16))
+
+
+def check_format(launches, kernels, make, tokens, dtype=BF16):
+    given, exact = make()
+    x = torch.randn(tokens, exact.shape[1], dtype=dtype)
+    got = lowered.scaled_linear(x, None, **given)
+    assert [launch.entry for launch in launches] == kernels
+    assert_accurate(got, x.double() @ exact.T)
+    torch.testing.assert_close(
+        lowered.expand_weight.reference(F32, **given), exact.float(), rtol=0, atol=1e-6
+    )
+
+
+@each(**OTHER_FORMATS)
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_tiles_and_codebooks(launches, row, tokens):
+    check_format(launches, ["few_rows"], row, tokens)
+
+
+@each(**OTHER_FORMATS)
+def test_the_skinny_gemm_expands_tiles_and_codebooks(launches, hopper, row):
+    check_format(launches, ["gemm"], row, 20)
+
+
+@pytest.mark.parametrize("name", ["tiles_by_128", "nf4_twice_quantised"])
+def test_tiles_and_codebooks_on_scalar_units(launches, name):
+    check_format(launches, ["few_rows"], OTHER_FORMATS[name], 2, F32)
+
+
+@pytest.mark.parametrize("tiling", [Tiling(256, 128), Tiling(128, 256, splits=3)], ids=str)
+def test_many_rows_meet_tiles(launches, own, hopper, force, tiling):
+    force(tiling)
+    check_format(launches, ["gemm"], partial(tiled_weight, 264, 768, 64), 140)
+
+
+@each(**OTHER_FORMATS)
+def test_a_weight_is_written_out(launches, row):
+    given, exact = row()
+    assert_accurate(lowered.expand_weight(BF16, **given), exact, slack=0.25)
+    assert [launch.entry for launch in launches] == ["expand_weight"]

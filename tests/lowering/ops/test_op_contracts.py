@@ -46,6 +46,8 @@ def good_arguments(t, grad=False):
             "claim_slots": {"length": t.tensor(2), "count": 3},
             "project_down": {"x": x, "down": weight},
             "add_low_rank": {"y": r(4, 6), "low": x, "up": weight, "scale": 0.5, "dtype": x.dtype},
+            "expand_weight": {"dtype": F16, "weight": t.tensor([[3, -4]], torch.int8)}
+            | {"scales": t.randn(1, 1)},
             "keep_top": {"scores": x, "count": 3},
             "keep_nucleus": {"scores": x, "share": t.tensor(0.5)},
         }

@@ -9,7 +9,7 @@ from fusedk.lowering.kernels.gemm import tiled, tiles
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.regions.program import Program
 from fusedk.lowering.runtime.platform import runtime_for
-from support.adapters import AdaptedBlock
+from support.adapters import Adapted, AdaptedBlock, Packed
 from support.tensors import BF16
 
 WIDTH = 64
@@ -158,3 +158,10 @@ def test_adapters_are_terms_of_their_layers_in_both_passes(steps, launches, rank
     model = AdaptedBlock(WIDTH, 128, ranks=ranks)
     steps(model, rows(80), rows(80), autocast=True)
     assert sum(launch.constants.get("ADAPTERS", 0) for launch in launches) == 6 * len(ranks)
+
+
+def test_a_packed_weight_is_expanded_only_for_its_gradients_gemm(steps, launches):
+    model = AdaptedBlock(WIDTH, 128, lambda *sizes: Adapted(Packed(*sizes)))
+    forward, *backward = steps(model, rows(80), autocast=True)
+    assert "expand_weight" not in forward and sum(x.count("expand_weight") for x in backward) == 3
+    assert sum(launch.constants.get("ADAPTERS", 0) for launch in launches) == 6
