@@ -1,5 +1,6 @@
 import gc
 import logging
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -28,6 +29,7 @@ cpu.dtypes_without_onednn = tuple  # What is planned for a CPU is then the same 
 def pytest_addoption(parser):
     parser.addoption("--emulate", choices=EMULATORS, help="the GPU that kernel tests run on")
     parser.addoption("--portable", action="store_true", help="hide what only CUDA has from them")
+    parser.addoption("--ampere", action="store_true", help="plan an NVIDIA GPU as an A100")
     parser.addoption("--inductor", action="store_true", help="end every trial in it")
     parser.addoption("--programs", type=int, default=20, help="how many random programs to try")
     parser.addoption("--seed", type=int, default=0, help="that of the first random case")
@@ -45,6 +47,13 @@ def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
     platform._WARNED.clear()  # Or one test's warning would hide another's.
+
+
+@pytest.fixture(autouse=True)
+def as_ampere(request, monkeypatch):
+    if request.config.getoption("ampere"):
+        runtime = platform.runtime_for(torch.device("cuda", 0))
+        monkeypatch.setattr(runtime, "device", runtime.device.under("ampere"))
 
 
 @pytest.fixture(params=DEVICES)
@@ -96,7 +105,7 @@ def launches(recorded, monkeypatch, request, gpu):
     with torch.device("cpu" if gpu else DEVICES[-1]):
         if request.config.getoption("portable"):
             runtime = platform.runtime_for(torch.empty(0).device)
-            monkeypatch.setattr(runtime, "device", runtime.device.portable())
+            monkeypatch.setattr(runtime, "device", runtime.device.under("portable"))
             monkeypatch.setenv("FUSEDK_KERNELS", "portable")
         yield recorded
 
@@ -110,6 +119,23 @@ def runtime(launches):
 def hopper(runtime):
     if not runtime.device.architecture.wgmma:
         pytest.skip("only Hopper's kernels do this")
+
+
+@pytest.fixture
+def ampere(runtime, monkeypatch):
+    """The GPU is planned as one with mma.sync alone, which here also multiplies fp8."""
+    if runtime.device.platform != "cuda":
+        pytest.skip("only NVIDIA's GPUs have mma.sync")
+    device, has_fp8 = runtime.device.under("ampere"), runtime.device.architecture.fp8_mma
+    architecture = replace(device.architecture, fp8_mma=has_fp8)
+    monkeypatch.setattr(runtime, "device", replace(device, architecture=architecture))
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

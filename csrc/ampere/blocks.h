@@ -1,6 +1,7 @@
 // Matrices as blocks of 16 x 16, of which a warp holds eight numbers in each lane. Constants: T.
 #pragma once
 #include "ampere/fragments.h"
+#include "ampere/swizzle.h"
 
 using Block = float[8];
 using Fragment = Pack<T, 8>;  // A block that is rounded, and can be multiplied.
@@ -54,8 +55,7 @@ struct StoredBlock {
 
 // A matrix in shared memory. Its blocks are named by row and column.
 //
-// Rows are whole, since cp.async fetches a sector twice if its halves go to different lines. Their
-// vectors are swizzled, so that eight rows of one column lie in different banks.
+// Rows are whole, since cp.async fetches a sector twice if its halves go to different lines.
 template <int ROWS, int COLUMNS>
 struct Tile {
   static constexpr int VECTORS = COLUMNS / 8, SWIZZLE = smaller(VECTORS & -VECTORS, 8);
@@ -87,9 +87,7 @@ struct Tile {
   }
 
  private:
-  static FK_FUNCTION u32 place(u32 row, u32 vector) {
-    return vector / SWIZZLE * SWIZZLE + (vector % SWIZZLE ^ row % 8 / (8 / SWIZZLE));
-  }
+  static FK_FUNCTION u32 place(u32 row, u32 vector) { return swizzled_place<VECTORS>(row, vector); }
 
   FK_FUNCTION const Pack<T, 8>* of_lane(int r, int c) const {
     const u32 lane = lane_index();

@@ -8,6 +8,12 @@ FK_FUNCTION void copy_vector(void* shared, const void* address, bool present) {
                : "memory");
 }
 
+FK_FUNCTION void copy_word(void* shared, const void* address) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+               "l"(address)
+               : "memory");
+}
+
 FK_FUNCTION void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until no more than PENDING of this thread's committed groups are unfinished.

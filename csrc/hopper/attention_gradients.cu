@@ -12,7 +12,7 @@
 constexpr int GROUPS = OWN_TILE / 64, CONSUMER_WARPS = 4 * GROUPS;
 
 // The queries and the result's gradient, or the keys and the values.
-struct Side {
+struct MappedSide {
   TensorMap scored, weighted;
 };
 
@@ -21,7 +21,7 @@ struct Tiles {
   Tile<TOKENS, KEY_WIDTH> scored;
   Tile<TOKENS, VALUE_WIDTH> weighted;
 
-  FK_FUNCTION void load(const Side& side, Job at, Barrier& full, int further_bytes = 0) {
+  FK_FUNCTION void load(const MappedSide& side, Job at, Barrier& full, int further_bytes = 0) {
     full.arrive_expecting(sizeof(Tiles) + further_bytes);
     scored.load(side.scored, at.batch, at.head, at.tile, full);
     weighted.load(side.weighted, at.batch, at.head, at.tile, full);
@@ -29,7 +29,7 @@ struct Tiles {
 };
 
 struct Params {
-  Side own, other;
+  MappedSide own, other;
   Problem problem;
   Jobs jobs;
 };

@@ -1,6 +1,6 @@
 // y = epilogue(a b^T) for 16-bit a [M, K] and b [N, K], either of them stored
-// transposed, or if SCALED for e4m3 ones with K contiguous. portable/gemm/ describes
-// batches, parts and the epilogue.
+// transposed, or if SCALED for e4m3 ones with K contiguous, or for FLOATS in either of their forms.
+// portable/gemm/ describes batches, parts and the epilogue.
 //
 // Blocks are persistent. One thread keeps TMA filling a ring of stages, and two
 // warpgroups multiply. They either share each tile's rows, or, if PING_PONG, take whole tiles in
@@ -15,7 +15,8 @@
 // STAGES, STAGED_OUTPUT, GATHERS (its splits), EARLY_WEIGHTS, ROW_SUMS, the headers of the PROLOGUE
 // and of NARROW_WEIGHTS, and the headers'.
 #include "ampere/fragments.h"
-#include "hopper/gemm/rotation.h"
+#include "ampere/gemm/rotation.h"
+#include "ampere/gemm/split_floats.h"
 #include "hopper/ring.h"
 #include "hopper/tma.h"
 #include "hopper/wgmma.h"
@@ -38,6 +39,7 @@ constexpr int PRODUCER_REGISTERS = NarrowWeights::ARE_USED              ? 72
 constexpr int CONSUMER_REGISTERS =
     SKINNY ? 256 - PRODUCER_REGISTERS : (504 - PRODUCER_REGISTERS) / 2;
 static_assert(TILE_K == 64 && (INTERLEAVED || OUTPUT_COLUMNS % B_BOX == 0));
+static_assert(FLOATS != Floats::split || (STRIPS == 1 && !PING_PONG && STAGES >= TERMS));
 static_assert(!(SCALED && PING_PONG) && (!QUANTISES || OUTPUT_COLUMNS == 128));
 
 #include "hopper/gemm/cluster_sum.h"
@@ -58,6 +60,7 @@ struct Params {
   CacheSlots slots;
   NarrowWeights narrow;
   Adapters adapters[WEIGHTS];
+  SplitFloats floats;
   Index clusters;
 
   // The blocks of a cluster that sums have the splits of one tile.
@@ -138,6 +141,8 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     Pair squares[STRIPS];
     const Biases biases = consumer.multiply_tile<Prologue>(accumulators, squares, p.problem, tile,
                                                            row, work + clusters < works);
+    if constexpr (FLOATS == Floats::split)
+      p.floats.finish(accumulators[0], tile, p.problem, row, lane);
 
     if constexpr (GATHERS) {
       FK_UNROLL

@@ -8,6 +8,7 @@
 //
 // Constants: T, FP8, BOXES (of 128 bytes, in a row), HEADS, HEAD_SLOTS (those, padded),
 // STAGES, QUERY_STAGES, and those of the headers.
+#include "ampere/fragments.h"
 #include "hopper/ring.h"
 #include "hopper/tma.h"
 #include "hopper/wgmma.h"
@@ -59,7 +60,7 @@ FK_FUNCTION void load_keys(const Params& p, Shared& shared, const Span& span, in
     if (homes[i / 2] < 0) stop(), homes[i / 2] = 0;
     const int row = rows[i / 2] + i % 2 * 32 + lane;
     if (SCALED && (PAGED || row < span.end))
-      load_word(shared.scales[stage] + 32 * i + lane, p.problem.scales.at(homes[i / 2], row));
+      copy_word(shared.scales[stage] + 32 * i + lane, p.problem.scales.at(homes[i / 2], row));
   }
   if (SCALED) count_words_at(full);
   warp_barrier();  // The phase must not end before every lane's words are counted.

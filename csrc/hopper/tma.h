@@ -49,14 +49,7 @@ FK_FUNCTION void load_bytes(void* shared, const void* address, u32 bytes, Barrie
       : "memory");
 }
 
-// Copies four bytes without waiting, by cp.async and not TMA, so they need no further alignment.
-FK_FUNCTION void load_word(void* shared, const void* address) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
-               "l"(address)
-               : "memory");
-}
-
-// The barrier's current phase also waits for the words that this thread has asked for.
+// The barrier's current phase also waits for this thread's calls of copy_word().
 FK_FUNCTION void count_words_at(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
                : "memory");

@@ -85,6 +85,7 @@ FK_FUNCTION void pin(u32 (&words)[N]) {
   }
 
 // Without `adds` the accumulators are overwritten. `a` is in shared memory, or an mma() fragment.
+// multiply_tf32() takes 8 floats from each row, and no transposed operand.
 // multiply_fp8() takes 32 e4m3 numbers from each row, and accumulates in only about 14 bits.
 #define FK_WGMMAS(n, i0, i1, i2, i3, i4, i5, i6)                                                  \
   template <bool A, bool B>                                                                       \
@@ -92,6 +93,12 @@ FK_FUNCTION void pin(u32 (&words)[N]) {
                             bool adds) {                                                          \
     FK_FOR_TYPE(n, i0, "%" #i1 ", %" #i2 ", adds, 1, 1, %" #i3 ", %" #i4, "r"(int(adds)),         \
                 "l"(a.descriptor), "l"(b.descriptor), "n"(int(A)), "n"(int(B)))                   \
+  }                                                                                               \
+  template <bool A, bool B>                                                                       \
+  FK_FUNCTION void multiply_tf32(float (&accumulators)[n / 2], SharedMatrix<A> a,                 \
+                                 SharedMatrix<B> b, bool adds) {                                  \
+    FK_WGMMA(n, 8, "tf32", i0, "%" #i1 ", %" #i2 ", adds, 1, 1", "r"(int(adds)),                  \
+             "l"(a.descriptor), "l"(b.descriptor));                                               \
   }                                                                                               \
   template <bool B>                                                                               \
   FK_FUNCTION void multiply(float (&accumulators)[n / 2], const u32* a, SharedMatrix<B> b,        \

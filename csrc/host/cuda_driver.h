@@ -66,13 +66,15 @@ class CudaDriver : public Driver {
   }
 
   // Turns sixteen words into the tensor map that they describe: an address, five sizes, four byte
-  // strides and a box's two sizes, all innermost first. A box's row is 64 or 128 bytes.
+  // strides and a box's two sizes, all innermost first, and an element's bytes. A box's row is 64
+  // or 128 bytes. Elements of four bytes are rounded to TF32 as they are loaded.
   void encode(std::int64_t* words) const {
     const unsigned box[] = {unsigned(words[10]), unsigned(words[11]), 1, 1, 1};
     const unsigned steps[] = {1, 1, 1, 1, 1};
     cuda::TensorMap map;
-    check(encode_(&map, cuda::UINT16, 5, words[0], words + 1, words + 6, box, steps,
-                  cuda::NO_INTERLEAVE, box[0] == 64 ? cuda::SWIZZLE_128 : cuda::SWIZZLE_64,
+    check(encode_(&map, words[12] == 4 ? cuda::TFLOAT32 : cuda::UINT16, 5, words[0], words + 1,
+                  words + 6, box, steps, cuda::NO_INTERLEAVE,
+                  box[0] * words[12] == 128 ? cuda::SWIZZLE_128 : cuda::SWIZZLE_64,
                   cuda::PROMOTE_256, cuda::FILL_ZERO));
     std::memcpy(words, &map, sizeof(map));
   }

@@ -27,6 +27,7 @@ struct alignas(64) TensorMap {  // CUtensorMap
 
 enum : int {
   UINT16 = 1,
+  TFLOAT32 = 11,
   NO_INTERLEAVE = 0,
   SWIZZLE_64 = 2,
   SWIZZLE_128 = 3,

@@ -131,6 +131,10 @@ FK_FUNCTION void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+FK_FUNCTION void prefetch_nearest(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 #define FK_VECTOR_STORE
 FK_FUNCTION void store_vector(void* address, const u32* words) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
@@ -143,14 +147,19 @@ FK_FUNCTION void store_vector(void* address, const u32* words) {
 //   a[0], a[2]: row g, columns 2t, 2t+1 and 2t+8, 2t+9      a[1], a[3]: the same of row g + 8
 //   b[0], b[1]: column g, rows 2t, 2t+1 and 2t+8, 2t+9
 //   c[0], c[1]: row g, columns 2t, 2t+1                     c[2], c[3]: the same of row g + 8
-#define FK_MMA(type)                                                                  \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+#define FK_MMA(k, type)                                                               \
+  asm volatile("mma.sync.aligned.m16n8k" #k ".row.col.f32." type "." type             \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-FK_FUNCTION void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("f16"); }
-FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA("bf16"); }
+FK_FUNCTION void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA(16, "f16"); }
+FK_FUNCTION void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA(16, "bf16"); }
+
+// The same, where each word is one float32 whose low 13 bits are ignored, or four e4m3 numbers.
+// The latter needs compute capability 8.9.
+FK_FUNCTION void mma_tf32(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA(8, "tf32"); }
+FK_FUNCTION void mma_e4m3(float* c, const u32 (&a)[4], const u32 (&b)[2]) { FK_MMA(32, "e4m3"); }
 
 #if __CUDA_ARCH__ >= 900
 #include "hopper/cluster.h"

@@ -6,11 +6,6 @@
 
 static_assert(OWN_TILE == OWN_TOKENS && OTHER_TILE == OTHER_TOKENS);
 
-// The queries and the result's gradient, or the keys and the values.
-struct Side {
-  Heads<const T> scored, weighted;
-};
-
 struct Params {
   Side own, other;
   Problem problem;
@@ -19,9 +14,7 @@ struct Params {
 FK_KERNEL(attention_gradients, THREADS, 1) {
   FK_SHARED(Shared, shared);
   const Problem& problem = p.problem;
-  const int tiles = ceil_div(problem.own_tokens(), OWN_TILE), of_batch = block_index() / tiles;
-  const Job job = {of_batch / problem.own_heads(), of_batch % problem.own_heads(),
-                   int(block_index() % tiles)};
+  const Job job = problem.job_of(block_index());
   const auto own = [&](const Heads<const T>& x) {
     return Tokens::of(x, job.batch, job.head, job.tile * OWN_TILE, problem.own_tokens());
   };

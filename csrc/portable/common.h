@@ -22,6 +22,7 @@ struct alignas(8) Real {
 enum class Operation { add, multiply, fill };
 enum class Reduction { sum, max, min };
 enum class GatePass { none, forward, backward };  // hopper/gemm/staged_output.h
+enum class Floats { none, tf32, split };          // gemm/float32.py
 enum class Norm { none, rms, layer };
 enum class Choice { none, ids, offsets };                   // few_rows/expert.h
 enum class Groups { ids, offsets, ends, counts, lengths };  // gemm/groups.py
@@ -109,6 +110,11 @@ FK_FUNCTION float bf16_term(float x, int term) {
 template <class T>
 FK_FUNCTION void mma(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   is_same<T, f16> ? mma_f16(c, a, b) : mma_bf16(c, a, b);
+}
+
+// Rounds a float32, once a tensor core has dropped its low bits. The largest must not overflow.
+FK_FUNCTION u32 as_tf32(u32 bits) {
+  return fabsf(bits_as_float(bits)) < 0x1p127f ? bits + 0x1000u : bits;
 }
 
 constexpr u32 NEGATIVE_ZEROS = 0x80008000u;  // Added to a pair of products, it changes neither.

@@ -25,7 +25,8 @@ def selftest(
         Platform | None, Option(help="By default this machine's GPU, or else its CPU.")
     ] = None,
     kernels: Annotated[
-        Literal["own", "portable"], Option(help="On CUDA, the tuned or the portable kernels.")
+        Literal["own", "portable", "ampere"],
+        Option(help="On CUDA, this GPU's kernels, the portable ones, or an A100's."),
     ] = "own",
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None, Option(help="By default all three.")

@@ -56,7 +56,7 @@ class Outcome:
 def try_sample(sample: Sample, dtype: torch.dtype, device: torch.device, policy: Policy) -> Outcome:
     runtime = runtime_for(device)
     try:
-        plan = sample.plan(dtype, runtime.device, policy)
+        plan = sample.plan(dtype, runtime.device.under(policy), "own")
     except Unsupported:
         return Outcome()
     kernels = list(dict.fromkeys(launch.kernel for launch in plan.launches))

@@ -2,4 +2,4 @@
 
 from fusedk.lowering.architectures.architecture import Architecture
 
-AMD = Architecture("hip", most_threads=2**32 - 1, timed=False)
+AMD = Architecture("hip", most_threads=2**32 - 1, timed=False, measured=False)

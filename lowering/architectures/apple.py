@@ -10,4 +10,5 @@ APPLE = Architecture(
     most_buffers=MOST_BUFFERS,
     most_threads=2**32 - 1,
     timed=False,
+    measured=False,
 )

@@ -16,13 +16,19 @@ class Costs:
     best: float = 1.0  # Stock ops, on the problems where they beat every kernel of fusedk's.
     gemv: float = 1.1
     wgmma_gemm: float = 1.15
+    split_gemm: float = 1.17  # Of float32 matrices that repay being split into 16-bit terms.
+    contested_gemm: float = 1.19  # fusedk's or the vendor's, whichever is timed faster.
     vendor_gemm: float = 1.2
+    mma_gemm: float = 1.3
+    small_split_gemm: float = 3.0
     portable_gemm: float = 4.0
     decode_attention: float = 1.2
     wgmma_attention: float = 1.5
     short_attention: float = 1.4  # On mma.sync, where a sequence fits one small tile.
+    float_attention: float = 1.55  # On mma.sync, which is also the vendor's best for float32.
     vendor_attention: float = 1.6
     mma_attention: float = 2.5
+    masked_vendor_attention: float = 3.0  # It skips no hidden tile.
     portable_attention: float = 5.0
     one_pass: float = 1.1  # A kernel that reads and writes each element once.
     inductor: float = 1.2
@@ -34,12 +40,15 @@ Tile = tuple[int, int, bool]  # Block M, block N, and whether two warpgroups wor
 
 @dataclass(frozen=True, eq=False)
 class GemmModel:
-    """What the choice of a wgmma GEMM's tiles rests on. Times are in clock cycles."""
+    """What the choice of a tensor-core GEMM's tiles rests on. Times are in clock cycles."""
 
     # For each tile, the share of the tensor cores' rate that its main loop reaches.
     tiles: Mapping[Tile, float] = field(default_factory=dict)
     fp8_tiles: Mapping[Tile, float] = field(default_factory=dict)
     narrow_tiles: Mapping[Tile, float] = field(default_factory=dict)
+    split_tiles: Mapping[Tile, float] = field(default_factory=dict)  # Twice the products a step.
+    # With more, a pass that writes narrow weights out costs less than expanding them for each tile.
+    most_rows_to_expand: int = 0
     multiplications_per_cycle: int = 0  # Of 16-bit numbers, on one multiprocessor.
     l2_bytes_per_cycle: int = 0  # For one multiprocessor.
     l2_latency_cycles: int = 0
@@ -52,6 +61,7 @@ class GemmModel:
 class Architecture:
     platform: str
     tensor_cores: bool = False  # With CUDA's mma.sync, or on a CPU with AMX.
+    fp8_mma: bool = False
     wgmma: bool = False  # And TMA.
     clusters: bool = False
     dependent_launch: bool = False  # Programmatic dependent launch (PDL).
@@ -63,8 +73,10 @@ class Architecture:
     slow_dtypes: tuple[torch.dtype, ...] = ()  # That torch multiplies without a library.
     costs: Costs = Costs()
     gemm: GemmModel = GemmModel()
-    # Whether the costs rest on timings. If not, fusedk's kernels are the default.
+    # Whether the costs rest on timings of its kernels. If not, fusedk's are the default.
     timed: bool = True
+    # Whether those were taken on such a device. If not, large products are timed on first use.
+    measured: bool = True
 
     @property
     def is_gpu(self) -> bool:

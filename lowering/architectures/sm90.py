@@ -5,6 +5,7 @@ from fusedk.lowering.architectures.architecture import Architecture, GemmModel
 SM90 = Architecture(
     "cuda",
     tensor_cores=True,
+    fp8_mma=True,
     wgmma=True,
     clusters=True,
     dependent_launch=True,
@@ -37,6 +38,8 @@ SM90 = Architecture(
             (128, 64, False): 0.55,
             (64, 128, True): 0.45,
         },
+        split_tiles={(128, 192, False): 0.5, (128, 128, False): 0.43, (128, 64, False): 0.3},
+        most_rows_to_expand=4096,
         multiplications_per_cycle=2048,
         l2_bytes_per_cycle=60,
         l2_latency_cycles=800,

@@ -15,6 +15,7 @@ from fusedk.lowering.runtime.platform import Device
 Family = Literal[
     "attention",
     "attention gradients",
+    "contest",
     "decode attention",
     "elementwise 1-D",
     "elementwise 2-D",
@@ -61,12 +62,12 @@ class Choice(Generic[C]):
 
     @cached_property
     def key(self) -> Key:
-        return Key(self.family, _in_words(self.kind), tuple(sorted(self.sizes.items())))
+        return Key(self.family, in_words(self.kind), tuple(sorted(self.sizes.items())))
 
     @cached_property
     def related_kinds(self) -> tuple[str, ...]:
         """The kinds that share a predictor with this one."""
-        return tuple(_in_words({**self.kind, **change}) for change in self.related)
+        return tuple(in_words({**self.kind, **change}) for change in self.related)
 
     @property
     def config(self) -> C:
@@ -174,7 +175,7 @@ class Choice(Generic[C]):
         return config
 
 
-def _in_words(kind: Mapping[str, Any]) -> str:
+def in_words(kind: Mapping[str, Any]) -> str:
     return ", ".join(_phrase(name, value) for name, value in kind.items() if value)
 
 

@@ -20,6 +20,7 @@ from fusedk.lowering.torch_internals import storage_of
 
 # What the launches of a list have computed so far for any step, by the storages that they read.
 Reusable = dict[frozenset[int], dict[Any, Any]]
+STOCK = "stock"  # In the place of a kernel's name.
 
 
 def supported(condition: Any, reason: str) -> None:
@@ -40,6 +41,8 @@ class Step:
     epilogue: Epilogue = NO_EPILOGUE
     stores_slice: bool = False  # Its result is a part of a buffer, which others fill too.
     merged: Sequence["Step"] = ()  # The steps that it stands for, if not itself.
+    whole: "Step | None" = None  # The program's step, if this is a part of one.
+    is_stock: bool = False  # Whether it is left to the vendor, though a kernel could take it.
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -90,7 +93,7 @@ def _coincide(a: Tensor, b: Tensor) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """A 16-bit tensor of up to five axes, which TMA moves a box at a time."""
+    """Up to five axes, which TMA moves a box at a time: 16-bit, or float32 to be read as TF32."""
 
     WORDS: ClassVar[int] = 16
 
@@ -155,7 +158,7 @@ class StockCall(Launch):
     @staticmethod
     def of(step: Step, reason: str) -> "StockCall":
         tensors = {"operands": list(step.operands.values()), "results": list(step.results)}
-        return StockCall("stock", {}, tensors, blocks=0, threads=0, reason=reason)
+        return StockCall(STOCK, {}, tensors, blocks=0, threads=0, reason=reason)
 
 
 def _flattened(tree: Any, path: str = "") -> dict[str, Any]:

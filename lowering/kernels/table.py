@@ -7,14 +7,15 @@ has entries too, and competes under the policy `auto`.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from fusedk.lowering.architectures.architecture import Architecture
 from fusedk.lowering.kernels.records import Launch, Step
-from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 P = TypeVar("P")
+Family = Literal["hopper", "ampere", "portable"]  # The folder of a kernel's source.
 
 
 def on_gpus(architecture: Architecture) -> bool:
@@ -31,6 +32,10 @@ def with_mma(architecture: Architecture) -> bool:
 
 def with_wgmma(architecture: Architecture) -> bool:
     return architecture.wgmma
+
+
+def with_only_mma(architecture: Architecture) -> bool:
+    return with_mma(architecture) and not architecture.wgmma
 
 
 def on_timed_gpus(architecture: Architecture) -> bool:
@@ -122,12 +127,14 @@ def plan(problem: object, device: Device, policy: Policy = "own") -> list[Launch
 def _ranked(problem: object, device: Device, policy: Policy) -> list[tuple[float, Entry]]:
     """The entries that accept, with their costs, cheapest first. There is at least one."""
     kind: Any = problem.op if isinstance(problem, Step) else type(problem)
+    if isinstance(problem, Step) and problem.is_stock:
+        raise Unsupported("it is left to the vendor")
     refusal = f"fusedk has no kernel for {getattr(kind, 'name', kind)}"
     accepting: list[tuple[float, Entry]] = []
     is_plain = not isinstance(problem, Step) or not problem.merged
     for entry in _ENTRIES[kind]:
         competes = (
-            policy == "auto" if isinstance(entry, Stock) else is_plain or entry.takes_epilogue
+            weighs_stock(policy) if isinstance(entry, Stock) else is_plain or entry.takes_epilogue
         )
         if competes and entry.runs_on(device.architecture):
             try:

@@ -28,7 +28,7 @@ from fusedk.lowering.graph.sites import Site, site_at
 from fusedk.lowering.graph.sizes import changing_symbols
 from fusedk.lowering.kernels import table
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.passes.computed_operands import absorbed_operands, release_operands
 from fusedk.lowering.passes.expression_calls import (
     POINTWISE,
@@ -66,7 +66,9 @@ class Epilogues:
         nodes = list(filter(is_joinable, self._graph.nodes))
         cores = [node for node in nodes if table.takes_epilogue(OPS[node.target])]
         has_lists = any(table.is_anchor(OPS[node.target]) for node in nodes)
-        if not cores or not (has_lists or self._policy != "auto" or not _is_timed(cores[0])):
+        if not cores or not (
+            has_lists or not weighs_stock(self._policy) or not _is_timed(cores[0])
+        ):
             return []
         for core in [core for core in cores if self._has_computed_operand(core)]:
             release_operands(core)

@@ -10,7 +10,7 @@ from fusedk.lowering.graph.nodes import VALUE, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites, set_fused_sites
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.definition import Op, results_in
-from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.training import FORMULAS, PAYING
@@ -24,7 +24,8 @@ def plan_training(
     supported(device.platform != "cpu", "on a CPU, gradients are left to Inductor")
     supported(step.op in FORMULAS, f"fusedk has no kernel for the gradient of {step.op.name}")
     supported(
-        policy != "auto" or step.op in PAYING, "Inductor is as fast where a gradient is needed"
+        not weighs_stock(policy) or step.op in PAYING,
+        "Inductor is as fast where a gradient is needed",
     )
     formula = FORMULAS[step.op]
     formula.check(step.arguments)

@@ -13,7 +13,7 @@ from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.op_nodes import device_of, dissolve, in_example, is_result
+from fusedk.lowering.passes.op_nodes import device_of, dissolve, in_example, is_result, note_site
 from fusedk.lowering.passes.precompile import note_launches
 from fusedk.lowering.passes.regions import Region, pays, tokens_vary
 from fusedk.lowering.passes.select import ALONE
@@ -67,19 +67,22 @@ def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
         run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
     note_launches(run, launches)
     modules = dict(zip(steps, map(module_of, region.ops), strict=True))
-    run.meta[MODULES] = [modules.get(launch.steps[-1]) for launch in launches]
+    run.meta[MODULES] = [
+        modules.get(launch.steps[-1].whole or launch.steps[-1]) for launch in launches
+    ]
     if "custom" in last.meta:  # This names the stream.
         for node in (*outputs, run):
             node.meta["custom"] = last.meta["custom"]
     doing: dict[Step, list[Launch]] = {}
     for launch in launches:
         for step in launch.steps:
-            doing.setdefault(step, []).append(launch)
+            doing.setdefault(step.whole or step, []).append(launch)
     for node, step in zip(region.ops, steps, strict=True):
         if step in doing:  # A concatenation may need no launch.
             used = {launch.kernel for launch in doing[step]}
             for site in fused_sites(node):
-                site.kernel = site.kernel if site.kernel in used else main_kernel(doing[step])
+                if site.kernel not in used:
+                    note_site(site, main_kernel(doing[step]))
     late = [node for node in region.waiting if node < last]
     for nodes, output in zip(wanted.values(), outputs, strict=True):
         for node in nodes:

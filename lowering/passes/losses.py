@@ -12,7 +12,7 @@ from fusedk.lowering.graph.nodes import VALUE, aten, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites
 from fusedk.lowering.kernels.losses import MANY_CLASSES
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
-from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.passes.op_nodes import (
     device_of,
     dissolve,
@@ -35,7 +35,7 @@ def select_chunks(node: fx.Node, policy: Policy) -> None:
     is_listed = bool(chunked_launches(node, policy)) or _pad_if_that_lists_it(node, policy)
     for site in fused_sites(node):
         site.op = ops.linear_cross_entropy.name
-    if policy == "auto" and _has_few_logits(node, is_listed):
+    if weighs_stock(policy) and _has_few_logits(node, is_listed):
         return dissolve(node, "its logits are so few that Inductor's one pass is faster")
     _note_kernels(node, policy, is_listed)
     if is_listed and not needs_gradient(node):
@@ -47,7 +47,11 @@ def select_chunks(node: fx.Node, policy: Policy) -> None:
 def _pad_if_that_lists_it(node: fx.Node, policy: Policy) -> bool:
     """Give both operands rows of whole vectors. A loop on the host costs more than those copies."""
     plain, width = node.args, value_of(node.args[0]).shape[1]
-    is_odd = isinstance(width, int) and width % _VECTOR and device_of(node).architecture.wgmma
+    is_odd = (
+        isinstance(width, int)
+        and width % _VECTOR
+        and device_of(node).under(policy).architecture.wgmma
+    )
     if not is_odd or _has_few_logits(node, is_listed=False):
         return False
     pads = [

@@ -18,7 +18,7 @@ def merge_low_rank_products(graph: fx.Graph, policy: Policy) -> None:
     """Autograd sums the products that flow into a tensor one after the other."""
     for total in sorted(graph.find_nodes(op="call_function", target=aten.add.Tensor))[::-1]:
         pairs = [] if is_erased(total) else [x for x in _addends(total) if _is_product(x[1])]
-        if pairs and device_of(pairs[0][1]).architecture.wgmma:
+        if pairs and device_of(pairs[0][1]).under(policy).architecture.wgmma:
             _merge(total, *max(pairs, key=lambda pair: _depth(pair[1])), policy)
 
 

@@ -1,6 +1,7 @@
 """The node of one of fusedk's ops: its device, its step at the example's sizes, and its fate."""
 
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from fusedk.lowering.graph.nodes import (
     named_arguments,
     value_of,
 )
-from fusedk.lowering.graph.sites import fused_sites
-from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.graph.sites import Site, fused_sites
+from fusedk.lowering.kernels.records import STOCK, Step, supported
 from fusedk.lowering.ops.definition import OPS, results_in
 from fusedk.lowering.regions.program import stand_in, traced_signature
+from fusedk.lowering.runtime.controls import allows_tf32
 from fusedk.lowering.runtime.platform import Device, runtime_for
 from fusedk.lowering.runtime.targets import description_of
 from fusedk.lowering.shapes import example_size
@@ -34,7 +36,13 @@ def dissolve(node: fx.Node, reason: str) -> None:
 
 def note_kernel(node: fx.Node, kernel: str) -> None:
     for site in fused_sites(node):
-        site.kernel = kernel
+        note_site(site, kernel)
+
+
+def note_site(site: Site, kernel: str) -> None:
+    site.kernel = None if kernel == STOCK else kernel
+    if kernel == STOCK:
+        site.reason = "the vendor's kernel runs in its list, unless fusedk's is timed faster here"
 
 
 def needs_gradient(node: fx.Node) -> bool:
@@ -60,9 +68,9 @@ def maker_of(operand: fx.Node) -> fx.Node:
 
 def device_of(node: fx.Node) -> Device:
     """The device that the op is planned for."""
-    if platform := node.meta.get(PLATFORM):
-        return description_of(platform)
-    return runtime_for(tensors_device(node)).device
+    platform = node.meta.get(PLATFORM)
+    device = description_of(platform) if platform else runtime_for(tensors_device(node)).device
+    return replace(device, allows_tf32=True) if allows_tf32() else device
 
 
 def tensors_device(node: fx.Node) -> torch.device:

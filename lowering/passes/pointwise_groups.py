@@ -59,8 +59,7 @@ class Judge:
         return self._verdicts[key]
 
     def _plan(self, growth: Growth, steps: list[Step], outputs: list[Tensor]) -> str | None:
-        device, (core, *chain) = device_of(growth.core), steps
-        device = device.portable() if self._policy == "portable" else device
+        device, (core, *chain) = device_of(growth.core).under(self._policy), steps
         try:
             if not device.architecture.is_gpu:  # There a launch is only a call.
                 table.plan(chain[-1], device)

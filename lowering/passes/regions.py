@@ -22,7 +22,7 @@ from fusedk.lowering.graph.nodes import (
 from fusedk.lowering.graph.sizes import changing_symbols
 from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.passes.footprint import Footprint
 from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result
 
@@ -116,7 +116,7 @@ def pays(region: Region, policy: Policy) -> bool:
     """Whether the region is worth a launch list. On HIP and Metal, which are untimed, all are."""
     architecture, used = device_of(region.ops[0]).architecture, {OPS[n.target] for n in region.ops}
     caches_rotation = architecture.is_gpu and used >= {ops.rotary, ops.cache_write}
-    always = policy != "auto" or not architecture.timed
+    always = not weighs_stock(policy) or not architecture.timed
     return always or caches_rotation or any(map(is_anchor, used))
 
 

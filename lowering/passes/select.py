@@ -24,7 +24,7 @@ from fusedk.lowering.graph.sites import fused_sites, origin_of, set_fused_sites
 from fusedk.lowering.kernels.records import main_kernel, supported
 from fusedk.lowering.library.user import UserOp, uncached
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.passes.gradients import plan_training, split_mlp
 from fusedk.lowering.passes.losses import select_chunks
 from fusedk.lowering.passes.op_nodes import (
@@ -128,12 +128,12 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         # Its gradient may need tensors that the model's own spelling did not keep.
         intact = written.isdisjoint(storages([node, *node.all_input_nodes]))
         supported(intact, "its gradient needs a tensor that is written")
-        if policy == "auto" and op in NORMS:
+        if weighs_stock(policy) and op in NORMS:
             supported(_feeds_a_layer(node), ALONE)
         launches, backward = plan_training(step_of(node), wanted, device_of(node), policy)
         supported(launches, "its tensors are empty")
     except Unsupported as reason:
-        if (policy == "auto" or not intact) and not reads_stored_weights(node):
+        if (weighs_stock(policy) or not intact) and not reads_stored_weights(node):
             dissolve(node, str(reason))
         return node.target not in OPS
     node.target = FORMULAS[op].with_policy[policy]
@@ -217,7 +217,7 @@ def leave_out_if_refused(node: fx.Node, policy: Policy) -> None:
 
 
 def _kernel_for(node: fx.Node, policy: Policy) -> str:
-    if policy == "auto":
+    if weighs_stock(policy):
         supported(not needs_gradient(node), "Inductor is faster where a gradient is needed")
     kernels = _KERNELS.setdefault(node.graph, {})
     key = (node.target, example_key(value_of([*named_arguments(node).values()])), device_of(node))
@@ -227,7 +227,7 @@ def _kernel_for(node: fx.Node, policy: Policy) -> str:
         supported(launches, "its tensors are empty")
         kernels[key] = main_kernel(launches)
     is_einsum = OPS[node.target] is ops.einsum
-    if policy == "auto" and is_einsum and kernels[key] == "portable/map_expression":
+    if weighs_stock(policy) and is_einsum and kernels[key] == "portable/map_expression":
         # Such as the angles of a RoPE table, whose readers would then cut the list.
         follows = any(base_of(x).target in OPS for x in node.all_input_nodes)
         supported(follows, "it has no sum, so Inductor fuses it with its neighbours")

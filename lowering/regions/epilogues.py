@@ -155,7 +155,8 @@ def _link(source: Tensor, in_order: Tensor, reader: Step, keeps: bool) -> tuple[
 
 def _is_bare_linear(step: Step) -> bool:
     extras = map(step.arguments.get, ("residual", "gate_weight", "x_scales"))
-    return step.op in (ops.linear, ops.scaled_linear) and all(x is None for x in extras)
+    is_ours = step.op in (ops.linear, ops.scaled_linear) and not step.is_stock
+    return is_ours and all(x is None for x in extras)
 
 
 def _gated(

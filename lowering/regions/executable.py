@@ -9,7 +9,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import InBuffer, Kind
+from fusedk.lowering.kernels.gemm import vendor
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, StockCall, TensorMap
 from fusedk.lowering.ops.definition import results_in
@@ -76,6 +78,10 @@ def _run_on_stock_ops(
 ) -> None:
     live = partial(live_view, places, buffers)
     for step in steps:
+        if step.is_stock and step.op is ops.linear and step.result.is_contiguous():
+            bias = None if step["bias"] is None else live(step["bias"])
+            vendor.multiply_into(live(step.result), live(step["x"]), live(step["weight"]), bias)
+            continue
         results = step.op.fallback(tree_map_only(Tensor, live, step.arguments))
         for place, result in zip(step.results, results_in(results), strict=True):
             live(place).copy_(result)
@@ -84,7 +90,7 @@ def _run_on_stock_ops(
 def start_loading(launches: Iterable[Launch], runtime: Runtime) -> None:
     """Start compiling the launches' kernels, where a runtime can do so in the background."""
     if isinstance(runtime, DrivenRuntime):
-        distinct = {launch.source: launch for launch in launches}.values()
+        distinct = {x.source: x for x in launches if not isinstance(x, StockCall)}.values()
         nowhere: Places = defaultdict(lambda: (0, 0))
         runtime.start_loading(_call(launch, nowhere) for launch in distinct)
 
@@ -159,5 +165,5 @@ def _description(tensor_map: TensorMap) -> list[int]:
     """The words that describe a TMA tensor map to the launcher, after its address."""
     x = tensor_map.tensor
     sizes = [*reversed(x.shape), *[1] * (5 - x.ndim)]
-    strides = [2 * x.stride(-1 - i) if sizes[i] > 1 else VECTOR_BYTES for i in range(1, 5)]
-    return [*sizes, *strides, tensor_map.box_columns, tensor_map.box_rows, 0, 0, 0, 0]
+    strides = [x.itemsize * x.stride(-1 - i) if sizes[i] > 1 else VECTOR_BYTES for i in range(1, 5)]
+    return [*sizes, *strides, tensor_map.box_columns, tensor_map.box_rows, x.itemsize, 0, 0, 0]

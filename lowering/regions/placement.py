@@ -24,7 +24,7 @@ def placed(
     joins = [step for step in steps if step.op is ops.concatenate]
     if not joins:
         return list(steps)
-    device = device.portable() if policy == "portable" else device
+    device = device.under(policy)
     flow = Dataflow(steps, outputs)
     changed: dict[Step, Step] = {}
     for join in joins:

@@ -13,6 +13,7 @@ from fusedk.lowering.kernels.cache.writes import with_reports
 from fusedk.lowering.kernels.entries import load_entries
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, StockCall, supported
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.regions import contests
 from fusedk.lowering.regions.adapters import merge_adapters
 from fusedk.lowering.regions.dataflow import Dataflow
 from fusedk.lowering.regions.epilogues import merge_epilogues
@@ -34,8 +35,11 @@ def plan(
     """The launches that do these steps. Results that are not `outputs` may never be stored.
 
     A step that no kernel takes raises `Unsupported`, or `with_stock` becomes a `StockCall`.
+    One that the vendor does faster on this very GPU always becomes that.
     """
-    device = device.portable() if policy == "portable" else device
+    device = device.under(policy)
+    if contests.are_held(device, policy):
+        steps = contests.with_verdicts(steps, device, policy)
     flow = merge_adapters(Dataflow(steps, outputs), device, policy)
     flow = merge_epilogues(flow, device, policy)
     for step in flow.steps:
@@ -54,7 +58,7 @@ def plan(
             fusion = fused.get(step) or Fusion([step], _plan_alone(step, device, policy))
             reusable = step.reusable
         except Unsupported as refusal:
-            if not with_stock:
+            if not (with_stock or step.is_stock):
                 raise
             fusion = Fusion([step], [StockCall.of(step, str(refusal))])
         if step is fusion.steps[0]:

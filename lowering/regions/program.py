@@ -19,6 +19,7 @@ from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.memo import Memo
 from fusedk.lowering.ops.definition import OPS, Op, results_in
 from fusedk.lowering.ops.policy import Policy
+from fusedk.lowering.regions import contests
 from fusedk.lowering.regions.executable import Executable
 from fusedk.lowering.regions.placement import placed
 from fusedk.lowering.regions.planner import plan
@@ -166,7 +167,7 @@ class Program:
         if SESSIONS and (session := current_session()):
             self._tune(buffers, sizes, session)
         layouts, addresses = layout_key(buffers)
-        planning = CONTROLS.planning
+        planning = CONTROLS.now()
         key = (layouts, *sizes, planning)
         if (executable := self._plans.get(key)) is None and key not in self._plans:
             executable = self._plans.keep(key, self._prepare(buffers, sizes, planning))
@@ -195,6 +196,7 @@ class Program:
                 tensors, outputs = buffers[:inputs], buffers[inputs:]
                 # One op alone needs no list, and its stock result then no copy.
                 with_stock = len(self.instructions) > 1
+                self._hold_contests(given, buffers, sizes, usable.under(self.policy))
                 _, launches = self.plan(tensors, sizes, outputs, usable, with_stock)
                 for call in (x for x in launches if isinstance(x, StockCall)):
                     log.info("%s is left to stock ops here: %s", call.steps[0].op.name, call.reason)
@@ -204,6 +206,18 @@ class Program:
             except Unsupported:
                 pass
             return None
+
+    def _hold_contests(
+        self, given: Sequence[Tensor], stand_ins: list[Tensor], sizes: Sequence[int], device: Device
+    ) -> None:
+        if not (device.name and contests.are_held(device, self.policy)):
+            return
+        inputs = len(stand_ins) - len(self.outputs)
+        steps = self._steps(stand_ins[:inputs], sizes, outputs := stand_ins[inputs:])
+        if contests.are_open(steps, device):
+            from fusedk.lowering.tuning.verdicts import settle  # Few processes need it.
+
+            settle(self._launches, steps, outputs, stand_ins, given, device)
 
     def _tune(self, buffers: Sequence[Tensor], sizes: Sequence[int], session: Session) -> None:
         with without_modes():

@@ -1,5 +1,6 @@
-"""Settings of the whole process, which change how kernels run and never what they compute."""
+"""Settings of the whole process, which change how kernels run."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,6 +11,12 @@ from fusedk.lowering.runtime.disk_cache import package_folder
 from fusedk.lowering.runtime.platform import Device, Forced, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import default_device
 
+_FORBIDS_TF32 = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"  # As it does to cuBLAS.
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not _FORBIDS_TF32
+
 
 class Planning(NamedTuple):
     """The settings that a plan depends on."""
@@ -18,11 +25,16 @@ class Planning(NamedTuple):
     compiled_dims: str = ""
     forced: Forced = ()
     revision: int = 0  # Of the tuning results.
+    allows_tf32: bool = False
 
     def applied_to(self, device: Device) -> Device:
         usable = min(self.num_sms or device.multiprocessors, device.multiprocessors)
         return replace(
-            device, multiprocessors=usable, compiled_dims=self.compiled_dims, forced=self.forced
+            device,
+            multiprocessors=usable,
+            compiled_dims=self.compiled_dims,
+            forced=self.forced,
+            allows_tf32=self.allows_tf32,
         )
 
 
@@ -30,6 +42,10 @@ class Planning(NamedTuple):
 class _Controls:
     planning: Planning
     tc_util: int = 0
+
+    def now(self) -> Planning:
+        """With torch's precision flag as it stands."""
+        return self.planning._replace(allows_tf32=True) if allows_tf32() else self.planning
 
     def forget_plans(self) -> None:
         self.planning = self.planning._replace(revision=self.planning.revision + 1)

@@ -6,16 +6,26 @@ from typing import Any
 import torch
 
 from fusedk import _C
-from fusedk.lowering.architectures.sm80 import SM80, SM100
+from fusedk.lowering.architectures.sm80 import SM80, SM86, SM89, SM100, SM120
 from fusedk.lowering.architectures.sm90 import SM90
 from fusedk.lowering.runtime.disk_cache import cached, package_folder, sources_digest
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import Device, KernelCall, Unsupported
 from fusedk.lowering.torch_internals import raw_stream
 
+# Each serves the compute capabilities from its own up to the next.
+_ARCHITECTURES = {
+    (8, 0): SM80,
+    (8, 6): SM86,
+    (8, 9): SM89,
+    (9, 0): SM90,
+    (10, 0): SM100,
+    (11, 0): SM120,
+}
+
 
 def describe(capability: tuple[int, int], multiprocessors: int, name: str = "") -> Device:
-    architecture = SM90 if capability == (9, 0) else SM100 if capability > (9, 0) else SM80
+    architecture = _ARCHITECTURES[max(least for least in _ARCHITECTURES if least <= capability)]
     return Device(architecture, multiprocessors, name=name)
 
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.architectures.architecture import Architecture
+from fusedk.lowering.architectures.sm80 import SM80
 from fusedk.lowering.codegen.source import Kind
 
 # Parameters, for a family of kernels by its name or for one problem by its key.
 Forced = tuple[tuple[Hashable, tuple[tuple[str, Any], ...]], ...]
+_STANDS_IN = " as an A100"
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,17 @@ class Device:
     tokens_vary: bool = False  # From call to call, so a kernel should serve many lengths.
     name: str = ""  # Under which its tuning results are kept. An absent device has none.
     forced: Forced = ()
+    allows_tf32: bool = False
 
-    def portable(self) -> "Device":
-        """The device as the portable kernels see it."""
-        return replace(self, architecture=self.architecture.portable())
+    def under(self, policy: str) -> "Device":
+        """The device as the policy has it planned."""
+        if policy == "portable":
+            return replace(self, architecture=self.architecture.portable())
+        if policy == "ampere" and self.platform == "cuda" and self.architecture != SM80:
+            room = min(SM80.most_shared_bytes, self.architecture.most_shared_bytes)
+            name = self.name and self.name.removesuffix(_STANDS_IN) + _STANDS_IN
+            return replace(self, architecture=replace(SM80, most_shared_bytes=room), name=name)
+        return self
 
     @property
     def platform(self) -> str:

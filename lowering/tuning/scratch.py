@@ -1,7 +1,9 @@
 """Running planned steps aside: they read the caller's tensors, and write only scratch copies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from threading import Event
 
 import torch
 from torch import Tensor
@@ -98,3 +100,29 @@ class Run:
 
     def __call__(self) -> None:
         self.executable.run(self._buffers, self._addresses)
+
+
+def aside(work: Callable[[Callable[[], bool]], None], device: torch.device) -> None:
+    """Another thread is free of the caller's modes, and of the memory pool of its CUDA graphs.
+
+    The work is told of an interruption, so that it can store what it has found.
+    """
+    interrupted = Event()
+
+    def in_thread() -> None:
+        with torch.accelerator.device_index(device.index), torch.no_grad():
+            synchronize = torch.get_device_module(device).synchronize
+            synchronize()
+            try:
+                work(interrupted.is_set)
+            finally:
+                synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            future = pool.submit(in_thread)
+            while wait([future], timeout=0.05).not_done:
+                pass  # A wait without end can miss an interruption.
+            future.result()
+        finally:
+            interrupted.set()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedk.lowering.configs.choice import Choice
+from fusedk.lowering.configs.results import Key
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.oracle.agreement import Expected, agrees
 from fusedk.lowering.oracle.reference import expected, needed_from
@@ -46,14 +47,19 @@ def _steps_of(launches: Sequence[Launch]) -> list[Step]:
 class Trials:
     """Times configurations for the problem of one launch. Its fusion is what runs alone."""
 
-    def __init__(self, job: Job, launch: Launch, choice: Choice[Any]) -> None:
-        self._job, self.choice, self._steps = job, choice, launch.steps
+    def __init__(self, job: Job, launch: Launch, key: Key) -> None:
+        self._job, self._launch, self._key, self._steps = job, launch, key, launch.steps
         own = [index for index, other in enumerate(job.launches) if other.steps is launch.steps]
         self._before, after = job.launches[: own[0]], job.launches[own[-1] + 1 :]
         self.is_whole_call = not (self._before or after)
         stored = {storage_of(x) for index in own for x in job.launches[index].tensors}
         needed = needed_from(self._steps, _steps_of(after), job.memory)
         self._needed = [x for x in needed if storage_of(x) in stored]
+
+    @property
+    def choice(self) -> Choice[Any]:
+        assert self._launch.choice
+        return self._launch.choice
 
     def plans(self, configs: Sequence[Any]) -> dict[Any, list[Launch]]:
         return self._plans(configs, self._steps, self._needed)
@@ -69,12 +75,12 @@ class Trials:
                 run = self._scratch.prepare(launches)
                 run()
             except RuntimeError as error:
-                log.debug("%s drops %s: %s", self.choice.key, config, error)
+                log.debug("%s drops %s: %s", self._key, config, error)
                 continue
             if all(map(agrees, map(self._scratch.live, self._needed), wanted)):
                 runs[config] = run
             else:
-                log.info("%s drops %s: its results are wrong", self.choice.key, config)
+                log.info("%s drops %s: its results are wrong", self._key, config)
         return self._times(configs, runs)
 
     def times_in_call(self, configs: Sequence[Any]) -> list[float]:
@@ -92,7 +98,7 @@ class Trials:
     def _plans(
         self, configs: Sequence[Any], steps: Sequence[Step], outputs: Collection[Tensor]
     ) -> dict[Any, list[Launch]]:
-        job, key, plans = self._job, self.choice.key, {}
+        job, key, plans = self._job, self._key, {}
         for config in configs:
             forced = (*job.device.forced, (key, tuple(vars(config).items())))
             try:

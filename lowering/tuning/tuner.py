@@ -6,13 +6,10 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict
 from functools import partial
-from threading import Event
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from torch import Tensor
@@ -23,7 +20,7 @@ from fusedk.lowering.regions.first_use import is_capturing
 from fusedk.lowering.runtime.controls import CONTROLS
 from fusedk.lowering.runtime.platform import KernelError, Unsupported, is_out_of_memory, runtime_for
 from fusedk.lowering.tuning import fitting, search
-from fusedk.lowering.tuning.scratch import compile_together, memory_of
+from fusedk.lowering.tuning.scratch import aside, compile_together, memory_of
 from fusedk.lowering.tuning.sessions import Finding, Session
 from fusedk.lowering.tuning.trials import Job, Planner, Trials
 
@@ -47,40 +44,14 @@ def tune(
     device = tensors[0].device
     try:
         runtime = runtime_for(device)
-        usable = CONTROLS.planning.applied_to(runtime.device)
+        usable = CONTROLS.now().applied_to(runtime.device)
         if not usable.name or is_capturing(device):
             return
         job = Job(steps, outputs, planner, usable, memory_of(stand_ins, tensors), runtime)
         if problems := _problems(job, session):
-            _aside(partial(_tune_all, job, problems, session), device)
+            aside(partial(_tune_all, job, problems, session), device)
     except (KernelError, Unsupported):
         pass  # The call itself will meet this, and fall back.
-
-
-def _aside(work: Callable[[Callable[[], bool]], None], device: torch.device) -> None:
-    """Another thread is free of the caller's modes, and of the memory pool of its CUDA graphs.
-
-    The work is told of an interruption, so that it can store what it has found.
-    """
-    interrupted = Event()
-
-    def in_thread() -> None:
-        with torch.accelerator.device_index(device.index), torch.no_grad():
-            synchronize = torch.get_device_module(device).synchronize
-            synchronize()
-            try:
-                work(interrupted.is_set)
-            finally:
-                synchronize()
-
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            future = pool.submit(in_thread)
-            while wait([future], timeout=0.05).not_done:
-                pass  # A wait without end can miss an interruption.
-            future.result()
-        finally:
-            interrupted.set()
 
 
 def _problems(job: Job, session: Session) -> list[Trials]:
@@ -90,7 +61,7 @@ def _problems(job: Job, session: Session) -> list[Trials]:
         choice = launch.choice
         if choice and choice.key not in session.met and choice.decision[1] not in settled:
             session.met.add(choice.key)
-            problems.append(Trials(job, launch, choice))
+            problems.append(Trials(job, launch, choice.key))
     return problems
 
 

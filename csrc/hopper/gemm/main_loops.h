@@ -30,6 +30,8 @@ struct Consumer {
                                    const Problem& p, const Tile& tile, int row, bool passes_turn) {
     if constexpr (Norm::SCALES_LAST) {
       return sum_weighing<Norm>(accumulators, squares, p, tile, row, passes_turn);
+    } else if constexpr (FLOATS == Floats::split) {
+      return sum_terms(accumulators[0], p, tile, row);
     } else {
       return SCALED ? sum_scaled(accumulators, p, tile, row)
                     : sum(accumulators, p, tile, row, passes_turn);
@@ -123,6 +125,40 @@ struct Consumer {
     return biases;
   }
 
+  // Three steps hold the terms of the same floats. A stage is released after its last product.
+  FK_FUNCTION Biases sum_terms(Accumulators& accumulators, const Problem& p, const Tile& tile,
+                               int row) {
+    FK_UNROLL
+    for (int n = 0; n < TILE_N / 2; ++n) accumulators[n] = 0.0f;
+    FK_NO_UNROLL
+    for (int step = 0; step < tile.steps; step += TERMS) {
+      Cursor<STAGES> held[TERMS];
+      FK_UNROLL
+      for (int term = 0; term < TERMS; ++term, cursor.advance())
+        shared.ring.await_full(held[term] = cursor);
+      Accumulators products;
+      wgmma_begin();
+      FK_UNROLL
+      for (int i = 0; i < TERM_PAIRS; ++i) {
+        const SharedMatrix<A_TRANSPOSED> a(
+            shared.stages[held[term_of_a(i)].stage].a + first_row * TILE_K, BOX_BYTES);
+        const SharedMatrix<B_TRANSPOSED> b(shared.stages[held[term_of_b(i)].stage].b, BOX_BYTES);
+        FK_UNROLL
+        for (int k = 0; k < TILE_K; k += 16)
+          multiply(products, a + k * (A_TRANSPOSED ? 128 : 2), b + k * (B_TRANSPOSED ? 128 : 2),
+                   i + k > 0);
+        if (i == 1 || i >= 4) wgmma_commit();
+      }
+      wgmma_await<2>(), shared.ring.release<CLUSTER>(held[0], lane);
+      wgmma_await<1>(), shared.ring.release<CLUSTER>(held[1], lane);
+      wgmma_await<0>(), shared.ring.release<CLUSTER>(held[2], lane);
+      pin(products);
+      FK_UNROLL
+      for (int n = 0; n < TILE_N / 2; ++n) accumulators[n] += products[n];
+    }
+    return load_early(p, tile, row);
+  }
+
   // A run's products need registers of their own, so the tile is multiplied a PIECE at a time.
   // While one warpgroup scales a piece, the other has the tensor cores. That scaling must be short,
   // so all else is done while the warpgroup's own wgmmas run.
@@ -195,8 +231,13 @@ struct Consumer {
     for (int k = 0; k < TILE_K; k += 16) {
       FK_UNROLL
       for (int strip = 0; strip < STRIPS; ++strip) {
-        multiply(accumulators[strip], a + (strip * BOX_BYTES + k * (A_TRANSPOSED ? 128 : 2)),
-                 b + k * (B_TRANSPOSED ? 128 : 2), adds || k > 0);
+        const auto rows = a + (strip * BOX_BYTES + k * (A_TRANSPOSED ? 128 : 2));
+        const auto columns = b + k * (B_TRANSPOSED ? 128 : 2);
+        if constexpr (FLOATS == Floats::tf32) {
+          multiply_tf32(accumulators[strip], rows, columns, adds || k > 0);
+        } else {
+          multiply(accumulators[strip], rows, columns, adds || k > 0);
+        }
       }
     }
     wgmma_commit();

@@ -6,15 +6,7 @@
 // Constants: FK_WEIGHTS (the header for their format) and its own in the namespace `narrow`, and
 // HELD_RUNS.
 #pragma once
-#include "portable/mxfp4.h"
-#include "portable/narrow.h"
-
-namespace narrow {
-#include "portable/few_rows/layer.h"
-#include FK_WEIGHTS
-
-#include "portable/few_rows/ordered_pairs.h"
-}  // namespace narrow
+#include "ampere/gemm/narrow_format.h"
 
 struct NarrowWeights {
   static constexpr bool ARE_USED = true;
@@ -165,11 +157,7 @@ struct NarrowWeights {
 
   static FK_FUNCTION void write(T* row, int swizzle, int k, const narrow::Weights& weights) {
     FK_UNROLL
-    for (int first = 0; first < narrow::VECTOR; first += 8) {
-      Pack<T, 8> numbers;
-      FK_UNROLL
-      for (int i = 0; i < 4; ++i) numbers.words[i] = narrow::ordered_pair(weights, first / 2 + i);
-      store(row + ((k + first) ^ swizzle * 8), numbers);
-    }
+    for (int first = 0; first < narrow::VECTOR; first += 8)
+      store(row + ((k + first) ^ swizzle * 8), eight_numbers(weights, first));
   }
 };

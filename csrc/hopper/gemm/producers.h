@@ -3,7 +3,8 @@
 
 template <bool TRANSPOSED>
 FK_FUNCTION Corner corner(const Tile& tile, int row, Depth at) {
-  return {TRANSPOSED ? row : at.k, TRANSPOSED ? at.k : row, at.fold, tile.inner, tile.outer};
+  const int k = FLOATS == Floats::tf32 ? at.k / 2 : at.k;
+  return {TRANSPOSED ? row : k, TRANSPOSED ? k : row, at.fold, tile.inner, tile.outer};
 }
 
 FK_FUNCTION void load_a(const Params& p, Shared& shared, const Tile& tile, Depth at, u32 stage) {
@@ -113,7 +114,7 @@ FK_FUNCTION void produce_scales(const Params& p, Shared& shared, int thread) {
       Barrier& full = shared.ring.full[cursor.stage];
       shared.ring.await_empty(cursor);
       fetcher.fetch(shared.scales[cursor.stage], p.problem, tile, step,
-                    [](float* to, const float* from) { load_word(to, from); });
+                    [](float* to, const float* from) { copy_word(to, from); });
       count_words_at(full);
       warp_barrier();
       if (is_leader()) full.arrive();

@@ -20,6 +20,11 @@ using Scores = float[OTHER_TILE / 2];
 using KeyChannels = float[padded_width(KEY_WIDTH) / 2];
 using ValueChannels = float[OF_KEYS ? padded_width(VALUE_WIDTH) / 2 : 16];
 
+// The queries and the result's gradient, or the keys and the values.
+struct Side {
+  Heads<const T> scored, weighted;
+};
+
 struct Problem {
   ScoreParams scores;
   DropoutParams dropout;
@@ -34,6 +39,11 @@ struct Problem {
   FK_FUNCTION int other_tokens() const { return OF_KEYS ? queries : keys; }
   FK_FUNCTION int other_head(int query_head) const {
     return OF_KEYS ? query_head : query_head / int(group);
+  }
+
+  FK_FUNCTION Job job_of(u32 block) const {
+    const u32 tiles = ceil_div(own_tokens(), OWN_TILE), of_batch = block / tiles;
+    return {int(of_batch / own_heads()), int(of_batch % own_heads()), int(block % tiles)};
   }
 
   // The heads of queries that a job goes through.

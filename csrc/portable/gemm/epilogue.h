@@ -1,7 +1,7 @@
 // What becomes of a GEMM's accumulators: y = epilogue_of(x, inputs), where x is one of
 //   activation_of(accumulator + bias)
 //   activation_of(first accumulator + its bias, second accumulator + its bias)     if GATED
-//   the accumulator, once hopper/gemm/rotation.h has added the bias and done RoPE  if HEAD_WIDTH
+//   the accumulator, once ampere/gemm/rotation.h has added the bias and done RoPE  if HEAD_WIDTH
 //
 // Constants: BIASED, HEAD_WIDTH, PAIRED (y and the biases move two columns at a time), and those
 // of the headers.
@@ -96,32 +96,52 @@ FK_FUNCTION Fragment activated(const Accumulators& accumulators, const Biases& b
   return y;
 }
 
-// The whole epilogue of a warp's 16 rows, stored from registers.
-FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane,
-                                const Accumulators& accumulators, const Biases& biases) {
+// The whole epilogue of a warp's 16 rows. `store(row, column, pair)` takes a lane's results.
+// Several fragments load their inputs together, since a load could not pass an earlier store.
+template <class Store>
+FK_FUNCTION void finish_rows(const Problem& p, const Tile& tile, int first_row, int lane,
+                             const Accumulators& accumulators, const Biases& biases, Store store) {
+  constexpr int FRAGMENTS = OUTPUT_COLUMNS / 8;
+  constexpr int AT_ONCE =
+      smaller(FRAGMENTS & -FRAGMENTS, Inputs::COUNT > 2 ? 1 : 4 / Inputs::SLOTS);
   const int columns = p.parts[tile.part].columns;
+  InputValues<Inputs, 2> inputs[AT_ONCE][2];
   FK_UNROLL
-  for (int index = 0; index < OUTPUT_COLUMNS / 8; ++index) {
+  for (int index = 0; index < FRAGMENTS; ++index) {
+    const int column = tile.column + 8 * index + lane % 4 * 2;
+    FK_UNROLL
+    for (int n = 0; index % AT_ONCE == 0 && n < 2 * AT_ONCE; ++n) {
+      const int row = smaller(first_row + lane / 4 + n % 2 * 8, tile.end_row - 1);
+      inputs[n / 2][n % 2].load(p.epilogue.inputs, RowIndex{tile.outer, tile.inner, row},
+                                column + n / 2 * 8, columns);
+    }
     Fragment values = activated(accumulators, biases, index, lane);
     FK_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane / 4 + 8 * half;
-      const int column = tile.column + 8 * index + lane % 4 * 2;
-      if (row >= tile.end_row || column >= columns) continue;
-      float* pair = values.at + 2 * half;
-      InputValues<Inputs, 2> inputs;
-      inputs.load(p.epilogue.inputs, RowIndex{tile.outer, tile.inner, row}, column, columns);
+      const InputValues<Inputs, 2>& own = inputs[index % AT_ONCE][half];
+      const bool present = row < tile.end_row && column < columns;
+      Pair pair;
       FK_UNROLL
       for (int i = 0; i < 2; ++i) {
-        if (KEEPS && column + i < columns) {
+        if (KEEPS && present && column + i < columns) {
           p.epilogue.kept[row * p.epilogue.kept_stride + column + i] =
-              from_float<Kept>(kept(pair[i], inputs, i));
+              from_float<Kept>(kept(values.at[2 * half + i], own, i));
         }
-        pair[i] = finished(pair[i], inputs, i);
+        pair.at[i] = finished(values.at[2 * half + i], own, i);
       }
-      const Row<Out> y = p.parts[tile.part].y.at(tile, tile.split, row);
-      y.store(column, Pack<Out, 1 + PAIRED>::of(pair));
-      if (!PAIRED && column + 1 < columns) y.store(column + 1, Pack<Out, 1>::of(pair + 1));
+      if (present) store(row, column, pair);
     }
   }
+}
+
+// The same, stored from registers.
+FK_FUNCTION void store_directly(const Problem& p, const Tile& tile, int first_row, int lane,
+                                const Accumulators& accumulators, const Biases& biases) {
+  finish_rows(p, tile, first_row, lane, accumulators, biases, [&](int row, int column, Pair pair) {
+    const Row<Out> y = p.parts[tile.part].y.at(tile, tile.split, row);
+    y.store(column, Pack<Out, 1 + PAIRED>::of(pair.at));
+    if (!PAIRED && column + 1 < p.parts[tile.part].columns)
+      y.store(column + 1, Pack<Out, 1>::of(pair.at + 1));
+  });
 }

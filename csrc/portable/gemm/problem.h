@@ -10,7 +10,9 @@
 // With BOUNDS_ROWS or BOUNDS_DEPTH, a count on the device says how much of that axis matters. Tiles
 // past it are left as they are, and steps past it are not taken, but for the first.
 //
-// Constants: T, SCALED (see scales.h), Out, Bias, GATED, INTERLEAVED (one `b` has
+// A block may take tiles that lie ABREAST. They then count as one work.
+//
+// Constants: T, SCALED (see scales.h), FLOATS, ABREAST, Out, Bias, GATED, INTERLEAVED (one `b` has
 // the gate's rows at its even places), PARTS, BATCHED, SPLIT, ROW_GROUPS, K_GROUPS, TILE_M,
 // TILE_N, TILE_K, CLUSTER, and the COMPILED_ sizes.
 #pragma once
@@ -108,7 +110,13 @@ struct Tile {
     FK_UNROLL
     for (int later = 1; later < PARTS; ++later) part += column_tile >= p.parts[later].first_tile;
     row = first_row + (within % height * CLUSTER + rank) * TILE_M;
-    column = (column_tile - int(p.parts[part].first_tile)) * OUTPUT_COLUMNS;
+    column = (column_tile - int(p.parts[part].first_tile)) * ABREAST * OUTPUT_COLUMNS;
+  }
+
+  FK_FUNCTION Tile beside(int place) const {
+    Tile other = *this;
+    other.column += place * OUTPUT_COLUMNS;
+    return other;
   }
 
   // Which `b` this column of the accumulators comes from, and which of its rows.

@@ -40,12 +40,17 @@ def _wgmma_cost(step: Step, device: Device) -> float:
 
 
 def _mma_cost(step: Step, device: Device) -> float:
-    is_narrow = step["query"].itemsize == 2
-    supported(is_narrow and scores.has_aligned_heads(step), "the heads are not 16-bit and aligned")
-    costs = device.architecture.costs
-    if step.op is ops.attention_for_backward and not device.architecture.wgmma:
+    supported(scores.has_aligned_heads(step), "the heads are not aligned")
+    query, costs = step["query"], device.architecture.costs
+    widest = max(step[name].shape[3] for name in ("key", "value"))
+    if query.itemsize == 4:
+        supported(widest <= (128 if step.op in _INFERENCE else 64), "the heads are too wide")
+        return costs.float_attention
+    if step.op not in _INFERENCE and not gradients.fit_in_registers(step):
+        supported(step.op is ops.attention_for_backward, "the heads are too wide")
         return (costs.mma_attention + costs.portable_attention) / 2  # With its backward pass.
-    is_short = max(step["query"].shape[2], step["key"].shape[2]) <= _SHORT
+    is_short = max(query.shape[2], step["key"].shape[2]) <= _SHORT
+    is_short &= step.op is not ops.attention_gradients or not device.architecture.wgmma
     return costs.short_attention if is_short else costs.mma_attention
 
 
@@ -58,7 +63,11 @@ def _stock_cost(step: Step, device: Device) -> float:
     # Without tensor cores the portable kernel is slower even than those.
     lacking = step.op is ops.attention_gradients or needs_scores(step.arguments)
     costs = device.architecture.costs
-    return costs.unfused if lacking and step["query"].itemsize == 2 else costs.vendor_attention
+    if step["query"].itemsize == 4:
+        return costs.vendor_attention
+    is_masked = step["mask"] is not None or scores.is_biased(step)
+    vendor = costs.masked_vendor_attention if is_masked else costs.vendor_attention
+    return costs.unfused if lacking else vendor
 
 
 def _cost_if_unaligned(step: Step, device: Device) -> float:
@@ -75,14 +84,12 @@ enter(
     _attention(partial(flash.plan_attention, family="ampere"), _mma_cost, with_mma),
     _attention(partial(flash.plan_attention, family="portable"), _portable_cost),
     Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),
-    Stock(
-        "the vendor's attention is faster, but for few queries or 16-bit ones on Hopper",
-        _stock_cost,
-    ),
+    Stock("the vendor's attention is faster for these sizes and dtypes", _stock_cost),
 )
 enter(
     [ops.attention_gradients],
-    _attention(partial(gradients.plan_gradients, hopper=True), _wgmma_cost, with_wgmma),
-    _attention(partial(gradients.plan_gradients, hopper=False), _portable_cost),
+    _attention(partial(gradients.plan_gradients, family="hopper"), _wgmma_cost, with_wgmma),
+    _attention(partial(gradients.plan_gradients, family="ampere"), _mma_cost, with_mma),
+    _attention(partial(gradients.plan_gradients, family="portable"), _portable_cost),
     Stock("stock ops are faster for float32 gradients", _stock_cost),
 )

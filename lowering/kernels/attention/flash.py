@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.codegen.source import Constant, Enumerator
 from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
@@ -23,10 +23,10 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
+from fusedk.lowering.kernels.table import Family
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.torch_internals import storage_of
 
-Family = Literal["hopper", "ampere", "portable"]
 _SPARE_REGISTERS = 64  # That a thread on mma.sync needs beside its accumulators.
 _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 
@@ -101,11 +101,24 @@ def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int, int]:
 def _ampere_tiling(step: Step) -> Tiling:
     """With two strips of queries a warp reads half as much shared memory, where registers allow."""
     queries, width = step["query"].shape[2], step["value"].shape[3]
-    has_room = width <= 64 and not (scores.is_biased(step) or scores.drops(step))
-    return Tiling(
-        128 if queries > 64 and has_room else 64,
-        64 if width <= 128 else 32,
-    )
+    row = width * step["query"].itemsize
+    has_room = row <= 128 and width <= 64 and not (scores.is_biased(step) or scores.drops(step))
+    return Tiling(128 if queries > 64 and has_room else 64, 64 if row <= 256 else 32)
+
+
+def mma_row_bytes(x: Tensor) -> int:
+    """What one token takes in a `Tile` of ampere/attention/products.h."""
+    return 16 * x.itemsize * ceil_div(x.shape[3], 16) + VECTOR_BYTES
+
+
+def mma_constants(
+    x: Tensor, accumulators: int, corrections: int, device: Device
+) -> dict[str, Constant]:
+    """The form of floats, and how many blocks of four warps the registers hold."""
+    form = "none" if x.itemsize == 2 else "tf32" if device.allows_tf32 else "split"
+    registers = accumulators + _SPARE_REGISTERS + 32 * (form != "none")
+    registers += corrections * (form == "split")
+    return {"FLOATS": Enumerator("Floats", form), "RESIDENT": max(512 // registers, 2)}
 
 
 def result_vector(results: Sequence[Tensor]) -> int:
@@ -203,14 +216,18 @@ def _plan_ampere(
     device: Device,
 ) -> Launch:
     operands = {name: step[name] for name in ("query", "key", "value")}
-    key_row, value_row = (32 * ceil_div(step[name].shape[3], 16) + 16 for name in ("key", "value"))
+    key_row, value_row = (mma_row_bytes(step[name]) for name in ("key", "value"))
     room = tiling.queries * key_row + tiling.keys * (key_row + value_row)
     supported(
         room <= device.architecture.most_shared_bytes, "the tiles do not fit in shared memory"
     )
     strips = tiling.queries // 64
     accumulators = strips * (tiling.keys + step["value"].shape[3]) // 2
-    constants = constants | {"STRIPS": strips, "RESIDENT": 512 // (accumulators + _SPARE_REGISTERS)}
+    constants = (
+        constants
+        | {"STRIPS": strips}
+        | mma_constants(step["query"], accumulators, accumulators // 2, device)
+    )
     params = {name: heads_of(x) for name, x in operands.items()} | {"problem": problem}
     return Launch("ampere/flash_attention", constants, params, jobs, 128, shared_bytes=room)
 

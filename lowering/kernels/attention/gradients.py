@@ -1,4 +1,4 @@
-"""Plans for the two attention_gradients.cu: one pass for keys and values, and one for queries."""
+"""Plans for the attention_gradients.cu: one pass for keys and values, and one for queries."""
 
 import math
 from collections.abc import Sequence
@@ -32,6 +32,7 @@ from fusedk.lowering.kernels.layouts import (
 from fusedk.lowering.kernels.pointwise.elementwise import plan_elementwise
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
+from fusedk.lowering.kernels.table import Family
 from fusedk.lowering.runtime.platform import Device
 
 _WIDEST_ON_WARPGROUPS = 128  # Beyond it, the gradients of keys and values do not fit in registers.
@@ -89,7 +90,8 @@ def fit_in_registers(step: Step) -> bool:
     return _widest(step) <= _WIDEST_ON_WARPGROUPS
 
 
-def plan_gradients(step: Step, device: Device, hopper: bool) -> list[Launch]:
+def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
+    hopper = family == "hopper"
     scores.check_sizes(step)
     query, key, value, incoming = (step[name] for name in ("query", "key", "value", "incoming"))
     of_query, of_key, of_value, _, of_bias = step.results
@@ -101,7 +103,9 @@ def plan_gradients(step: Step, device: Device, hopper: bool) -> list[Launch]:
     if step["of_bias"]:  # The tiles that are hidden are never visited.
         launches += plan_elementwise(Step(ops.fill, ops.fill.bind(of_bias, 0), of_bias), device)
     choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
-    by_keys, by_queries = (x.config if x else Tiling(64, 32) for x in choices.values())
+    has_room = family == "ampere" and _widest(step) * query.itemsize <= 128
+    plain = Tiling(64, 64 if has_room else 32)
+    by_keys, by_queries = (x.config if x else plain for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)
     summary = summary_of(step, by_keys.other, by_keys.own, device, launches)
     passes = [
@@ -143,7 +147,7 @@ def plan_gradients(step: Step, device: Device, hopper: bool) -> list[Launch]:
             "keys": key.shape[2],
         }
         sides = [(query, incoming), (key, value)][:: -1 if of_keys else 1]
-        plan = _plan_hopper if hopper else _plan_portable
+        plan = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[family]
         launches.append(plan(sides, constants, problem, tiling, device))
         launches[-1].choice = choices[of_keys]
     for terms, total in zip(shares, (of_key, of_value), strict=True):
@@ -248,3 +252,24 @@ def _plan_portable(
     blocks = math.prod(first.shape[:2]) * ceil_div(first.shape[2], tiling.own)
     params = {"own": own, "other": other, "problem": problem}
     return Launch("portable/attention_gradients", constants, params, blocks, 2 * tiling.own)
+
+
+def _plan_ampere(
+    sides: Sequence[Sequence[Tensor]],
+    constants: dict[str, Constant],
+    problem: dict[str, Any],
+    tiling: Tiling,
+    device: Device,
+) -> Launch:
+    """It takes what the portable kernel takes."""
+    own, launch = sides[0], _plan_portable(sides, constants, problem, tiling, device)
+    room = (tiling.own + 2 * tiling.other) * sum(map(flash.mma_row_bytes, own))
+    supported(
+        room <= device.architecture.most_shared_bytes, "the tiles do not fit in shared memory"
+    )
+    widths = own[0].shape[3] + own[1].shape[3] * bool(constants["OF_KEYS"])
+    accumulators = (widths + 2 * tiling.other) // 2
+    constants = constants | flash.mma_constants(own[0], accumulators, own[0].shape[3] // 2, device)
+    return replace(
+        launch, kernel="ampere/attention_gradients", constants=constants, shared_bytes=room
+    )

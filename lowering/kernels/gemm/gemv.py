@@ -25,9 +25,12 @@ from fusedk.lowering.kernels.layouts import (
     power_of_two_above,
 )
 from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.table import with_only_mma
 from fusedk.lowering.runtime.platform import Device
 
 MOST_TOKENS = 16
+# Of a block, where there is mma.sync and no skinny GEMM. Narrow weights repay two such blocks.
+_MOST_MMA_TOKENS = 32
 _NIBBLES = 2 * VECTOR_BYTES  # In a vector.
 
 
@@ -66,6 +69,11 @@ def _suits_tensor_cores(x: Tensor, norm: Step | None, weight: Weight, vector: in
     return vector >= 8 and x.element_size() == 2
 
 
+def _takes_more(x: Tensor, weights: Sequence[Weight], device: Device) -> bool:
+    suits = _suits_tensor_cores(x, None, weights[0], numbers_in_a_vector(weights[0]))
+    return suits and x.itemsize == 2 and with_only_mma(device.architecture)
+
+
 def plan_gemv(
     given: Input,
     weights: Sequence[Weight],
@@ -84,6 +92,8 @@ def plan_gemv(
     )
     terms = 4 if tensor_cores and x.element_size() == 4 else 1
     block_tokens = 1 if chosen.choices else min(power_of_two_above(tokens), MOST_TOKENS)
+    if tokens > MOST_TOKENS and not chosen.choices and _takes_more(x, weights, device):
+        block_tokens = 8 * ceil_div(tokens, 8 * ceil_div(tokens, _MOST_MMA_TOKENS))
     groups = ceil_div(tokens, block_tokens)
     pairs = ceil_div(sum(weight.outputs for weight in weights), 2) * groups
     nibbles = vector == _NIBBLES and not weights[0].is_mxfp4
@@ -129,9 +139,10 @@ def plan_gemv(
 
 
 def cost(step: Step, device: Device) -> float:
-    x = step["x"]
-    supported(token_count(x) <= MOST_TOKENS and x.shape[-1], "there are too many rows, or no depth")
+    x, weights = step["x"], layer_of(step).weights
+    most = _MOST_MMA_TOKENS * (1 + (weights[0].scales is not None))
+    most = most if _takes_more(x, weights, device) else MOST_TOKENS
+    supported(token_count(x) <= most and x.shape[-1], "there are too many rows, or no depth")
     supported(step.arguments.get("x_scales") is None, "the rows are quantised")
-    weights = layer_of(step).weights
     supported(_vector(Input(x), weights) > 1, "the rows are not aligned")
     return device.architecture.costs.gemv

@@ -59,6 +59,8 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
     waves = problem.pairs / 8 / device.multiprocessors  # Of blocks with one tile.
     if not problem.tensor_cores:
         return Tiling(8, 1, 4)
+    if problem.tokens > 16:  # The inputs of a stage take more registers than its weights.
+        return Tiling(8, 1, 32 // problem.vector, 1 if waves <= 1 else 2)
     if problem.nibbles:  # Preparing a batch's input takes as long as expanding a stage.
         if problem.tokens > 4:
             return Tiling(8, 2, 1, 2)

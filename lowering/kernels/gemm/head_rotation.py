@@ -1,4 +1,4 @@
-"""The norm and RoPE of heads in a tiled GEMM's epilogue: hopper/gemm/rotation.h."""
+"""The norm and RoPE of heads in a tiled GEMM's epilogue: ampere/gemm/rotation.h."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -78,10 +78,10 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
     )
 
 
-def as_gemm(steps: Sequence[Step], expands: bool = False) -> tuple[Gemm, list[Launch]]:
+def as_gemm(steps: Sequence[Step], device: Device | None = None) -> tuple[Gemm, list[Launch]]:
     """Layers with one input as one GEMM, and the copies that must come first.
 
-    Narrow weights are among those, unless it `expands` them itself.
+    Narrow weights are among those, unless the GEMM of this `device` expands them itself.
     """
     weights = [weight for step in steps for weight in layer_of(step).weights]
     if any(weight.adapters for weight in weights):
@@ -94,7 +94,7 @@ def as_gemm(steps: Sequence[Step], expands: bool = False) -> tuple[Gemm, list[La
     x, layer = _rows_of(steps[0], copies), replace(layer_of(steps[0]), weights=weights)
     ys = [viewed_as_matrix(step.result, "the result") for step in steps]
     epilogue = epilogue_of(steps[0], None if residual is None else as_matrix(residual, copies))
-    if expands and isinstance(x, Tensor) and narrow.pays_to_expand(x, weights, len(x)):
+    if device and isinstance(x, Tensor) and narrow.pays_to_expand(x, weights, len(x), device):
         return expanding_gemm_of(x, layer, ys, epilogue), copies
     return gemm_of(x, layer, ys, copies, epilogue), copies
 
@@ -116,11 +116,11 @@ def _plan_after(
 def plan_tiled(
     steps: Sequence[Step], device: Device, prologue: NormRows | None = None
 ) -> list[Launch]:
-    return _plan_after(*as_gemm(steps, device.architecture.wgmma), prologue, device)
+    return _plan_after(*as_gemm(steps, device), prologue, device)
 
 
 def _plan_alone(step: Step, device: Device) -> list[Launch]:
-    gemm, copies = as_gemm([step], device.architecture.wgmma)
+    gemm, copies = as_gemm([step], device)
     return [*copies, *table.plan(replace(gemm, reusable=step.reusable), device)]
 
 
@@ -161,7 +161,7 @@ def plan_by_head(
     segments = list(map(_with_a_layer_of_its_own, segments))
     layers = [*(segment.linear for segment in segments), *whole]
     supported(len(layers) <= MOST_PARTS, "the layers have too many parts")
-    gemm, copies = as_gemm(layers, device.architecture.wgmma)
+    gemm, copies = as_gemm(layers, device)
     rotated = [segment for segment in segments if segment.stages.keys() - {ops.cache_write}]
     rotation = RopeEpilogue.of(layers, rotated) if rotated else None
     slots = CacheSlots.of(layers, segments)
@@ -197,12 +197,13 @@ def plan_accumulation(step: Step, device: Device) -> list[Launch]:
 
 
 def _tiled_cost(step: Step, device: Device) -> float:
-    gemm, copies = as_gemm([step], device.architecture.wgmma)
+    gemm, copies = as_gemm([step], device)
+    costs, cost = device.architecture.costs, table.cost(gemm, device)
+    if cost == costs.mma_gemm and (gemm.narrow or vendor.can_multiply(step)):
+        cost = costs.contested_gemm
     # Inductor fuses such a copy with whatever makes the operand, unless it widens a weight.
     mixed = layer_of(step).weights[0].data.dtype != rounding_of(step)
-    return table.cost(gemm, device) + (
-        device.architecture.costs.one_pass if copies and not mixed else 0
-    )
+    return cost + (costs.one_pass if copies and not mixed else 0)
 
 
 def _plain_cost(step: Step, device: Device) -> float:
@@ -221,7 +222,7 @@ TILED = Kernel(
     takes_epilogue=True,
     stores_anywhere=True,
 )
-_SLOWER = "the vendor's product is faster, but for few aligned rows or 16-bit ones on Hopper"
+_SLOWER = "the vendor's product is faster for these sizes, strides and dtypes"
 enter([ops.linear, ops.gated_linear, ops.scaled_linear], GEMV, TILED, Stock(_SLOWER, vendor.cost))
 enter([ops.linear], Stock(vendor.LARGE_AND_PLAIN, _plain_cost, on_untimed_gpus))
 enter([ops.accumulate_linear], Kernel(plan_accumulation, anchors=True))

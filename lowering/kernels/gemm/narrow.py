@@ -1,4 +1,4 @@
-"""Weights of 8 or 4 bits that the wgmma GEMM expands itself: hopper/gemm/narrow_weights.h."""
+"""Weights of 8 or 4 bits that a GEMM expands itself: the two gemm/narrow_weights.h."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,19 +16,18 @@ from fusedk.lowering.kernels.gemm.weight_rows import (
 from fusedk.lowering.kernels.layouts import fits_tma, reinterpreted
 from fusedk.lowering.kernels.records import TensorMap
 from fusedk.lowering.ops.narrow_weights import TILE_ROWS
-from fusedk.lowering.runtime.platform import Unsupported
-
-# With more rows, a pass that writes the weights out costs less than expanding them for each tile.
-_MOST_ROWS = 4096
+from fusedk.lowering.runtime.platform import Device, Unsupported
 
 
-def described(weights: Sequence[Weight]) -> tuple[dict[str, Constant], dict[str, Any]]:
-    """The constants and the `NarrowWeights`. With no weights, TMA loads the GEMM's own."""
+def described(
+    weights: Sequence[Weight], family: str = "hopper"
+) -> tuple[dict[str, Constant], dict[str, Any]]:
+    """The constants and the `NarrowWeights`. With no weights, the GEMM copies its own."""
     if not weights:
-        return {"NARROW_WEIGHTS": Header("hopper/gemm/wide_weights.h")}, {"unused": 0}
+        return {"NARROW_WEIGHTS": Header(f"{family}/gemm/wide_weights.h")}, {"unused": 0}
     of_format = weight_constants(weights)
     of_format |= {"VECTOR": numbers_in_a_vector(weights[0]), "TENSOR_CORES": False}
-    header = Header("hopper/gemm/narrow_weights.h")
+    header = Header(f"{family}/gemm/narrow_weights.h")
     scales = [weight.narrow.scales for weight in weights]
     return {"NARROW_WEIGHTS": header, "narrow": Namespace(of_format)}, {
         "layers": list(map(layer_params, weights)),
@@ -44,12 +43,14 @@ def tensor_maps(weights: Sequence[Weight], tile_columns: int) -> list[TensorMap]
     return [TensorMap(x, tile_columns // 4) for x in matrices]
 
 
-def pays_to_expand(x: Tensor, weights: Sequence[Weight], rows: int) -> bool:
+def pays_to_expand(x: Tensor, weights: Sequence[Weight], rows: int, device: Device) -> bool:
     """Whether the GEMM should read these as they are stored, if each meets so many rows of `x`."""
-    if any(weight.scales is None for weight in weights) or not fits_tma(x):
+    is_narrow = all(weight.scales is not None for weight in weights)
+    if not (is_narrow and fits_tma(x) and device.architecture.tensor_cores):
         return False
     is_dense = len(weights[0].narrow.shape) == 2
-    if rows > _MOST_ROWS and (is_dense or weights[0].narrow.is_symmetric):
+    is_many = rows > device.architecture.gemm.most_rows_to_expand
+    if is_many and (is_dense or weights[0].narrow.is_symmetric):
         return False
     try:
         described(weights)

@@ -47,6 +47,15 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class Floats:
+    """The float32 operands that a GEMM's 16-bit ones stand for: their halves, or their terms."""
+
+    form: Literal["tf32", "split"]
+    a: Tensor
+    bs: Sequence[Tensor]
+
+
+@dataclass(frozen=True)
 class GatePair:
     """What an activation or a gate is taken of: stored, or read for a gate's `gradients`."""
 
@@ -85,6 +94,7 @@ class Gemm:
     mxfp4: dict[str, Any] | None = None  # The scales, if `bs` are words of MXFP4.
     narrow: Sequence[Weight] = ()  # What the GEMM expands, if `bs` give only their shapes.
     scaling: Scaling | None = None
+    floats: Floats | None = None
     quantising: Quantising | None = None  # Where the result goes instead of `ys`.
     gate_pair: GatePair | None = None
     prologue: NormRows | None = None  # The norm that gives `a`, if this launch is to do it.
@@ -107,8 +117,12 @@ class Gemm:
     @property
     def needs_wgmma(self) -> bool:
         """Whether it asks for what only hopper/gemm.cu has."""
-        stages = self.quantising, self.gate_pair, self.rotation, self.slots.is_used, self.adapters
-        return bool(any(stages) or self.narrow or self.bound or self.scales_last)
+        stages = self.quantising, self.gate_pair, self.slots.is_used, self.adapters, self.prologue
+        return bool(any(stages) or self.bound or self.row_sums is not None)
+
+    @property
+    def is_split(self) -> bool:
+        return self.floats is not None and self.floats.form == "split"
 
     @property
     def scales_last(self) -> bool:

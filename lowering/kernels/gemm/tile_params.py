@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.codegen.source import Constant, Enumerator
 from fusedk.lowering.kernels.epilogue_params import (
     activation_constants,
     matrix_epilogue,
@@ -25,6 +25,7 @@ from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.narrow_weights import TILE_DEPTH
 
 AXES = ("outer_stride", "inner_stride", "fold_stride", "row_stride", "step")
+TERMS = 3  # Of a split float.
 
 
 def is_transposed(x: Tensor) -> bool:
@@ -36,7 +37,15 @@ def as_stored(x: Tensor) -> Tensor:
     return x.mT if is_transposed(x) else x
 
 
+def _step_unit(gemm: Gemm, tile_k: int) -> int:
+    if gemm.narrow and gemm.narrow[0].packing == "tiles":
+        return TILE_DEPTH // tile_k
+    return TERMS if gemm.is_split else 1
+
+
 def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
+    stages = gemm.quantising, gemm.gate_pair, gemm.rotation, gemm.slots.is_used, gemm.adapters
+    needs_whole_sum = any(stages) or gemm.narrow or gemm.bound or gemm.scales_last
     shape = tiles.Shape(
         gemm.batches,
         gemm.a.shape[3],
@@ -47,10 +56,11 @@ def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
         not gemm.activation.is_identity or is_long(gemm.epilogue.expression),
         bool(gemm.epilogue.inputs),
         # The sum of split-K partials reads a gate and its partner from two tensors.
-        may_sum_apart=not (gemm.interleaved or gemm.needs_wgmma),
+        may_sum_apart=not (gemm.interleaved or needs_whole_sum),
         may_split=not (gemm.groups or (gemm.bound and gemm.bound.axis == "depth")),
         expands=bool(gemm.narrow),
-        step_unit=TILE_DEPTH // tile_k if gemm.narrow and gemm.narrow[0].packing == "tiles" else 1,
+        step_unit=_step_unit(gemm, tile_k),
+        has_terms=gemm.is_split,
         scales_last=gemm.scales_last,
         scaled=gemm.scaling is not None,
         output_columns=gemm.quantising.block[1] if gemm.quantising else 0,
@@ -65,9 +75,14 @@ def shape_of(gemm: Gemm, tile_k: int) -> tiles.Shape:
 
 
 def describe(
-    gemm: Gemm, tiling: Tiling, tile_k: int, compiled_dims: str = "", vector: int = 2
+    gemm: Gemm,
+    tiling: Tiling,
+    tile_k: int,
+    compiled_dims: str = "",
+    vector: int = 2,
+    abreast: int = 1,
 ) -> tuple[dict[str, Constant], dict[str, Any]]:
-    """The constants and the `Problem` of portable/gemm/problem.h."""
+    """The constants and the `Problem` of portable/gemm/problem.h. `tiling` is a block's."""
     a, ys = gemm.a, gemm.ys
     of_epilogue, tensors = matrix_epilogue(gemm.epilogue, ys[0].dtype, vector)
     stored = ys[0].dtype if gemm.epilogue.is_empty else None
@@ -102,7 +117,9 @@ def describe(
             "SPLIT": tiling.splits > 1,
             "PAIRED": _is_paired(gemm),
             "TILE_M": tiling.rows,
-            "TILE_N": tiling.columns,
+            "TILE_N": tiling.columns // abreast,
+            "ABREAST": abreast,
+            "FLOATS": Enumerator("Floats", gemm.floats.form if gemm.floats else "none"),
             "TILE_K": tile_k,
             "CLUSTER": tiling.cluster,
             "HEAD_WIDTH": gemm.rotation.head_width if gemm.rotation else 0,
@@ -157,3 +174,19 @@ def orientations(gemm: Gemm) -> dict[str, Constant]:
         "A_TRANSPOSED": is_transposed(gemm.a),
         "B_TRANSPOSED": is_transposed(gemm.bs[0]),
     }
+
+
+def split_floats(gemm: Gemm) -> dict[str, Any]:
+    """The `SplitFloats` of ampere/gemm/split_floats.h."""
+    floats = gemm.floats if gemm.is_split else None
+    a, *bs = (floats.a, *floats.bs) if floats else [None] * (1 + len(gemm.bs))
+    depth = floats.a.shape[4] if floats else 0
+    return {"a": strided(a, AXES), "b": [strided(b, AXES) for b in bs], "depth": depth}
+
+
+def scales_in_step(gemm: Gemm, tiling: Tiling) -> int:
+    """An upper bound on the scales of one K step, in `RunScales` of portable/gemm/scales.h."""
+    if (scaling := gemm.scaling) is None:
+        return 2
+    runs = max(2 * tiles.TILE_K // min(scaling.a_block[1], scaling.b_block[1]), 1)
+    return runs * (tiling.rows + tiling.columns // (1 if scaling.b_block[0] < 32 else 32) + 1)

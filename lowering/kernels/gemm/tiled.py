@@ -1,4 +1,4 @@
-"""Plans for tiled GEMMs: hopper/gemm.cu, or portable/gemm.cu."""
+"""Plans for tiled GEMMs: the three gemm.cu."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.kernels.copies import aligned
-from fusedk.lowering.kernels.gemm import skinny, tiles
+from fusedk.lowering.kernels.gemm import mma, skinny, tiles
 from fusedk.lowering.kernels.gemm.groups import Groups, plan_schedule
 from fusedk.lowering.kernels.gemm.problem import Gemm, folded, with_result_kept
 from fusedk.lowering.kernels.gemm.tile_params import (
@@ -29,7 +29,7 @@ from fusedk.lowering.kernels.layouts import (
     strided,
 )
 from fusedk.lowering.kernels.records import Launch, supported
-from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma
+from fusedk.lowering.kernels.table import Family, Kernel, enter, with_only_mma, with_wgmma
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.torch_internals import storage_of
 
@@ -50,6 +50,7 @@ def _kind(gemm: Gemm, shape: tiles.Shape) -> dict[str, Any]:
         "operands": gemm.a.dtype,
         "results": gemm.ys[0].dtype,
         "scaled": scaling and f"{scaling.a_block} by {scaling.b_block}",
+        "float32 as": gemm.floats and gemm.floats.form,
         "expands": bool(gemm.narrow) and gemm.narrow[0].narrow.bits,
         "scales last": gemm.scales_last,
         "mxfp4": gemm.mxfp4 is not None,
@@ -104,20 +105,21 @@ def _plan_realigned(gemm: Gemm, device: Device) -> list[Launch]:
         return copy.mT if is_transposed(x) else copy
 
     ready = replace(gemm, a=for_tma(gemm.a), bs=list(map(for_tma, gemm.bs)))
-    launches = _plan(ready, device, hopper=True)
+    launches = _plan(ready, device, "hopper")
     gemm.reusable.update(reusable)
     return [*copies, *launches]
 
 
 def _portable_cost(gemm: Gemm, device: Device) -> float:
-    supported(not gemm.needs_wgmma, "only the wgmma GEMM has this epilogue, or these weights")
-    supported(gemm.prologue is None and gemm.row_sums is None, "only wgmma has spare warps")
+    supported(not gemm.needs_wgmma, "only the wgmma GEMM has this epilogue")
+    supported(not (gemm.rotation or gemm.narrow or gemm.floats), "it needs mma.sync or wgmma")
     return device.architecture.costs.portable_gemm
 
 
 def _is_skinny(gemm: Gemm) -> bool:
     one_matrix = gemm.a.shape[:3].numel() == 1 and not (gemm.groups or is_transposed(gemm.a))
-    plain = not (gemm.scaling or gemm.quantising or gemm.gate_pair) and gemm.row_sums is None
+    plain = not (gemm.scaling or gemm.quantising or gemm.gate_pair or gemm.is_split)
+    plain = plain and gemm.row_sums is None
     return one_matrix and plain and gemm.has_few_rows and gemm.a.shape[3] <= skinny.MOST_ROWS
 
 
@@ -141,13 +143,17 @@ def _plan_grouped(gemm: Gemm, groups: Groups, tiling: Tiling) -> tuple[list[Laun
     return launches, replace(gemm, groups=replace(groups, schedule=made[key].schedule))
 
 
-def _plan(gemm: Gemm, device: Device, hopper: bool) -> list[Launch]:
+def _plan(gemm: Gemm, device: Device, family: Family) -> list[Launch]:
+    hopper = family == "hopper"
     gemm = folded(with_result_kept(gemm) if hopper and not gemm.groups else gemm)
     largest = max(n for x in (gemm.a, *gemm.bs) for n in x.shape)
     supported(largest < 2**30, "the matrices are too large")
-    shape = shape_of(gemm, tiles.TILE_K if hopper else _portable_tile_k(gemm))
-    choose = tiles.hopper_choice if hopper else tiles.portable_choice
-    choice = choose(shape, _kind(gemm, shape), device)
+    if family == "portable":
+        shape = shape_of(gemm, _portable_tile_k(gemm))
+        choice = tiles.portable_choice(shape, _kind(gemm, shape), device)
+    else:
+        shape = shape_of(gemm, tiles.TILE_K) if hopper else mma.shape_for(gemm)
+        choice = tiles.modelled_choice(shape, _kind(gemm, shape), device)
     if hopper and _is_skinny(gemm) and not choice.is_settled:
         return [_plan_skinny(gemm, shape, device)]
     supported(gemm.has_few_rows or not gemm.slots.is_used, "a pass of its own is as fast")
@@ -159,7 +165,7 @@ def _plan(gemm: Gemm, device: Device, hopper: bool) -> list[Launch]:
         if hopper:
             launch = plan_wgmma(gemm, persistent_layout(gemm, tiling, device), device)
         else:
-            launch = _plan_portable(gemm, tiling, device)
+            launch = (mma.plan_mma if family == "ampere" else _plan_portable)(gemm, tiling, device)
         launch.choice = choice
         return launch
 
@@ -169,7 +175,9 @@ def _plan(gemm: Gemm, device: Device, hopper: bool) -> list[Launch]:
     if tiling.splits == 1 or (hopper and tiles.gathers(shape, tiling, device)):
         return [multiply(gemm)]
     splits = [_room_for_splits(gemm, b, tiling.splits) for b in gemm.bs]
-    partials = Gemm(gemm.a, gemm.bs, splits, scaling=gemm.scaling)
+    partials = Gemm(
+        gemm.a, gemm.bs, splits, narrow=gemm.narrow, scaling=gemm.scaling, floats=gemm.floats
+    )
     first = multiply(replace(partials, prologue=gemm.prologue, row_sums=gemm.row_sums))
     return [first, _plan_sum(gemm, splits)]
 
@@ -220,7 +228,8 @@ def _plan_sum(gemm: Gemm, splits: Sequence[Tensor]) -> Launch:
 
 enter(
     [Gemm],
-    Kernel(partial(_plan, hopper=True), _wgmma_cost, with_wgmma),
+    Kernel(partial(_plan, family="hopper"), _wgmma_cost, with_wgmma),
     Kernel(_plan_realigned, _realigned_cost, with_wgmma),
-    Kernel(partial(_plan, hopper=False), _portable_cost),
+    Kernel(partial(_plan, family="ampere"), mma.cost, with_only_mma),
+    Kernel(partial(_plan, family="portable"), _portable_cost),
 )

@@ -35,6 +35,7 @@ class Shape:
     step_unit: int = 1  # A split starts at a multiple of so many steps.
     scales_last: bool = False  # Whether it applies an RMS norm on the way.
     scaled: bool = False
+    has_terms: bool = False  # Whether its operands are split floats.
     output_columns: int = 0  # Of a tile, if they are prescribed.
     head_width: int = 0  # Of a rotation, whose tiles hold whole heads.
     row_unit: int = 0  # If `rows` is only a mean, what each batch's rows are a multiple of.
@@ -81,6 +82,8 @@ _MOST_SPAN_LOSS = 1.6
 
 def _rates(shape: Shape, device: Device) -> Mapping[Tile, float]:
     model = device.architecture.gemm
+    if shape.has_terms:
+        return model.split_tiles
     return model.fp8_tiles if shape.scaled else model.narrow_tiles if shape.expands else model.tiles
 
 
@@ -106,6 +109,7 @@ def _rules(shape: Shape, device: Device, tiling: Tiling) -> Rules:
         "a tile's columns must be a block of the quantised result",
     )
     shares = shape.rows > tiling.rows and tiling.columns >= 128 and device.multiprocessors > 1
+    yield tiling.cluster == 1 or device.architecture.wgmma, "only TMA shares its loads"
     yield (
         tiling.cluster == 1 or shares,
         "a cluster needs two tiles of rows and 128 columns",
@@ -129,7 +133,7 @@ def split_rules(shape: Shape, tiling: Tiling) -> Rules:
     yield tiling.splits == 1 or shape.may_split, "this sum cannot be split"
     yield (
         tiling.splits == 1 or ceil_div(shape.steps, tiling.splits) % shape.step_unit == 0,
-        "a split would start within a tile of the weight",
+        "a split would start among steps that belong together",
     )
     yield (
         tiling.splits == 1
@@ -165,10 +169,15 @@ def candidates(shape: Shape, device: Device) -> Iterator[Tiling]:
 
 def _split(shape: Shape, tile: Tiling, device: Device) -> list[Tiling]:
     """The ways to split K that fill one wave of blocks, or a few if K is long."""
+
+    def at_whole_units(most: int) -> int:
+        fewer = range(most, 1, -1)
+        return next((n for n in fewer if ceil_div(shape.steps, n) % shape.step_unit == 0), 1)
+
     count, room = tile_count(shape, tile), device.multiprocessors
     ways = {min(room // count, shape.steps // 4)}
     ways |= {n for waves in (2, 3) if (n := waves * room // count) <= shape.steps // _LONG_SPLIT}
-    return [_with_splits(tile, shape.steps, n) for n in sorted(ways) if n > 1]
+    return [_with_splits(tile, shape.steps, n) for n in sorted(map(at_whole_units, ways)) if n > 1]
 
 
 def _summing_cycles(shape: Shape, tiling: Tiling, device: Device) -> tuple[float, float]:
@@ -180,7 +189,10 @@ def _summing_cycles(shape: Shape, tiling: Tiling, device: Device) -> tuple[float
     columns = sum(shape.columns) * (2 if shape.gated else 1)
     moved = 8 * shape.batches * tiling.splits * shape.rows * columns
     apart = model.launch_cycles + each + 0.75 * moved / model.memory_bytes_per_cycle
-    return within, apart if shape.may_sum_apart else math.inf
+    return (
+        within if device.architecture.wgmma else math.inf,
+        apart if shape.may_sum_apart else math.inf,
+    )
 
 
 def gathers(shape: Shape, tiling: Tiling, device: Device) -> bool:
@@ -263,7 +275,7 @@ def portable_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Ch
     )
 
 
-def hopper_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
+def modelled_choice(shape: Shape, kind: Mapping[str, Any], device: Device) -> Choice[Tiling]:
     @cache
     def resized(columns: int, **sizes: int) -> tuple[Shape, float]:
         other = replace(shape, columns=(columns,), **sizes)  # type: ignore[arg-type]

@@ -25,7 +25,9 @@ from fusedk.lowering.kernels.gemm.tile_params import (
     describe,
     is_transposed,
     orientations,
+    scales_in_step,
     shape_of,
+    split_floats,
 )
 from fusedk.lowering.kernels.gemm.tiles import Layout, Tiling
 from fusedk.lowering.kernels.layouts import (
@@ -106,16 +108,8 @@ def _staged_constants(epilogue: Epilogue, dtype: torch.dtype) -> dict[str, Const
     }
 
 
-def _scales_in_step(gemm: Gemm, tiling: Tiling) -> int:
-    """An upper bound on the scales of one K step, in `RunScales` of portable/gemm/scales.h."""
-    if (scaling := gemm.scaling) is None:
-        return 2
-    runs = max(2 * tiles.TILE_K // min(scaling.a_block[1], scaling.b_block[1]), 1)
-    return runs * (tiling.rows + tiling.columns // (1 if scaling.b_block[0] < 32 else 32) + 1)
-
-
 def persistent_layout(gemm: Gemm, tiling: Tiling, device: Device) -> Layout:
-    room, scales = device.architecture.most_shared_bytes, 4 * _scales_in_step(gemm, tiling)
+    room, scales = device.architecture.most_shared_bytes, 4 * scales_in_step(gemm, tiling)
     memory = tiles.share_memory(shape_of(gemm, tiles.TILE_K), tiling, tiling.rows, room, 8, scales)
     return Layout(
         tiling, tiling.rows, device.multiprocessors // tiling.cluster, room, False, *memory
@@ -170,6 +164,8 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
     )
 
     def operand(x: Tensor, rows: int) -> TensorMap:
+        if gemm.floats and not gemm.is_split:
+            return TensorMap(reinterpreted(x, torch.float32), rows, tiles.TILE_K // 2)
         return TensorMap(as_stored(x), tiles.TILE_K if is_transposed(x) else rows)
 
     clusters = min(problem["works"], layout.most_clusters)
@@ -202,6 +198,7 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
         "slots": gemm.slots.params,
         "narrow": narrow_weights,
         "adapters": terms,
+        "floats": split_floats(gemm),
         "clusters": clusters,
     }
     return Launch(

@@ -63,11 +63,11 @@ def _grouped(
 ) -> list[Launch]:
     launches: list[Launch] = []
     groups = Groups("offsets", offsets, max(len(y) // (len(offsets) - 1), 1))
-    wgmma, rows = device.architecture.wgmma, groups.expected_rows
-    if wgmma and isinstance(x, Tensor) and narrow.pays_to_expand(x, layer.weights, rows):
+    rows = groups.expected_rows
+    if isinstance(x, Tensor) and narrow.pays_to_expand(x, layer.weights, rows, device):
         gemm = expanding_gemm_of(x, layer, [y], epilogue, groups)
     else:
-        dequantises = not wgmma or rows <= _MOST_ROWS_TO_DEQUANTISE
+        dequantises = not device.architecture.tensor_cores or rows <= _MOST_ROWS_TO_DEQUANTISE
         gemm = gemm_of(x, layer, [y], launches, epilogue, groups, dequantises)
     gemm = gemm if reusable is None else replace(gemm, reusable=reusable)
     return [*launches, *table.plan(gemm, device)]

@@ -66,7 +66,7 @@ def test_many_assignments_are_sorted_in_steps(launches):
 
 
 def test_for_many_rows_hopper_writes_mxfp4_out(launches, force, hopper, monkeypatch):
-    monkeypatch.setattr(narrow, "_MOST_ROWS", 64)
+    monkeypatch.setattr(narrow, "pays_to_expand", lambda *_: False)
     x, given = torch.randn(70, 64, dtype=BF16), layer(48, 64, "mxfp4", experts=1)
     kernels = ["decode_blocks", "schedule_groups", "hopper/gemm"]
     check(ops.expert_linear, launches, kernels, x, offsets_of(70), *given, **CLAMPED)

@@ -6,14 +6,10 @@ from fusedk.lowering.kernels.gemm import tiled as tiled_plans
 from fusedk.lowering.kernels.gemm import tiles
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from support.accuracy import FLOATS, assert_accurate, check, misaligned
+from support.products import operands, stored
 
 pytestmark = pytest.mark.usefixtures("own")
 PORTABLE = ["portable/gemm"]
-
-
-def operands(rows, columns, depth, dtype=torch.bfloat16):
-    x, weight = torch.randn(rows, depth), torch.randn(columns, depth) * depth**-0.5
-    return x.to(dtype), weight.to(dtype), torch.randn(columns, dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -93,11 +89,6 @@ def test_operands_that_tma_cannot_read_are_aligned_if_that_pays(
     assert [x.kernel for x in launches] == [*["portable/align_rows"] * 2, "hopper/gemm"]
     assert_accurate(out, a.double() @ b.double().t())
     check(ops.linear, launches, PORTABLE, *operands(259, 40, 45))
-
-
-def stored(a, b, layout):
-    a = a.t().contiguous() if layout[0] == "t" else a
-    return a, b.t().contiguous() if layout[1] == "n" else b
 
 
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])

@@ -7,7 +7,7 @@ from support.emulator.hip import WAVES, EmulatedHip
 from support.emulator.metal import emulated_metal
 
 EMULATORS = {
-    "h100": EmulatedCuda,
+    **{gpu: partial(EmulatedCuda, gpu) for gpu in ("h100", "a100", "rtx4090")},
     **{architecture: partial(EmulatedHip, architecture) for architecture in WAVES},
     "apple": emulated_metal,
 }

@@ -1,11 +1,12 @@
-"""An H100. platform.h and hopper/ stand in for the headers that hold assembly."""
+"""An NVIDIA GPU. platform.h, ampere/ and hopper/ stand in for the headers that hold assembly."""
 
 import ctypes
 from functools import cache
 
 from fusedk import _C
-from fusedk.lowering.runtime.cuda import compile_kernel, describe
+from fusedk.lowering.runtime.cuda import compile_kernel
 from fusedk.lowering.runtime.driven import DrivenRuntime
+from fusedk.lowering.runtime.targets import GPUS
 from support.emulator.building import KERNEL_GCC, build, drivers
 
 
@@ -17,9 +18,9 @@ def load(source, entry):
 
 
 class EmulatedCuda(DrivenRuntime):
-    def __init__(self):
+    def __init__(self, gpu="h100"):
         driver = _C.CudaDriver(drivers()._name, 0)
-        super().__init__(describe((9, 0), multiprocessors=132), driver, proven=True)
+        super().__init__(GPUS[gpu], driver, proven=True)
 
     def load(self, call):
         return load(call.source, call.entry)

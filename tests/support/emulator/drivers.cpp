@@ -41,10 +41,10 @@ int cuLaunchKernelEx(const cuda::LaunchConfig* config, Kernel* kernel, void** pa
   return run(grid, kernel, params[0]);
 }
 
-int cuTensorMapEncodeTiled(emulator::TensorMap* map, int, unsigned, char* address,
+int cuTensorMapEncodeTiled(emulator::TensorMap* map, int dtype, unsigned, char* address,
                            const long long* sizes, const long long* byte_strides,
                            const unsigned* box) {
-  *map = {address, {}, {2}, {int(box[0]), int(box[1])}};
+  *map = {address, {}, {dtype == cuda::TFLOAT32 ? 4 : 2}, {int(box[0]), int(box[1])}};
   bool valid = size_t(address) % 16 == 0 && box[1] <= 256;
   for (int axis = 0; axis < 5; ++axis) valid &= (map->sizes[axis] = sizes[axis]) > 0;
   for (int axis = 1; axis < 5; ++axis)

@@ -108,18 +108,22 @@ inline void load_streaming(u32 (&words)[4], const void* address) {
   memcpy(words, address, 16);
 }
 
-template <class Decode>
+// A word holds N numbers.
+template <int N = 2, class Decode>
 void emulate_mma(float* c, const u32 (&a)[4], const u32 (&b)[2], Decode decode) {
   const emulator::Message* lanes = emulator::exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
   const int lane = thread_index() % 32;
   for (int i = 0; i < 4; ++i) {
-    for (int k = 0; k < 16; ++k) {
-      const u32 left = lanes[lane / 4 * 4 + k % 8 / 2].words[i / 2 + k / 8 * 2];
-      const u32 right = lanes[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].words[4 + k / 8];
-      c[i] += decode(left >> k % 2 * 16) * decode(right >> k % 2 * 16);
+    for (int k = 0; k < 8 * N; ++k) {
+      const int word = k / N, shift = k % N * 32 / N;
+      const u32 left = lanes[lane / 4 * 4 + word % 4].words[i / 2 + word / 4 * 2];
+      const u32 right = lanes[(lane % 4 * 2 + i % 2) * 4 + word % 4].words[4 + word / 4];
+      c[i] += decode(left >> shift) * decode(right >> shift);
     }
   }
 }
+
+inline float tf32_to_float(u32 bits) { return bits_as_float(bits & 0xffffe000u); }
 
 inline void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   emulate_mma(c, a, b, f16_to_float);
@@ -127,11 +131,21 @@ inline void mma_f16(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
 inline void mma_bf16(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
   emulate_mma(c, a, b, [](u32 bits) { return bits_as_float(bits << 16); });
 }
+inline void mma_tf32(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
+  emulate_mma<1>(c, a, b, tf32_to_float);
+}
+inline void mma_e4m3(float* c, const u32 (&a)[4], const u32 (&b)[2]) {
+  emulate_mma<4>(c, a, b, [](u32 bits) {
+    const u32 half = (bits & 0x80) << 8 | (bits & 0x7f) << 7;
+    return f16_to_float((bits & 0x7f) == 0x7f ? 0x7fff : half) * 256.0f;
+  });
+}
 
 // Launches do not overlap here.
 inline void release_successor() {}
 inline void wait_for_predecessors() {}
 inline void prefetch_line(const void*) {}
+inline void prefetch_nearest(const void*) {}
 inline void prefetch(const void* address, u32 bytes) {
   if (size_t(address) % 16 || bytes % 16) fail("misaligned prefetch");
 }

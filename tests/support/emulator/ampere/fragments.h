@@ -1,4 +1,4 @@
-// Stands in for csrc/ampere/fragments.h. A copy is made only when it is awaited.
+// Stands in for csrc/ampere/fragments.h. A vector is copied only when it is awaited.
 #pragma once
 
 inline void copy_vector(void* shared, const void* address, bool present) {
@@ -6,6 +6,7 @@ inline void copy_vector(void* shared, const void* address, bool present) {
   emulator::defer([=] { present ? memcpy(shared, address, 16) : memset(shared, 0, 16); });
 }
 
+inline void copy_word(void* shared, const void* address) { memcpy(shared, address, 4); }
 inline void commit_copies() { emulator::commit(); }
 template <int PENDING>
 void await_copies() {

@@ -16,7 +16,8 @@ inline u16* swizzled(const void* address, int row_bytes) {
 // Calls `move(element in shared memory, element in the tensor or null)` for a whole box.
 template <class Move>
 void each_in_box(const void* shared, const TensorMap& map, Corner corner, Move move) {
-  if (size_t(shared) % (16 * map.box[0])) fail("misaligned box");
+  const int bytes = map.byte_strides[0];
+  if (size_t(shared) % (8 * bytes * map.box[0])) fail("misaligned box");
   for (int i = 0; i < map.box[0] * map.box[1]; ++i) {
     char* element = map.address;
     for (int axis = 0; axis < 5 && element; ++axis) {
@@ -25,7 +26,7 @@ void each_in_box(const void* shared, const TensorMap& map, Corner corner, Move m
                                                       : 0);
       element = at < map.sizes[axis] ? element + at * map.byte_strides[axis] : nullptr;
     }
-    move(*swizzled(static_cast<const u16*>(shared) + i, 2 * map.box[0]),
+    move(*swizzled(static_cast<const char*>(shared) + bytes * i, bytes * map.box[0]),
          reinterpret_cast<u16*>(element));
   }
 }
@@ -36,8 +37,12 @@ void load_box(void* shared, const TensorMap& map, Corner corner, Barrier& barrie
     const auto there = [&](void* here) {
       return BLOCKS > 1 ? emulator::in_peer(here, rank) : here;
     };
-    each_in_box(there(shared), map, corner, [](u16& to, u16* from) { to = from ? *from : 0; });
-    static_cast<Barrier*>(there(&barrier))->count(0, -2 * map.box[0] * map.box[1]);
+    each_in_box(there(shared), map, corner, [&](u16& to, u16* from) {
+      to = from ? *from : 0;
+      if (map.byte_strides[0] == 4) (u32&)to = from ? as_tf32(*(u32*)from) : 0;
+    });
+    static_cast<Barrier*>(there(&barrier))
+        ->count(0, -map.byte_strides[0] * map.box[0] * map.box[1]);
   }
 }
 
@@ -53,7 +58,6 @@ inline void load_bytes(void* shared, const void* address, u32 bytes, Barrier& ba
   barrier.count(0, -bytes);
 }
 
-inline void load_word(void* shared, const void* address) { memcpy(shared, address, 4); }
 inline void count_words_at(Barrier&) {}
 inline void store_nothing() {}
 inline void prefetch_map(const TensorMap&) {}

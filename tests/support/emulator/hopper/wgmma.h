@@ -67,19 +67,32 @@ void multiply(float (&accumulators)[N], const u32* a, SharedMatrix<B> b, bool ad
   emulator::defer([=, &accumulators] { accumulate(accumulators, rows, b, adds); });
 }
 
-template <int N>
-void multiply_fp8(float (&accumulators)[N], SharedMatrix<false> a, SharedMatrix<false> b,
-                  bool adds) {
+// `number(address)` decodes one of so many BYTES.
+template <int BYTES, int N, class Number>
+void multiply_as(float (&accumulators)[N], SharedMatrix<false> a, SharedMatrix<false> b, bool adds,
+                 Number number) {
   const int row = thread_index() / 32 % 4 * 16 + thread_index() % 32 / 4, t = thread_index() % 4;
-  const auto at = [](SharedMatrix<false> x, int of_row, int k) {
-    const u16 pair = *swizzled(x.start + 128 * of_row + k / 2 * 2, 128);
-    return Fp8<e4m3fn>::decode(e4m3fn(pair >> k % 2 * 8));
+  const auto at = [=](SharedMatrix<false> x, int of_row, int byte) {
+    return number(swizzled(x.start + 128 * of_row + byte, 128));
   };
   emulator::defer([=, &accumulators] {
     for (int n = 0; n < N; ++n) {
       if (!adds) accumulators[n] = 0.0f;
-      for (int k = 0; k < 32; ++k)
+      for (int k = 0; k < 32; k += BYTES)
         accumulators[n] += at(a, row + n / 2 % 2 * 8, k) * at(b, n / 4 * 8 + 2 * t + n % 2, k);
     }
   });
+}
+
+template <int N>
+void multiply_fp8(float (&accumulators)[N], SharedMatrix<false> a, SharedMatrix<false> b,
+                  bool adds) {
+  multiply_as<1>(accumulators, a, b, adds,
+                 [](void* x) { return Fp8<e4m3fn>::decode(*(e4m3fn*)x); });
+}
+
+template <int N, bool A, bool B>
+void multiply_tf32(float (&accumulators)[N], SharedMatrix<A> a, SharedMatrix<B> b, bool adds) {
+  multiply_as<4>(accumulators, a.start, b.start, adds,
+                 [](void* x) { return tf32_to_float(*(u32*)x); });
 }
