@@ -3,9 +3,12 @@
 Only the handover to Inductor has more: it patches that compiler, and so lives beside its hooks.
 """
 
+import dis
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -284,3 +287,21 @@ def inductor_option_names() -> list[str]:
 def inductor_settings(options: dict[str, Any]) -> dict[str, Any]:
     """The options as Inductor's own backend takes them. It raises if one has the wrong type."""
     return dict(sorted(torch._TorchCompileInductorWrapper(None, options, None).config.items()))
+
+
+def traced_code(function: Any, arguments: dict[str, Any]) -> CodeType | None:
+    """The bytecode that a call of the compiled function would run now, if it is traced already."""
+    from torch._dynamo import eval_frame
+
+    if eval_frame._stance != eval_frame.DynamoStance() or not hasattr(function, "__wrapped__"):
+        return None
+    entries = eval_frame._debug_get_cache_entry_list(function.__wrapped__.__code__)
+    passing = (entry.code for entry in entries if entry.guard_manager.check(arguments))
+    return next(passing, None)
+
+
+@lru_cache(64)
+def is_one_graph_with_one_result(code: CodeType) -> bool:
+    loaded = (x.argrepr for x in dis.get_instructions(code) if x.opname.startswith("LOAD_FAST"))
+    is_broken = any(name.startswith("__resume_at") for name in code.co_names)
+    return not is_broken and sum("graph_out" in name for name in loaded) == 1

@@ -74,7 +74,7 @@ FK_KERNEL(gemm, THREADS, RESIDENT) {
   const Tile first(p.problem, block_index()), tile = first.beside(warp.place);
   Feeder feeder(p, shared, first, tile);
   Accumulators accumulators[STRIPS] = {};
-  if constexpr (SCALED || FLOATS == Floats::split || NarrowWeights::ARE_USED) {
+  if constexpr (SCALED || FLOATS == FloatForm::split || NarrowWeights::ARE_USED) {
     sum_by_steps(accumulators, feeder, shared, warp, tile.steps);
   } else {
     sum_overlapping(accumulators, feeder, shared, warp, tile.steps);
@@ -86,7 +86,7 @@ FK_KERNEL(gemm, THREADS, RESIDENT) {
   FK_UNROLL
   for (int strip = 0; strip < STRIPS; ++strip) {
     const int row = tile.row + warp.row + 16 * strip;
-    if constexpr (FLOATS == Floats::split)
+    if constexpr (FLOATS == FloatForm::split)
       p.floats.finish(accumulators[strip], tile, p.problem, row, warp.lane);
     if constexpr (HEAD_WIDTH > 0)
       p.rotation.apply(p.problem, tile, row, warp.lane, accumulators[strip], biases);

@@ -24,6 +24,11 @@ inline Bits load_bytes(const std::uint8_t* from) {
   return Bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Bits load_words(const std::uint32_t* from, Index count) {
+  const Integers present = Integers{0, 1, 2, 3, 4, 5, 6, 7} < int(count);
+  return Bits(_mm256_maskload_epi32(reinterpret_cast<const int*>(from), __m256i(present)));
+}
+
 inline Vec from_float4(Bits x, Vec scale) {
   const Vec sizes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
   return with_sign_of(Vec(x << 28), _mm256_permutevar8x32_ps(sizes * scale, __m256i(x)));

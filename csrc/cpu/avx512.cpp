@@ -31,6 +31,10 @@ inline Bits load_bytes(const std::uint8_t* from) {
       _mm512_maskz_cvtepu8_epi32(ALL, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Bits load_words(const std::uint32_t* from, Index count) {
+  return Bits(_mm512_maskz_loadu_epi32(__mmask16((1u << count) - 1), from));
+}
+
 inline Vec from_float4(Bits x, Vec scale) {
   const Vec values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
   return _mm512_maskz_permutexvar_ps(ALL, __m512i(x), values * scale);

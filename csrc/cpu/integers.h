@@ -78,18 +78,33 @@ inline Vec splat_of(T x) {
   }
 }
 
+// `of(i)` in each lane of the i-th of so many PARTS.
+template <int PARTS, class Of>
+inline auto by_part(Of of) {
+  Integers part = {};
+  FK_UNROLL
+  for (int lane = 0; lane < LANES; ++lane) part[lane] = lane * PARTS / LANES;
+  auto all = of(0);
+  FK_UNROLL
+  for (int i = 1; i < PARTS; ++i) all = part == i ? of(i) : all;
+  return all;
+}
+
 // The number of each lane's block, in a stripe that has BLOCKS blocks from `first` on.
 template <int BLOCKS, class T>
 inline Vec by_lane(const char* row, Index first, Index last) {
-  const T* numbers = reinterpret_cast<const T*>(row);
-  Integers block = {};
-  FK_UNROLL
-  for (int lane = 0; lane < LANES; ++lane) block[lane] = lane * BLOCKS / LANES;
-  Vec all = splat_of(numbers[first]);
-  FK_UNROLL
-  for (int i = 1; i < BLOCKS; ++i)
-    all = block == i ? splat_of(numbers[std::min(first + i, last)]) : all;
-  return all;
+  const T* numbers = reinterpret_cast<const T*>(row) + first;
+  if constexpr (std::is_same_v<T, BFloat16> && BLOCKS > 1) {
+    const auto pair = [=](int i) {
+      std::uint32_t word;
+      std::memcpy(&word, numbers + 2 * i, sizeof(word));
+      return Bits{} + word;
+    };
+    const Bits shifts = by_part<BLOCKS>([=](int i) { return Bits{} + (i % 2 ? 0u : 16u); });
+    if (first + BLOCKS <= last + 1) return Vec(by_part<BLOCKS / 2>(pair) << shifts & 0xffff0000u);
+  }
+  return by_part<BLOCKS>(
+      [=](int i) { return splat_of(numbers[i ? std::min<Index>(i, last - first) : 0]); });
 }
 
 template <int BLOCKS>
@@ -123,16 +138,19 @@ __attribute__((noinline)) void integer_tiles(Panel x, const IntegerRows& w, Pane
       const Index row = w.first + std::min(first + j * apart, w.count - 1);
       rows[j] = w.data + row * w.row_bytes;
       scales[j] = q.scales.row(row >> q.row_shift).data;
+      __builtin_prefetch(scales[j] + 256);
       if (Format::HAS_ZEROS) zeros[j] = q.zeros.row(row >> q.row_shift).data;
     }
     Vec sums[ROWS][COLUMNS] = {};
     const auto add_stripe = [&](Index word, Index count) __attribute__((always_inline)) {
       const Panel inputs = x.from(0, word / LANES * Format::INPUTS);
       const Index block = word * Format::PLACES >> q.depth_shift;
+      const Index last = count == LANES ? block + Format::BLOCKS - 1 : last_block;
       FK_UNROLL
       for (int j = 0; j < COLUMNS; ++j) {
-        const float* from = streamed(reinterpret_cast<const float*>(rows[j]) + word);
-        Bits words = Bits(count == LANES ? load(from) : gather(from, count));
+        const auto* from = streamed(reinterpret_cast<const std::uint32_t*>(rows[j]) + word);
+        Bits words = count == LANES ? Bits(load(reinterpret_cast<const float*>(from)))
+                                    : load_words(from, count);
         if (Format::MAY_BE_SIGNED) words ^= signs;
         Vec products[ROWS];
         FK_UNROLL
@@ -143,13 +161,12 @@ __attribute__((noinline)) void integer_tiles(Panel x, const IntegerRows& w, Pane
           FK_UNROLL
           for (int i = 0; i < ROWS; ++i) products[i] += numbers * load(inputs[i] + place * LANES);
         }
-        const Vec scale =
-            by_lane<Format::BLOCKS, typename Format::Scale>(scales[j], block, last_block);
+        const Vec scale = by_lane<Format::BLOCKS, typename Format::Scale>(scales[j], block, last);
         FK_UNROLL
         for (int i = 0; i < ROWS; ++i) sums[i][j] += products[i] * scale;
         if constexpr (Format::HAS_ZEROS) {
           const Vec zero =
-              zeros_by_lane<Format::BLOCKS>(zeros[j], q.zeros.first.dtype, block, last_block);
+              zeros_by_lane<Format::BLOCKS>(zeros[j], q.zeros.first.dtype, block, last);
           const Vec offset = q.adds_zeros ? zero : -zero * scale;
           FK_UNROLL
           for (int i = 0; i < ROWS; ++i) sums[i][j] += load(inputs[i] + Format::SUM) * offset;

@@ -32,6 +32,12 @@ inline Bits load_bytes(const std::uint8_t* from) {
   return Bits{from[0], from[1], from[2], from[3]};
 }
 
+inline Bits load_words(const std::uint32_t* from, Index count) {
+  Bits words = {};
+  std::memcpy(&words, from, 4 * count);
+  return words;
+}
+
 inline Vec from_float4(Bits x, Vec scale) {
   const Bits size = x & 7u;
   const Vec normal = Vec((size << 22) + Bits(splat(0.5f)));

@@ -13,6 +13,7 @@ inline Bits zero_extended(Halves x);
 inline Vec from_float16(Halves x);
 inline Halves to_float16(Vec x);
 inline Bits load_bytes(const std::uint8_t* from);
+inline Bits load_words(const std::uint32_t* from, Index count);  // And zeros after them.
 inline Vec from_float4(Bits x, Vec scale);  // The MXFP4 number in the lowest bits, times `scale`.
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }

@@ -39,7 +39,7 @@ constexpr int PRODUCER_REGISTERS = NarrowWeights::ARE_USED              ? 72
 constexpr int CONSUMER_REGISTERS =
     SKINNY ? 256 - PRODUCER_REGISTERS : (504 - PRODUCER_REGISTERS) / 2;
 static_assert(TILE_K == 64 && (INTERLEAVED || OUTPUT_COLUMNS % B_BOX == 0));
-static_assert(FLOATS != Floats::split || (STRIPS == 1 && !PING_PONG && STAGES >= TERMS));
+static_assert(FLOATS != FloatForm::split || (STRIPS == 1 && !PING_PONG && STAGES >= TERMS));
 static_assert(!(SCALED && PING_PONG) && (!QUANTISES || OUTPUT_COLUMNS == 128));
 
 #include "hopper/gemm/cluster_sum.h"
@@ -141,7 +141,7 @@ FK_FUNCTION void consume(const Params& p, Shared& shared, int warp, int lane) {
     Pair squares[STRIPS];
     const Biases biases = consumer.multiply_tile<Prologue>(accumulators, squares, p.problem, tile,
                                                            row, work + clusters < works);
-    if constexpr (FLOATS == Floats::split)
+    if constexpr (FLOATS == FloatForm::split)
       p.floats.finish(accumulators[0], tile, p.problem, row, lane);
 
     if constexpr (GATHERS) {

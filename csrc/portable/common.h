@@ -22,7 +22,7 @@ struct alignas(8) Real {
 enum class Operation { add, multiply, fill };
 enum class Reduction { sum, max, min };
 enum class GatePass { none, forward, backward };  // hopper/gemm/staged_output.h
-enum class Floats { none, tf32, split };          // gemm/float32.py
+enum class FloatForm { none, tf32, split };       // gemm/float32.py
 enum class Norm { none, rms, layer };
 enum class Choice { none, ids, offsets };                   // few_rows/expert.h
 enum class Groups { ids, offsets, ends, counts, lengths };  // gemm/groups.py

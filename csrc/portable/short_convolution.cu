@@ -11,7 +11,7 @@ struct Params {
   Index batch, tokens, vectors;
 };
 
-FK_KERNEL(short_convolution, THREADS, 4) {
+FK_KERNEL(short_convolution, THREADS, sizeof(T) == 4 ? 3 : 4) {
   const Index item = Index(block_index()) * THREADS + thread_index();
   const Index runs = ceil_div<Index>(p.tokens, RUN), run = item / p.vectors;
   const Index channel = item % p.vectors * VECTOR, first = run % runs * RUN, batch = run / runs;

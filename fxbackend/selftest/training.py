@@ -16,6 +16,13 @@ def attention_of_many_queries(heads: Tensor, mask: Tensor) -> Any:
     return result, *ops.attention_gradients(heads[3], result, log_sum_exp, *given, scale=1.0)[1:3]
 
 
+@sample(heads=(4, 1, 1, 20, 7))
+def attention_of_odd_heads(heads: Tensor) -> Any:
+    result, log_sum_exp, _ = ops.attention_for_backward(heads[0], heads[1], heads[2])
+    given = heads[3], result, log_sum_exp, heads[0], heads[1], heads[2]
+    return result, *ops.attention_gradients(*given)[1:3]
+
+
 @sample(x=(5, 264), incoming=(5, 264), weight=(264,))
 def gradients_of_a_norm(x: Tensor, incoming: Tensor, weight: Tensor) -> Any:
     given = incoming, x, 1e-6, True

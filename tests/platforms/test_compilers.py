@@ -7,10 +7,11 @@ import torch
 
 from fusedk.lowering import ops
 from fusedk.lowering.runtime import cuda, hip
+from fusedk.lowering.runtime.targets import GPUS
 from fusedk.selftest import SAMPLES
 from support.emulator.hip import WAVES
 from support.planning import meta, planner_of
-from support.targets import launches_of
+from support.targets import TARGETS, launches_of
 from support.toolchains import need_hiprtc, need_nvrtc
 
 PARTS = 4
@@ -27,6 +28,35 @@ def test_nvrtc(sample, target):
     need_nvrtc()
     for source in sources(sample, target):
         assert cuda.compile_kernel(source, target).startswith(b"\x7fELF")
+
+
+def stack_bytes(cubin):
+    """The largest frame of any function, from the attribute EIATTR_FRAME_SIZE."""
+    sizes = re.findall(rb"(?s)\x04\x11\x08\x00.{4}(.{4})", cubin)
+    return max(int.from_bytes(size, "little") for size in sizes)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+def test_every_kernel_fits_registers_and_shared_memory(target):
+    """One launch of each kernel is compiled, and all of those on mma.sync."""
+    need_nvrtc()
+    launches = [launch for sample in SAMPLES for launch in launches_of(sample, target)]
+    room = TARGETS[target][0].architecture.most_shared_bytes
+    assert all(launch.shared_bytes <= room for launch in launches)
+    chosen = {x.source if x.kernel.startswith("ampere") else x.kernel: x for x in launches}
+    frames = {x: stack_bytes(cuda.compile_kernel(x.source, target)) for x in chosen.values()}
+    assert len(frames) > 50 and not {x.kernel: size for x, size in frames.items() if size}
+
+
+@pytest.mark.parametrize("gpu", ["a100", "l4", "rtx5090", "b200"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_large_plans_fit_shared_memory(gpu, dtype):
+    x, room = meta(4096, 4096, dtype=dtype), GPUS[gpu].architecture.most_shared_bytes
+    heads = (meta(1, 8, 4096, width, dtype=dtype) for width in (64, 128, 256))
+    calls = [(ops.linear, x, x), *((ops.attention, h, h, h) for h in heads)]
+    launches = [launch for call in calls for launch in planner_of(*call)(GPUS[gpu])]
+    assert "ampere/gemm" in (launch.kernel for launch in launches)
+    assert 48 * 1024 < max(launch.shared_bytes for launch in launches) <= room
 
 
 def in_namespace(index, source):

@@ -32,8 +32,8 @@ def test_every_op_has_a_portable_kernel(target):
     wanted = ALL_OPS if target == "sm_80" else ALL_OPS - ON_MMA_ONLY
     assert {step.op for launch in launches for step in launch.steps} == wanted
     kernels = kernel_files("portable") - UNSAMPLED
-    if target == "sm_80":  # Its 16-bit attention has a kernel of its own.
-        kernels = kernels - {"portable/flash_attention"} | kernel_files("ampere")
+    if target == "sm_80":  # Its samples are 16-bit.
+        kernels |= kernel_files("ampere") - {"ampere/split_terms"}
     assert {launch.kernel for launch in launches} == kernels
     assert not any(launch.dependent or launch.cluster > 1 for launch in launches)
 
@@ -42,4 +42,4 @@ def test_every_kernel_is_reached_on_hopper():
     kernels = {launch.kernel for launch in launches_for("sm_90a")}
     # With clusters, attention merges its own parts.
     portable = kernel_files("portable") - UNSAMPLED - {"portable/merge_attention"}
-    assert kernels == kernel_files("hopper") | kernel_files("ampere") | portable
+    assert kernels == kernel_files("hopper") | kernel_files("ampere") - {"ampere/gemm"} | portable

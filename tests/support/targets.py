@@ -9,6 +9,10 @@ from support.tensors import BF16, F16, F32
 # Compiling is slow, so the targets of a platform share the dtypes out.
 TARGETS = {
     "sm_80": (cuda.describe((8, 0), 108), [F16]),
+    "sm_86": (cuda.describe((8, 6), 82), [F32]),
+    "sm_89": (cuda.describe((8, 9), 58), [BF16]),
+    "sm_100": (cuda.describe((10, 0), 148), [F32]),
+    "sm_120": (cuda.describe((12, 0), 170), [BF16]),
     "sm_90a": (cuda.describe((9, 0), 132), [F32, BF16]),
     "gfx90a": (hip.describe(304), [F16]),
     "gfx942": (hip.describe(304), [BF16]),

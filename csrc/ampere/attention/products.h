@@ -38,11 +38,11 @@ struct Operand {
   // Once the words are loaded.
   FK_FUNCTION void prepare() {
     FK_UNROLL
-    for (int i = 0; FLOATS != Floats::none && i < 4; ++i) {
+    for (int i = 0; FLOATS != FloatForm::none && i < 4; ++i) {
       const u32 rounded = as_tf32(words[i]), kept = rounded & 0xffffe000u;
       remainders[i] =
           float_as_bits((bits_as_float(words[i]) - bits_as_float(kept)) * GAIN) + 0x1000u;
-      words[i] = FLOATS == Floats::split ? kept : rounded;
+      words[i] = FLOATS == FloatForm::split ? kept : rounded;
     }
   }
 };
@@ -51,7 +51,7 @@ struct Operand {
 // those of split floats are added outside them, and the remainders' are kept apart until the end.
 template <int N>
 struct Products {
-  float corrections[FLOATS == Floats::split ? N : 1] = {};
+  float corrections[FLOATS == FloatForm::split ? N : 1] = {};
 
   // To the 16 columns from accumulator `first` on.
   FK_FUNCTION void add(float* sums, int first, const Operand& a, const Operand& b) {
@@ -59,14 +59,14 @@ struct Products {
     for (int i = 0; i < 4; i += 2) {
       const int n = first + 2 * i;
       const u32 columns[] = {b.words[i], b.words[i + 1]};
-      if constexpr (FLOATS == Floats::split) {
+      if constexpr (FLOATS == FloatForm::split) {
         float products[4] = {};
         mma_tf32(products, a.words, columns);
         mma_tf32(corrections + n, a.remainders, columns);
         mma_tf32(corrections + n, a.words, {b.remainders[i], b.remainders[i + 1]});
         FK_UNROLL
         for (int j = 0; j < 4; ++j) sums[n + j] += products[j];
-      } else if constexpr (FLOATS == Floats::tf32) {
+      } else if constexpr (FLOATS == FloatForm::tf32) {
         mma_tf32(sums + n, a.words, columns);
       } else {
         mma<T>(sums + n, a.words, columns);
@@ -77,7 +77,7 @@ struct Products {
   // An infinite operand has no remainder.
   FK_FUNCTION void finish(float* sums) const {
     FK_UNROLL
-    for (int n = 0; FLOATS == Floats::split && n < N; ++n) {
+    for (int n = 0; FLOATS == FloatForm::split && n < N; ++n) {
       if (fabsf(sums[n]) < FK_INFINITY)
         sums[n] = fmaf(corrections[n], 1.0f / Operand::GAIN, sums[n]);
     }
@@ -92,6 +92,7 @@ FK_FUNCTION void add_scores(float (&scores)[STRIPS][N], const Own& own, int firs
   FK_UNROLL
   for (int vector = 0; vector < Own::VECTORS; vector += 2) {
     Operand a[STRIPS], b;
+    if (FLOATS == FloatForm::split) warp_barrier();  // Or loads start so early that they spill.
     FK_UNROLL
     for (int strip = 0; strip < STRIPS; ++strip) {
       load_fragments<false>(a[strip].words,
@@ -121,6 +122,7 @@ FK_FUNCTION void add_weighted(float (&weighted)[STRIPS][M], const float (&weight
   FK_UNROLL
   for (int token = 0; token < 2 * N; token += 2 * VECTOR) {
     Operand a[STRIPS], b;
+    if (FLOATS == FloatForm::split) warp_barrier();
     FK_UNROLL
     for (int strip = 0; strip < STRIPS; ++strip) {
       const auto held = Pack<T, VECTOR>::of(weights[strip] + token / 2);

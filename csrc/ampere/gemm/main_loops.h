@@ -81,7 +81,7 @@ FK_FUNCTION void multiply(Accumulators& sums, const u32 (&a)[4], const Slice& of
     const u32 b[] = {of_b.b[i / 2][i % 2 * 2], of_b.b[i / 2][i % 2 * 2 + 1]};
     if constexpr (SCALED) {
       mma_e4m3(sums + 4 * i, a, b);
-    } else if constexpr (FLOATS == Floats::tf32) {
+    } else if constexpr (FLOATS == FloatForm::tf32) {
       mma_tf32(sums + 4 * i, a, b);
     } else {
       mma<T>(sums + 4 * i, a, b);
@@ -109,7 +109,7 @@ FK_FUNCTION void sum_overlapping(Accumulators (&accumulators)[STRIPS], Feeder& f
       }
       slices[1 - i % 2].load(shared.stages[stage], warp, (i + 1) % SLICES);
       if (i + 1 < SLICES) feeder.start(i, SLICES - 1);
-      if (FLOATS == Floats::tf32) slices[i % 2].round_to_tf32();
+      if (FLOATS == FloatForm::tf32) slices[i % 2].round_to_tf32();
       FK_UNROLL
       for (int strip = 0; strip < STRIPS; ++strip)
         multiply(accumulators[strip], slices[i % 2].a[strip], slices[i % 2]);
@@ -169,7 +169,7 @@ FK_FUNCTION void sum_by_steps(Accumulators (&accumulators)[STRIPS], Feeder& feed
     if constexpr (SCALED) {
       add_scaled(accumulators, shared.stages[at], shared.scales[at][warp.place], warp,
                  step + 1 == steps);
-    } else if constexpr (FLOATS == Floats::split) {
+    } else if constexpr (FLOATS == FloatForm::split) {
       add_terms(accumulators, shared.stages[at], warp);
     } else {
       FK_UNROLL

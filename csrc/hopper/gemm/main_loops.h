@@ -30,7 +30,7 @@ struct Consumer {
                                    const Problem& p, const Tile& tile, int row, bool passes_turn) {
     if constexpr (Norm::SCALES_LAST) {
       return sum_weighing<Norm>(accumulators, squares, p, tile, row, passes_turn);
-    } else if constexpr (FLOATS == Floats::split) {
+    } else if constexpr (FLOATS == FloatForm::split) {
       return sum_terms(accumulators[0], p, tile, row);
     } else {
       return SCALED ? sum_scaled(accumulators, p, tile, row)
@@ -233,7 +233,7 @@ struct Consumer {
       for (int strip = 0; strip < STRIPS; ++strip) {
         const auto rows = a + (strip * BOX_BYTES + k * (A_TRANSPOSED ? 128 : 2));
         const auto columns = b + k * (B_TRANSPOSED ? 128 : 2);
-        if constexpr (FLOATS == Floats::tf32) {
+        if constexpr (FLOATS == FloatForm::tf32) {
           multiply_tf32(accumulators[strip], rows, columns, adds || k > 0);
         } else {
           multiply(accumulators[strip], rows, columns, adds || k > 0);

@@ -3,7 +3,7 @@
 
 template <bool TRANSPOSED>
 FK_FUNCTION Corner corner(const Tile& tile, int row, Depth at) {
-  const int k = FLOATS == Floats::tf32 ? at.k / 2 : at.k;
+  const int k = FLOATS == FloatForm::tf32 ? at.k / 2 : at.k;
   return {TRANSPOSED ? row : k, TRANSPOSED ? k : row, at.fold, tile.inner, tile.outer};
 }
 

@@ -13,6 +13,7 @@ from fusedk.compiled_methods import Compiler
 from fusedk.generation import loop
 from fusedk.generation.cache import Cache, Pool, capacity_for
 from fusedk.generation.sampling import Stage, next_tokens
+from fusedk.generation.unguarded import Repeated
 from fusedk.libraries.transformers.checks import Traits, is_plain_layer, require
 from fusedk.libraries.transformers.choosing import Stopping, stages_for
 from fusedk.libraries.transformers.step import advance
@@ -83,6 +84,7 @@ class Call:
         self._length = ids.shape[1]  # With the tokens of the steps that are queued.
         self._history = ids  # Kept up only for processors and criteria that read it.
         self._status: Tensor | None = None
+        self._advance: Callable[..., Tensor] = engine.functions.step
 
     def _check(self, given: dict[str, Any]) -> None:
         ids, mode = self._ids, self._config.get_generation_mode().value
@@ -124,6 +126,10 @@ class Call:
         self._most_slots = ids.shape[1] + steps - 1
         runs_ahead = self._stages is not None and self._stopping.may_run_ahead
         lag = loop.LAG.get(ids.device.type, 0) if runs_ahead else 0
+        # A user's own code could change the model between two steps.
+        is_stock = streamer is None or type(streamer).__module__.startswith("transformers.")
+        if runs_ahead and is_stock:
+            self._advance = Repeated(self._advance)
         if streamer is not None:
             streamer.put(ids.cpu())
         capacity = capacity_for(ids.shape[1], self._most_slots)
@@ -195,9 +201,11 @@ class Call:
             return functions.prefill(self._model, keywords, cache, *fresh)
         if self._length > cache.capacity:
             cache.grow(capacity_for(self._length, self._most_slots))
+            if isinstance(self._advance, Repeated):
+                self._advance = Repeated(functions.step)
         tokens = mark_varying(self._status[0, :, None].detach(), 0)
         with steady_sizes():
-            return functions.step(self._model, keywords, cache, tokens, None)
+            return self._advance(self._model, keywords, cache, tokens, None)
 
     def _processed(self, logits: Tensor) -> Tensor:
         logits = logits.to(torch.float32, copy=True)

@@ -98,12 +98,13 @@ def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int, int]:
     return query_stages, min((room - query_stages * query_stage) // stage, 4), bias_stages
 
 
-def _ampere_tiling(step: Step) -> Tiling:
+def _ampere_tiling(step: Step, device: Device) -> Tiling:
     """With two strips of queries a warp reads half as much shared memory, where registers allow."""
     queries, width = step["query"].shape[2], step["value"].shape[3]
-    row = width * step["query"].itemsize
-    has_room = row <= 128 and width <= 64 and not (scores.is_biased(step) or scores.drops(step))
-    return Tiling(128 if queries > 64 and has_room else 64, 64 if row <= 256 else 32)
+    if step["query"].itemsize == 4:
+        return Tiling(64, 64 if width <= 64 and device.allows_tf32 else 32)
+    has_room = width <= 64 and not (scores.is_biased(step) or scores.drops(step))
+    return Tiling(128 if queries > 64 and has_room else 64, 64 if width <= 128 else 32)
 
 
 def mma_row_bytes(x: Tensor) -> int:
@@ -111,14 +112,12 @@ def mma_row_bytes(x: Tensor) -> int:
     return 16 * x.itemsize * ceil_div(x.shape[3], 16) + VECTOR_BYTES
 
 
-def mma_constants(
-    x: Tensor, accumulators: int, corrections: int, device: Device
-) -> dict[str, Constant]:
+def mma_constants(x: Tensor, accumulators: int, device: Device) -> dict[str, Constant]:
     """The form of floats, and how many blocks of four warps the registers hold."""
     form = "none" if x.itemsize == 2 else "tf32" if device.allows_tf32 else "split"
-    registers = accumulators + _SPARE_REGISTERS + 32 * (form != "none")
-    registers += corrections * (form == "split")
-    return {"FLOATS": Enumerator("Floats", form), "RESIDENT": max(512 // registers, 2)}
+    spare = _SPARE_REGISTERS * {"none": 2, "tf32": 3, "split": 6}[form] // 2
+    resident = max(512 // (accumulators + spare), 2)
+    return {"FLOATS": Enumerator("FloatForm", form), "RESIDENT": resident}
 
 
 def result_vector(results: Sequence[Tensor]) -> int:
@@ -154,9 +153,8 @@ def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
     batch, heads, queries, key_width = query.shape
     key_heads, keys = value.shape[1:3]
     choice = _choice(step, device) if family == "hopper" else None
-    tiling = (
-        choice.config if choice else _ampere_tiling(step) if family == "ampere" else Tiling(64, 32)
-    )
+    untuned = _ampere_tiling(step, device) if family == "ampere" else Tiling(64, 32)
+    tiling = choice.config if choice else untuned
     launches: list[Launch] = []
     is_staged = family == "hopper" and _stages_bias(step)
     step = _with_readable_bias(step, is_staged, launches)
@@ -223,11 +221,7 @@ def _plan_ampere(
     )
     strips = tiling.queries // 64
     accumulators = strips * (tiling.keys + step["value"].shape[3]) // 2
-    constants = (
-        constants
-        | {"STRIPS": strips}
-        | mma_constants(step["query"], accumulators, accumulators // 2, device)
-    )
+    constants = constants | {"STRIPS": strips} | mma_constants(step["query"], accumulators, device)
     params = {name: heads_of(x) for name, x in operands.items()} | {"problem": problem}
     return Launch("ampere/flash_attention", constants, params, jobs, 128, shared_bytes=room)
 

@@ -103,7 +103,7 @@ def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
     if step["of_bias"]:  # The tiles that are hidden are never visited.
         launches += plan_elementwise(Step(ops.fill, ops.fill.bind(of_bias, 0), of_bias), device)
     choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
-    has_room = family == "ampere" and _widest(step) * query.itemsize <= 128
+    has_room = family == "ampere" and _widest(step) <= 64 and query.itemsize == 2
     plain = Tiling(64, 64 if has_room else 32)
     by_keys, by_queries = (x.config if x else plain for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)
@@ -268,8 +268,8 @@ def _plan_ampere(
         room <= device.architecture.most_shared_bytes, "the tiles do not fit in shared memory"
     )
     widths = own[0].shape[3] + own[1].shape[3] * bool(constants["OF_KEYS"])
-    accumulators = (widths + 2 * tiling.other) // 2
-    constants = constants | flash.mma_constants(own[0], accumulators, own[0].shape[3] // 2, device)
+    accumulators = (widths + 3 * tiling.other) // 2
+    constants = constants | flash.mma_constants(own[0], accumulators, device)
     return replace(
         launch, kernel="ampere/attention_gradients", constants=constants, shared_bytes=room
     )

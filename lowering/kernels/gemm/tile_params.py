@@ -119,7 +119,7 @@ def describe(
             "TILE_M": tiling.rows,
             "TILE_N": tiling.columns // abreast,
             "ABREAST": abreast,
-            "FLOATS": Enumerator("Floats", gemm.floats.form if gemm.floats else "none"),
+            "FLOATS": Enumerator("FloatForm", gemm.floats.form if gemm.floats else "none"),
             "TILE_K": tile_k,
             "CLUSTER": tiling.cluster,
             "HEAD_WIDTH": gemm.rotation.head_width if gemm.rotation else 0,

@@ -62,7 +62,7 @@ def shown_by_identity_values():
 
 
 @pytest.mark.parametrize("spelling", [stock, written_out, checkpointed])
-def test_through_inductor(launches, spelling):
+def test_through_inductor(launches, hopper, spelling):
     given = shown_by_identity_values()
     compiled = torch.compile(spelling, backend="fusedk")
     with torch.device("cpu"):  # Dynamo does not trace a checkpoint under a default device.
@@ -85,7 +85,7 @@ def test_through_inductor(launches, spelling):
     assert {launch.entry for launch in launches} >= KERNELS
 
 
-def test_two_equal_calls_draw_two_masks(launches):
+def test_two_equal_calls_draw_two_masks(launches, hopper):
     first, second = torch.compile(lambda *x: (stock(*x), stock(*x)), backend="fusedk")(
         *shown_by_identity_values()
     )

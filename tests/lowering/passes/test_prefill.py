@@ -49,8 +49,8 @@ def test_a_decoder_layer_is_seven_launches(launches, config):
     three_in_a_tile=(64, {"rows": 128, "columns": 192, "alternating": True}),
     wide=(128, {}),
 )
-def test_heads_are_normalised_and_rotated_in_the_product(launches, row):
-    width, tile = row
+def test_heads_are_normalised_and_rotated_in_the_product(launches, runtime, row):
+    width, tile = row[0], row[1] if runtime.device.architecture.wgmma else {}
     config = hf.Qwen3Config(**GROUPED | {"head_dim": width}, attention_bias=width == 64)
     with tuning.force("gemm", **tile):
         assert prefill(config, launches) == ["norm_rows", *BLOCK * 2]
@@ -109,3 +109,8 @@ def test_in_fp8_the_norms_and_the_gate_quantise_their_own_results(launches, monk
     assert kernels.count("quantise_tiles") == 2 * 7
     others = [kernel for kernel in kernels if kernel != "quantise_tiles"]
     assert others == ["norm_rows", *[*BLOCK[:2], "quantise_rows", *BLOCK[2:]] * 2]
+
+
+def test_on_mma_sync_a_decoder_layer_is_seven_launches_too(launches, ampere):
+    assert prefill(hf.Qwen3Config(**GROUPED), launches) == ["norm_rows", *BLOCK * 2]
+    assert {x.kernel for x in launches if x.entry == "gemm"} == {"ampere/gemm"}

@@ -50,7 +50,7 @@ PROBLEMS = {
 ONLY_HOPPER = ("attention", "attention gradients", "indexer", "skinny gemm")
 
 
-@pytest.mark.parametrize("family", get_args(Family))
+@pytest.mark.parametrize("family", sorted(set(get_args(Family)) - {"contest"}))
 def test_each_candidate_has_launches_of_its_own(family):
     planned = PROBLEMS[family]()
     for device, _ in map(TARGETS.get, ["sm_90a"] if family in ONLY_HOPPER else ["sm_90a", "apple"]):
