@@ -22,15 +22,16 @@ def main() -> None:
     parser.add_argument("model", choices=[name for name in MODELS if name != "bert"])
     parser.add_argument("--calls", type=int, default=200)
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     draw = random.Random(0)
-    with torch.device("cuda"):
+    with torch.device(args.device):
         config = MODELS[args.model](num_hidden_layers=args.layers)
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     fusedk.optimize(model)
     print("calls  graphs  allocated_mib  reserved_mib  process_peak_mib")
     for call in range(1, args.calls + 1):
-        prompt = tokens(draw.randint(1, 16), draw.randint(8, 512)).cuda()
+        prompt = tokens(draw.randint(1, 16), draw.randint(8, 512)).to(args.device)
         model.generate(prompt, max_new_tokens=draw.randint(4, 32), do_sample=True, pad_token_id=0)
         if call % 25 == 0:
             held = torch.cuda.memory_allocated() // _MIB, torch.cuda.memory_reserved() // _MIB
