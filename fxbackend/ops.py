@@ -1,7 +1,8 @@
 """The ops that may be called directly. docs/ops.md defines them."""
 
 import fusedk.lowering.regions.dispatch
-import fusedk.lowering.training  # noqa: F401
+import fusedk.lowering.training
+import fusedk.lowering.tuning.verdicts  # noqa: F401
 from fusedk.lowering import library
 from fusedk.lowering.kernels.entries import load_entries
 from fusedk.lowering.library.fp8.gemm import gapped_gemm, scaled_einsum, scaled_gemm

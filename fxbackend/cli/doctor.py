@@ -14,9 +14,11 @@ from fusedk.cli.bench import hardware
 from fusedk.cli.cache import describe_cache
 from fusedk.cli.errors import gist
 from fusedk.cli.terminal import show
+from fusedk.lowering.configs.results import results_for
+from fusedk.lowering.regions import contests
 from fusedk.lowering.runtime import hip
 from fusedk.lowering.runtime.disk_cache import cache_directory
-from fusedk.lowering.runtime.platform import Unsupported, runtime_for
+from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.runtime.targets import default_device, platform_of
 from fusedk.options import Options
 from fusedk.report.tables import make_table
@@ -57,13 +59,30 @@ def _packages() -> Iterator[_Check]:
     )
 
 
+def _model_of(device: torch.device) -> str:
+    if platform_of(device) != "cuda":
+        return hardware(device)
+    return "{}, compute capability {}.{}".format(
+        hardware(device), *torch.cuda.get_device_capability(device)
+    )
+
+
+def _verdicts(device: Device) -> Iterator[_Check]:
+    for result in results_for(device, contests.FAMILY).all() if device.name else ():
+        times = (
+            f"{'vendor' if x.get('vendor') else 'fusedk'} {us:.0f} µs" for x, us in result.timings
+        )
+        yield _Check("verdict", _OK, f"{result.key}: {', '.join(times)}")
+
+
 def _devices() -> Iterator[_Check]:
     kind = default_device().type
     count = 0 if kind == "cpu" else torch.accelerator.device_count()
     for device in (torch.device("cpu"), *(torch.device(kind, index) for index in range(count))):
         try:
-            runtime_for(device)
-            yield _Check(str(device), _OK, f"{hardware(device)}: runs fusedk's kernels")
+            described = runtime_for(device).device
+            yield _Check(str(device), _OK, f"{_model_of(device)}: runs fusedk's kernels")
+            yield from _verdicts(described)
         except Unsupported as reason:
             yield _Check(str(device), _OK, f"{hardware(device)}: stock ops run, since {reason}")
         except RuntimeError as error:

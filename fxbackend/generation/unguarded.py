@@ -30,6 +30,6 @@ class Repeated:
                 and code is self._codes[-1]
                 and is_one_graph_with_one_result(code)
             ):
-                self._run = FunctionType(code, self._compiled.__wrapped__.__globals__)
+                self._run = FunctionType(code, inspect.unwrap(self._compiled).__globals__)
             self._codes.append(code)
         return self._run(*args)

@@ -3,7 +3,7 @@
 Each is timed when it is first used, and its verdict is kept with the tuning results.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusedk.lowering import ops
@@ -20,6 +20,8 @@ from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 FAMILY = "contest"
+# What times open contests. It lies above this module, and so enters itself.
+REFEREES: list[Callable[..., None]] = []
 
 
 @dataclass(frozen=True)

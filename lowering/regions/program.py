@@ -215,9 +215,8 @@ class Program:
         inputs = len(stand_ins) - len(self.outputs)
         steps = self._steps(stand_ins[:inputs], sizes, outputs := stand_ins[inputs:])
         if contests.are_open(steps, device):
-            from fusedk.lowering.tuning.verdicts import settle  # Few processes need it.
-
-            settle(self._launches, steps, outputs, stand_ins, given, device)
+            for settle in contests.REFEREES:
+                settle(self._launches, steps, outputs, stand_ins, given, device)
 
     def _tune(self, buffers: Sequence[Tensor], sizes: Sequence[int], session: Session) -> None:
         with without_modes():

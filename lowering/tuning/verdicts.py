@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fusedk.lowering.configs.results import Key, Result, results_for
 from fusedk.lowering.kernels.records import Launch, Step, StockCall
-from fusedk.lowering.regions.contests import FAMILY, Contender, key_of, verdict_of
+from fusedk.lowering.regions.contests import FAMILY, REFEREES, Contender, key_of, verdict_of
 from fusedk.lowering.regions.first_use import is_capturing
-from fusedk.lowering.runtime.platform import Device, KernelError, is_out_of_memory, runtime_for
+from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.tuning.scratch import aside, compile_together, memory_of
 from fusedk.lowering.tuning.trials import Job, Planner, Trials
 
@@ -72,11 +72,12 @@ def _settle_all(job: Job, device: Device, is_interrupted: Callable[[], bool]) ->
         tried.update(keys)
         try:
             ranking = _Contest(job, launch, keys[0]).ranking()
-        except RuntimeError as error:
-            if not (is_out_of_memory(error) or isinstance(error, KernelError)):
-                raise
+        except (RuntimeError, Unsupported) as error:  # Such as a lack of memory.
             log.info("%s is not timed: %s", keys[0], error)
             continue
         for key in keys if ranking else ():
             results_for(device, FAMILY).store(Result(key, [(vars(x), t) for x, t in ranking]))
             log.info("%s, in microseconds: %s", key, ranking)
+
+
+REFEREES.append(settle)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedk
+from fusedk.cli.doctor import _verdicts
 from fusedk.lowering.configs import results
 from fusedk.lowering.kernels.gemm import vendor
 from fusedk.lowering.runtime.controls import CONTROLS
@@ -43,7 +44,7 @@ def as_a_new_process():
 
 
 @pytest.mark.parametrize("ours", [False, True])
-def test_the_verdict_is_stored_and_the_list_stays_whole(lists, clock, folder, ours):
+def test_the_verdict_is_stored_and_the_list_stays_whole(lists, clock, runtime, folder, ours):
     timed = clock(favouring(ours))
     lists(block, *inputs())
     assert len(timed) == 4 and len(list(folder.glob("*/contest/*.json"))) == 2
@@ -54,6 +55,8 @@ def test_the_verdict_is_stored_and_the_list_stays_whole(lists, clock, folder, ou
         sites = fusedk.explain(block, *inputs()).to_dict()["sites"]
     layers = [site for site in sites if site["pattern"] == "linear"]
     assert {site["kernel"] for site in layers} == {"ampere/gemm" if ours else None}
+    listed = [check.detail for check in _verdicts(runtime.device)]
+    assert len(listed) == 2 and all(f": {'fusedk' if ours else 'vendor'} 100" in x for x in listed)
     assert ours or all("timed" in site["reason"] for site in layers)
 
 
@@ -67,6 +70,15 @@ def test_nothing_is_timed_when_that_is_forbidden(lists, clock, folder, monkeypat
     finally:
         torch.use_deterministic_algorithms(False)
     assert not timed and not list(folder.iterdir())
+
+
+def test_a_timing_that_fails_decides_nothing(lists, clock, folder):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    clock(fail)
+    lists(block, *inputs())
+    assert lists(block, *inputs()) == VENDORS and not list(folder.iterdir())
 
 
 def test_the_hosts_time_for_a_stock_call_counts(lists, clock):
