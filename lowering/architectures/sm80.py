@@ -1,7 +1,7 @@
 """NVIDIA's GPUs other than Hopper, which multiply on mma.sync.
 
-The tiles' rates are from an H100. The rest follows from the published figures of an A100, an
-RTX 3090, an RTX 4090, a B200 and an RTX 5090, none of which fusedk has been measured on.
+The rates of the first three tiles are from an H100. The rest is estimated from the published
+figures of an A100, an RTX 3090, an RTX 4090, a B200 and an RTX 5090. fusedk has run on none.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ from fusedk.lowering.architectures.architecture import Architecture, Costs, Gemm
 
 _TILES = {
     (128, 256, False): 1.0,
-    (128, 128, False): 1.0,
+    (128, 128, False): 0.92,
     (128, 64, False): 0.75,
     (64, 128, False): 0.75,
     (64, 64, False): 0.5,

@@ -38,7 +38,7 @@ SM90 = Architecture(
             (128, 64, False): 0.55,
             (64, 128, True): 0.45,
         },
-        split_tiles={(128, 192, False): 0.5, (128, 128, False): 0.43, (128, 64, False): 0.3},
+        split_tiles={(128, 128, False): 0.5, (128, 64, False): 0.3},
         most_rows_to_expand=4096,
         multiplications_per_cycle=2048,
         l2_bytes_per_cycle=60,

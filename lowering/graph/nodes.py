@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from fusedk.lowering.torch_internals import (
     FakeTensor,
     OpOverload,
+    is_traceable_wrapper_subclass,
     schema_of,
     storage_of,
     tree_leaves,
@@ -121,8 +122,15 @@ def with_views(node: fx.Node) -> list[fx.Node]:
 
 
 def is_stored(node: fx.Node) -> bool:
-    """Whether the node is an input or a view of one, and so costs nothing to compute."""
-    return base_of(node).op in ("placeholder", "get_attr")
+    """Whether the node is an input, or a view or a part of one, and so costs nothing."""
+    base = base_of(node)
+    whole = base_of(base.all_input_nodes[0]) if is_part(base) else base
+    return whole.op in ("placeholder", "get_attr")
+
+
+def is_part(node: fx.Node) -> bool:
+    """Whether the node takes an inner tensor of a tensor subclass."""
+    return node.target is getattr and is_traceable_wrapper_subclass(value_of(node.args[0]))
 
 
 def function_of(node: fx.Node) -> Any:

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from torch import fx
 
-from fusedk.lowering.graph.nodes import is_stored, is_view, tensors_in, value_of
+from fusedk.lowering.graph.nodes import is_part, is_stored, is_view, tensors_in, value_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.op_nodes import is_result, maker_of
 from fusedk.lowering.shapes import example_size
@@ -61,7 +61,7 @@ def headroom_in(graph: fx.Graph) -> dict[fx.Node, int]:
     changes: Counter[fx.Node] = Counter()
     for node in graph.nodes:
         readers = [] if is_view(node) or is_result(node) else _readers(node)
-        stays = node.op == "placeholder" and _FREED not in node.meta
+        stays = (node.op == "placeholder" or is_part(node)) and _FREED not in node.meta
         if is_stored(node) or any(x.target in OPS or x.op == "output" for x in readers):
             changes[node] += _bytes(node) * bool(readers)
             if readers and not stays:

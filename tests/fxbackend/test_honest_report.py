@@ -88,14 +88,13 @@ def test_a_model_that_is_compiled_already(how, backend):
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_a_named_gpu(gpu):
-    x = torch.ones(256, 256, dtype=torch.bfloat16)
+    x = torch.ones(512, 512, dtype=torch.bfloat16)
     report = fusedk.explain_with(gpu=gpu)(lambda x: F.linear(x, x), x)
     data = report.to_dict()
     platform = {"mi300x": "hip", "m3-max": "mps"}.get(gpu, "cuda")
     assert (data["device"], data["gpu"]) == (platform, gpu)
     assert (data["sites"][0]["kernel"] == "hopper/gemm") == (gpu == "h100")
-    is_vendors = platform == "cuda" and gpu != "h100"
-    assert str(report).startswith("Expect about Inductor's" if is_vendors else "Nearly all")
+    assert str(report).startswith("Nearly all" if gpu == "h100" else "Expect about Inductor's")
 
 
 def test_a_gpu_that_does_not_fit_is_refused(cli):

@@ -71,6 +71,8 @@ def test_bias_activation_and_residual_with_gradients(t):
 
     x, bias, residual = t.randn(3, K, grad=True), t.randn(N, grad=True), t.randn(3, N)
     t.run(model, x, stored(t), scales(t, N).requires_grad_(), bias, residual)
+    assert (t.ops, t.others) == (["scaled_linear"], ["gelu", "add"])  # These become an epilogue.
+    t.run(model, x.detach(), stored(t), scales(t, N), bias.detach(), residual)
     assert (t.ops, t.others) == (["scaled_linear"], [])
 
 

@@ -8,6 +8,7 @@ from torchao import quantization as ao
 from torchao.float8.inference import Float8MMConfig
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
+import fusedk
 from support.integer_weights import tiled_weight
 from support.tables import each
 from support.tensors import BF16, F32
@@ -155,3 +156,11 @@ def test_a_call_does_not_flatten_the_weights_but_sees_their_settings(t, monkeypa
     second.up.weight.act_pre_scale = t.randn(64)
     torch.testing.assert_close(t.call(run, second, x), second(x))
     assert t.graphs == 2
+
+
+def test_large_weights_cut_no_launch_list():
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))).bfloat16()
+    ao.quantize_(model, ao.Int8WeightOnlyConfig())
+    with torch.no_grad():
+        report = fusedk.explain_with(gpu="h100")(model, torch.ones(1, 1024).bfloat16()).to_dict()
+    assert (report["launch_lists"], report["launches"]) == (1, 4)

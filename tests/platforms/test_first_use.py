@@ -68,7 +68,7 @@ def test_hidden_keys_that_are_not_finite_pass(runtime):
 
 @pytest.mark.parametrize(
     "fault",
-    [("= settled", "= 1.15f * settled"), (r"column >= columns\)", "column >= columns - 2)")],
+    [("= settled", "= 1.15f * settled"), ("column < columns;", "column < columns - 2;")],
     ids=["a scale", "an edge"],
 )
 def test_a_slight_fault_in_bfloat16_is_put_right(install, monkeypatch, fault):

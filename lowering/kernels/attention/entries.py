@@ -45,7 +45,8 @@ def _mma_cost(step: Step, device: Device) -> float:
     widest = max(step[name].shape[3] for name in ("key", "value"))
     if query.itemsize == 4:
         supported(widest <= (128 if step.op in _INFERENCE else 64), "the heads are too wide")
-        return costs.float_attention
+        is_faster = device.allows_tf32 or (step.op in _INFERENCE and widest <= 64)
+        return costs.float_attention if is_faster else costs.mma_attention
     if step.op not in _INFERENCE and not gradients.fit_in_registers(step):
         supported(step.op is ops.attention_for_backward, "the heads are too wide")
         return (costs.mma_attention + costs.portable_attention) / 2  # With its backward pass.

@@ -75,6 +75,9 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
         return Tiling(min(ceil_div(stages, 4), warps), 1, 4, resident_blocks)
     if problem.chosen:
         return Tiling(8, 1, 4, 2)
+    is_plain = problem.tokens == 1 and problem.vector == 8 and not problem.normed
+    if is_plain and not device.architecture.dependent_launch:  # No next launch needs room.
+        return Tiling(16, 1, 4, 2)
     if waves <= 1:
         return Tiling(16, 1, 8 if problem.tokens <= 4 else 4)
     if problem.tokens > 8:

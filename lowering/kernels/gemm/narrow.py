@@ -8,7 +8,9 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Header, Namespace
 from fusedk.lowering.kernels.gemm.formats import Weight
+from fusedk.lowering.kernels.gemm.problem import FEW_ROWS
 from fusedk.lowering.kernels.gemm.weight_rows import (
+    kind_of,
     layer_params,
     numbers_in_a_vector,
     weight_constants,
@@ -17,6 +19,9 @@ from fusedk.lowering.kernels.layouts import fits_tma, reinterpreted
 from fusedk.lowering.kernels.records import TensorMap
 from fusedk.lowering.ops.narrow_weights import TILE_ROWS
 from fusedk.lowering.runtime.platform import Device, Unsupported
+
+# These formats take longer to expand than nibbles, so a pass of their own pays from fewer rows.
+_SLOWNESS = {"byte": 4, "codebook": 8}
 
 
 def described(
@@ -49,7 +54,8 @@ def pays_to_expand(x: Tensor, weights: Sequence[Weight], rows: int, device: Devi
     if not (is_narrow and fits_tma(x) and device.architecture.tensor_cores):
         return False
     is_dense = len(weights[0].narrow.shape) == 2
-    is_many = rows > device.architecture.gemm.most_rows_to_expand
+    most = device.architecture.gemm.most_rows_to_expand // _SLOWNESS.get(kind_of(weights[0]), 1)
+    is_many = rows > max(most, FEW_ROWS)
     if is_many and (is_dense or weights[0].narrow.is_symmetric):
         return False
     try:
