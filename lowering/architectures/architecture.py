@@ -82,6 +82,10 @@ class Architecture:
     def is_gpu(self) -> bool:
         return self.platform != "cpu"
 
+    def shared_bytes_of_each(self, resident_blocks: int) -> int:
+        """Of the blocks that share a multiprocessor. The driver keeps 1 KiB for each."""
+        return (self.most_shared_bytes + 1024) // resident_blocks - 1024
+
     def portable(self) -> "Architecture":
         """Without the features that only some GPUs have."""
         return replace(

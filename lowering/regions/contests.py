@@ -69,9 +69,10 @@ def verdict_of(key: Key, device: Device) -> Contender | None:
     return Contender(result.timings[0][0].get("vendor") is True) if result else None
 
 
-def are_open(steps: Sequence[Step], device: Device) -> bool:
-    keys = (key_of(step, device) for step in steps)
-    return any(key and verdict_of(key, device) is None for key in keys)
+def open_keys(steps: Sequence[Step], device: Device) -> list[Key]:
+    """The contests of these steps that have no verdict yet, each once."""
+    keys = dict.fromkeys(key_of(step, device) for step in steps)
+    return [key for key in keys if key and verdict_of(key, device) is None]
 
 
 def _favours_vendor(step: Step, device: Device, policy: Policy) -> bool:

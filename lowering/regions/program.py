@@ -214,7 +214,7 @@ class Program:
             return
         inputs = len(stand_ins) - len(self.outputs)
         steps = self._steps(stand_ins[:inputs], sizes, outputs := stand_ins[inputs:])
-        if contests.are_open(steps, device):
+        if contests.open_keys(steps, device):
             for settle in contests.REFEREES:
                 settle(self._launches, steps, outputs, stand_ins, given, device)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedk.lowering.configs.results import Key, Result, results_for
 from fusedk.lowering.kernels.records import Launch, Step, StockCall
-from fusedk.lowering.regions.contests import FAMILY, REFEREES, Contender, key_of, verdict_of
+from fusedk.lowering.regions.contests import FAMILY, REFEREES, Contender, open_keys
 from fusedk.lowering.regions.first_use import is_capturing
 from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
 from fusedk.lowering.tuning.scratch import aside, compile_together, memory_of
@@ -60,14 +60,10 @@ def settle(
 
 
 def _settle_all(job: Job, device: Device, is_interrupted: Callable[[], bool]) -> None:
-    def open_keys(launch: Launch) -> list[Key]:
-        keys = dict.fromkeys(key_of(step, device) for step in launch.steps)
-        return [key for key in keys if key and verdict_of(key, device) is None]
-
     compile_together([job.launches], job.runtime)
     tried: set[Key] = set()
     for launch in job.launches:
-        if is_interrupted() or tried.issuperset(keys := open_keys(launch)):
+        if is_interrupted() or tried.issuperset(keys := open_keys(launch.steps, device)):
             continue
         tried.update(keys)
         try:

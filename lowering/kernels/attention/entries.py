@@ -42,7 +42,7 @@ def _wgmma_cost(step: Step, device: Device) -> float:
 def _mma_cost(step: Step, device: Device) -> float:
     supported(scores.has_aligned_heads(step), "the heads are not aligned")
     query, costs = step["query"], device.architecture.costs
-    widest = max(step[name].shape[3] for name in ("key", "value"))
+    widest = scores.widest_head(step)
     if query.itemsize == 4:
         supported(widest <= (128 if step.op in _INFERENCE else 64), "the heads are too wide")
         is_faster = device.allows_tf32 or (step.op in _INFERENCE and widest <= 64)

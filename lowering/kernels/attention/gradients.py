@@ -60,7 +60,7 @@ def choose_tiling(of_keys: bool, width: int, keys: int, is_crowded: bool) -> Til
 
 def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
     def rules(tiling: Tiling) -> Rules:
-        narrow = tiling.own == 128 or (_widest(step) <= 64 and tiling.other == 64)
+        narrow = tiling.own == 128 or (scores.widest_head(step) <= 64 and tiling.other == 64)
         yield narrow and not (of_keys and tiling.other > 64), "the tiles do not fit in registers"
         row = sum(flash.row_bytes(step[name]) for name in ("key", "value"))
         yield _stages(tiling, row, of_keys, device) > 1, "the tiles do not fit in shared memory"
@@ -68,7 +68,7 @@ def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
     kind = {"of": "keys" if of_keys else "queries", **scores.kind_of(step)}
     keys = count_to_choose_for(step["key"].shape[2], device)
     is_crowded = scores.drops(step) or scores.is_biased(step)
-    default = choose_tiling(of_keys, _widest(step), keys, is_crowded)
+    default = choose_tiling(of_keys, scores.widest_head(step), keys, is_crowded)
     return Choice(
         "attention gradients", kind, scores.sizes_of(step), device, default, _SPACE, rules
     )
@@ -82,12 +82,8 @@ def _stages(tiling: Tiling, row: int, of_keys: bool, device: Device) -> int:
     return min(room // (tiling.other * (row + _TERM_BYTES * of_keys)), 6)
 
 
-def _widest(step: Step) -> int:
-    return int(max(step[name].shape[3] for name in ("key", "value")))
-
-
 def fit_in_registers(step: Step) -> bool:
-    return _widest(step) <= _WIDEST_ON_WARPGROUPS
+    return scores.widest_head(step) <= _WIDEST_ON_WARPGROUPS
 
 
 def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
@@ -103,7 +99,7 @@ def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
     if step["of_bias"]:  # The tiles that are hidden are never visited.
         launches += plan_elementwise(Step(ops.fill, ops.fill.bind(of_bias, 0), of_bias), device)
     choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
-    has_room = family == "ampere" and _widest(step) <= 64 and query.itemsize == 2
+    has_room = family == "ampere" and scores.widest_head(step) <= 64 and query.itemsize == 2
     plain = Tiling(64, 64 if has_room else 32)
     by_keys, by_queries = (x.config if x else plain for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)

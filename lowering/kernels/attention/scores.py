@@ -28,6 +28,10 @@ def has_aligned_heads(step: Step) -> bool:
     return all(is_vectorised(step[name], vector) for name in ("query", "key", "value"))
 
 
+def widest_head(step: Step) -> int:
+    return int(max(step[name].shape[3] for name in ("key", "value")))
+
+
 def _like_scores(x: Tensor, step: Step) -> Tensor:
     return x.expand(*step["query"].shape[:3], step["key"].shape[2])
 

@@ -69,8 +69,7 @@ def plan_mma(gemm: Gemm, tiling: Tiling, device: Device) -> Launch:
     abreast = tiling.columns // columns
     warps = abreast * tiling.rows // (16 * strips)
     resident = max(_WARPS_OF_ALL_REGISTERS // warps, 1)
-    # The driver keeps 1 KiB for each block.
-    room = (device.architecture.most_shared_bytes + 1024) // resident - 1024
+    room = device.architecture.shared_bytes_of_each(resident)
     tile_k, stages, shared_bytes = _ring(gemm, tiling, abreast, room)
     supported(stages > 1, "the tiles do not fit in shared memory")
     constants, problem = describe(gemm, tiling, tile_k, device.compiled_dims, abreast=abreast)

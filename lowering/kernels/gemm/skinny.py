@@ -34,8 +34,7 @@ class Strips:
 def layout_of(shape: Shape, strips: Strips, device: Device) -> Layout:
     rows = 32 * ceil_div(count_to_choose_for(shape.rows, device), 32)
     tiling = tiles.Tiling(MOST_ROWS, strips.columns, splits=strips.splits)
-    # The driver keeps 1 KiB for each block.
-    room = (device.architecture.most_shared_bytes + 1024) // strips.resident_blocks - 1024
+    room = device.architecture.shared_bytes_of_each(strips.resident_blocks)
     works = tiles.tile_count(shape, tiling) * strips.splits
     waves = 1 if strips.splits > 1 else ceil_div(works, device.multiprocessors)
     stages, _, runs = tiles.share_memory(shape, tiling, rows, room, warps=4)

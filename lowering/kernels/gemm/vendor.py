@@ -37,17 +37,16 @@ def can_multiply(step: Step) -> bool:
 
 def steps_for(layer: Step) -> list[Step]:
     """The layer as calls of the vendor's GEMM, and one pointwise step for what follows them."""
-    x, y, activation = layer["x"], layer.result, layer["activation"]
+    x, y = layer["x"], layer.result
     prefixes = ("gate_", "up_") if layer.op is ops.gated_linear else ("",)
     residuals = [] if layer.arguments.get("residual") is None else [layer["residual"]]
-    is_bare = not (activation or residuals)
+    if not (layer["activation"] or residuals):
+        return [replace(layer, whole=layer, is_stock=True)]
 
     def product(prefix: str) -> Step:
         arguments = ops.linear.bind(x, layer[f"{prefix}weight"], layer[f"{prefix}bias"])
         return Step(ops.linear, arguments, ops.linear.layout(arguments), whole=layer, is_stock=True)
 
-    if is_bare:
-        return [replace(layer, whole=layer, is_stock=True)]
     products, activate = list(map(product, prefixes)), layer_of(layer).activation
     terms = inputs(len(products) + len(residuals))
     activated = activate(*terms[: len(products)])
