@@ -97,6 +97,12 @@ def test_a_named_gpu(gpu):
     assert str(report).startswith("Nearly all" if gpu == "h100" else "Expect about Inductor's")
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_small_product_is_fusedks_on_every_gpu(gpu):
+    x = torch.ones(256, 256, dtype=torch.bfloat16)
+    assert str(fusedk.explain_with(gpu=gpu)(lambda x: F.linear(x, x), x)).startswith("Nearly all")
+
+
 def test_a_gpu_that_does_not_fit_is_refused(cli):
     target = "support.reported:sound"
     assert "no hip device" in cli("report", target, "--gpu", "l4", "--device", "hip").refusal

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -65,8 +67,11 @@ def test_many_assignments_are_sorted_in_steps(launches):
     check(ops.experts, launches, kernels, *mixture(520, width=8, hidden=8), **CLAMPED)
 
 
-def test_for_many_rows_hopper_writes_mxfp4_out(launches, force, hopper, monkeypatch):
-    monkeypatch.setattr(narrow, "pays_to_expand", lambda *_: False)
+def test_for_many_rows_hopper_writes_mxfp4_out(launches, force, hopper, runtime, monkeypatch):
+    architecture = runtime.device.architecture
+    lowered = replace(architecture, gemm=replace(architecture.gemm, most_rows_to_expand=64))
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, architecture=lowered))
+    monkeypatch.setattr(narrow, "FEW_ROWS", 64)
     x, given = torch.randn(70, 64, dtype=BF16), layer(48, 64, "mxfp4", experts=1)
     kernels = ["decode_blocks", "schedule_groups", "hopper/gemm"]
     check(ops.expert_linear, launches, kernels, x, offsets_of(70), *given, **CLAMPED)
