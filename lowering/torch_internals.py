@@ -199,20 +199,22 @@ def versions_of(dictionaries: Iterable[dict[Any, Any]]) -> list[int]:
     return list(map(torch._C._dynamo.guards.dict_version, dictionaries))
 
 
-def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Where a module keeps its attributes, its children and its tensors."""
-    return [vars(module), module._modules, module._parameters, module._buffers]
+def tensor_tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers]
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this has each name of a child that has several."""
+    return module._modules
 
 
 def hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_pre_hooks]
 
 
-def tensor_at(module: Any, path: tuple[str, ...]) -> Any:
+def own_tensor(module: Any, name: str, is_parameter: bool) -> Any:
     """A parameter or a buffer. Dynamo traces this in a fraction of the time of `getattr`."""
-    for name in path[:-1]:
-        module = module._modules[name]
-    return (module._parameters if path[-1] in module._parameters else module._buffers)[path[-1]]
+    return module._parameters[name] if is_parameter else module._buffers[name]
 
 
 def frame_owner() -> object:

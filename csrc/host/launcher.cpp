@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "cuda_driver.h"
+#include "dict_writes.h"
 #include "hip_driver.h"
 #include "layout_key.h"
 
@@ -77,6 +78,9 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<std::shared_ptr<Driver>, std::vector<Launch>>())
       .def("run", &LaunchList::run, py::call_guard<py::gil_scoped_release>())
       .def("graph_runs", &LaunchList::graph_runs);
+  py::class_<DictWrites>(module, "DictWrites")
+      .def(py::init<std::vector<py::dict>>())
+      .def("count", &DictWrites::count);
   py::class_<LayoutKey>(module, "LayoutKey")
       .def(py::init<py::type, std::uintptr_t>())
       .def("__call__", &LayoutKey::operator());

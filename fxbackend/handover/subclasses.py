@@ -18,6 +18,9 @@ from torch.utils._ordered_set import OrderedSet
 from fusedk.buckets import Compiler
 from fusedk.patterns.quantised_tensors import is_torchaos
 
+# Weights that are quantised alike share a test, which then stays in the processor's cache.
+_TESTS: list[tuple[Any, Callable[[Any], bool]]] = []
+
 
 def compile_with_parts(
     module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler
@@ -80,13 +83,11 @@ def _same_attributes(builder: Any, guard: Any) -> None:
     weight = builder.get(guard)
     present, settings = weight.__tensor_flatten__()
     absent = (x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in present)
-    kind, read = (
-        type(weight),
-        attrgetter(*(name for name in (*settings, *absent) if name in vars(weight))),
-    )
+    names = [name for name in (*settings, *absent) if name in vars(weight)]
+    kind, read = type(weight), attrgetter(*names)
     wanted = deepcopy(read(weight))
-    builder.get_guard_manager(guard).add_lambda_guard(
-        lambda x: type(x) is kind and read(x) == wanted,
-        [f"{guard.name} is quantised in the same way"],
-        guard.user_stack,
-    )
+    if not (found := [test for key, test in _TESTS if key == (kind, names, wanted)]):
+        found = [lambda x: type(x) is kind and read(x) == wanted]
+        _TESTS.append(((kind, names, wanted), found[0]))
+    reason = f"{guard.name} is quantised in the same way"
+    builder.get_guard_manager(guard).add_lambda_guard(found[0], [reason], guard.user_stack)

@@ -1,6 +1,8 @@
 """Under `optimize`, Dynamo traces equal layers once, and the result is still each layer's own."""
 
 import copy
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -124,3 +126,66 @@ def test_training_and_the_report_trace_every_layer(device, repeated):
         assert_agree(plain, fast, inputs, use_cache=False)
     report = fusedk.explain(fast, **inputs, use_cache=False).to_dict()
     assert repeated == [3, 0, 0] and report["patterns"]["attention"]["fused"] == 4
+
+
+def test_rewriting_the_same_settings_or_undoing_a_change_traces_nothing(device, repeated):
+    plain, fast, inputs = deep("llama", device)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert_agree(plain, fast.eval().to(device), inputs, use_cache=False)
+    with fast.model.layers[2].mlp.register_forward_hook(lambda *_: None):
+        assert_agree(plain, fast, inputs, use_cache=False)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert repeated == [3, 0]
+
+
+def test_a_weight_that_is_replaced_is_read_and_the_old_one_freed(device, repeated):
+    plain, fast, inputs = deep("llama", device)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    layer = fast.model.layers[2].mlp.up_proj
+    old = weakref.ref(layer.weight)
+    plain.model.layers[2].mlp.up_proj.weight = layer.weight = torch.nn.Parameter(-layer.weight)
+    gc.collect()
+    assert old() is None
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert repeated == [3]
+
+
+def adapted(device):
+    peft = pytest.importorskip("peft")
+    plain, _, inputs = deep("llama", device, num_hidden_layers=3)
+    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["up_proj"])
+    plain = peft.get_peft_model(plain, config)
+    plain.add_adapter("other", config)
+    return plain.eval(), fusedk.optimize(copy.deepcopy(plain), options=QUICK), inputs
+
+
+def test_adapted_layers_repeat_and_each_change_of_an_adapter_is_seen(device, repeated):
+    plain, fast, inputs = adapted(device)
+    changes = [
+        lambda model, last: None,
+        lambda model, last: model.set_adapter("other"),
+        lambda model, last: model.set_adapter("default"),
+        lambda model, last: last.set_adapter(["default"]),
+        lambda model, last: last.scaling.update(default=7.0),
+        lambda model, last: last.active_adapters.append("other"),
+    ]
+    for change in changes:
+        for model in (plain, fast):
+            change(model, model.get_base_model().model.layers[2].mlp.up_proj)
+        assert_agree(plain, fast, inputs, use_cache=False)
+    assert repeated == [2, 2, 1, 1]
+
+
+def test_an_adapter_for_each_row(device, repeated):
+    plain, fast, inputs = adapted(device)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert_agree(plain, fast, inputs, use_cache=False, adapter_names=["other", "__base__"])
+
+
+def test_layers_that_torchao_has_quantised_repeat(device, repeated):
+    ao = pytest.importorskip("torchao.quantization")
+    plain, fast, inputs = deep("llama", device, num_hidden_layers=3)
+    for model in (plain, fast):
+        ao.quantize_(model.model, ao.Int8WeightOnlyConfig(set_inductor_config=False))
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert repeated == [2]

@@ -1,8 +1,8 @@
 """Finding which layers of a model compute the same, by their attributes and by a short trial."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -11,32 +11,26 @@ import transformers as hf
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedk.compiled_methods import is_replaced_by_another, running_forward
+from fusedk.compiled_methods import compiles_itself, is_replaced_by_another, running_forward
 from fusedk.lowering.torch_internals import (
+    children_of,
     hooks_of,
-    tables_of,
+    tensor_tables_of,
     tree_leaves,
     versions_of,
     without_dispatch_modes,
 )
+from fusedk.module_state import Snapshot, attributes_of
 
 _LEAST_LAYERS = 3
-_LIBRARIES = (
-    "transformers.",
-    "torch.nn.",
-)  # Their layers have no effects but on tensors and caches.
+# Their layers have no effects but on tensors and caches.
+_LIBRARIES = ("transformers.", "torch.nn.", "peft.tuners.lora.", "peft.utils.", "fusedk.")
 _TRIAL_LENGTHS = (3, 1)  # A prompt, and a step.
-
-
-@dataclass(frozen=True)
-class Place:
-    kind: int  # Equal layers have the same.
-    index: int  # In the stack, and in the cache.
-    tensors: tuple[tuple[str, ...], ...]  # The paths of its parameters and buffers.
+_SIMPLE = int | float | str | slice | torch.dtype | torch.device | None
 
 
 def stack_of(model: nn.Module) -> Sequence[nn.Module]:
-    """The layers of a text model, if all its modules are the library's own and none has a hook."""
+    """The layers of a text model, if all its modules are of known libraries and none has a hook."""
     inner = [x for x in model.modules() if x is not model]
     is_plain = all(
         type(x).__module__.startswith(_LIBRARIES)
@@ -55,28 +49,49 @@ def stack_of(model: nn.Module) -> Sequence[nn.Module]:
     return stacks[0] if is_plain and reads_text and is_one else ()
 
 
-def places_in(model: nn.Module, stack: Sequence[nn.Module]) -> list[Place] | None:
-    """None if the trial fails, or if a layer changes itself or another's cache."""
-    tables = [table for layer in stack for x in layer.modules() for table in tables_of(x)]
+def settings_of(layer: nn.Module) -> Hashable:
+    """All of a layer but its index and the values of its tensors."""
+    return tuple(
+        (
+            type(module),
+            module is not layer and compiles_itself(vars(module).get("forward")),
+            tuple(children_of(module)),
+            *((name, type(x)) for table in tensor_tables_of(module) for name, x in table.items()),
+            _plainly(_settings_in(module)),
+        )
+        for _, module in layer.named_modules(remove_duplicate=False)
+    )
+
+
+def _settings_in(module: nn.Module) -> dict[str, Any]:
+    # peft keeps the arguments that a layer was made with, its name among them.
+    is_pefts = type(module).__module__.startswith("peft.")
+    others = ("layer_idx", "forward", "extra_repr", *(["kwargs"] if is_pefts else []))
+    return {name: x for name, x in attributes_of(module).items() if name not in others}
+
+
+def kinds_in(
+    model: nn.Module, stack: Sequence[nn.Module], settings: Sequence[Hashable]
+) -> list[int] | None:
+    """For each layer, the index of the first that is equal to it.
+
+    None if the trial fails, or if a layer changes itself or another's cache.
+    """
+    modules = [x for layer in stack for x in layer.modules()]
+    tables = [table for x in modules for table in tensor_tables_of(x)]
     recorder = _Recorder(stack)
     try:
         with recorder:
-            before = versions_of(tables)
+            before, versions = Snapshot(modules), versions_of(tables)
             _try_out(model)
-            if versions_of(tables) != before or recorder.has_trespassed:
+            if not before.holds() or versions_of(tables) != versions or recorder.has_trespassed:
                 return None
     except torch.OutOfMemoryError:
         raise
     except Exception:
         return None
-    kinds: list[Any] = []
-    places = []
-    for index, layer in enumerate(stack):
-        paths = tuple(tuple(name.split(".")) for name, _ in _named_tensors(layer))
-        kind = paths, list(_settings_of(layer)), recorder.calls[index]
-        kinds += [] if kind in kinds else [kind]
-        places.append(Place(kinds.index(kind), index, paths))
-    return places
+    kinds = list(zip(settings, recorder.calls, strict=True))
+    return list(map(kinds.index, kinds))
 
 
 def _named_tensors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -84,25 +99,19 @@ def _named_tensors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from layer.named_buffers(remove_duplicate=False)
 
 
-def _settings_of(layer: nn.Module) -> Iterator[Any]:
-    """All but its tensors, its children and its index. Other objects must be the very same."""
-    for module in layer.modules():
-        yield type(module)
-        own = list(map(id, tables_of(module)))
-        for name, value in vars(module).items():
-            if name not in ("layer_idx", "forward") and id(value) not in own:
-                leaves = tree_leaves(list(value) if isinstance(value, set) else value)
-                yield name, list(map(_plainly, leaves))
-
-
-def _plainly(value: Any) -> Any:
+def _plainly(value: Any) -> Hashable:
+    """Equal for equal settings. An object of another kind must be the very same."""
+    if isinstance(value, _SIMPLE):
+        return repr(value)
+    if isinstance(value, dict):
+        return dict, *((_plainly(key), _plainly(x)) for key, x in value.items())
+    if isinstance(value, list | tuple | set):
+        return type(value), *map(_plainly, value)
     if isinstance(value, partial):
-        return [
-            *value.keywords,
-            *map(_plainly, (value.func, *value.args, *value.keywords.values())),
-        ]
-    is_simple = isinstance(value, int | float | str | slice | torch.dtype | torch.device | None)
-    return repr(value) if is_simple else id(value)
+        return partial, _plainly((value.func, value.args, value.keywords))
+    if is_dataclass(value) and type(value).__module__.startswith("fusedk."):  # They are frozen.
+        return type(value), _plainly(vars(value))
+    return id(value)
 
 
 def _try_out(model: Any) -> None:
