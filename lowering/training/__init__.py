@@ -18,6 +18,7 @@ FORMULAS = {
     formula.op: formula
     for formula in (
         Formula(ops.add_low_rank, keep_nothing, adapters.sum_backward, products.check),
+        Formula(ops.apply_gate, keep_nothing, adapters.gate_backward),
         Formula(ops.attention, attention.forward, attention.backward),
         Formula(ops.attention_with_dropout, attention.forward, attention.backward),
         Formula(ops.cross_entropy, losses.forward, losses.backward),
@@ -38,6 +39,7 @@ ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need 
 # Those that `auto` may take. Inductor fuses the others with their neighbours.
 PAYING = {
     ops.add_low_rank,
+    ops.apply_gate,
     ops.project_down,
     ops.layer_norm,
     ops.rms_norm,

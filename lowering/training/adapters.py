@@ -1,4 +1,4 @@
-"""An adapter's two halves. Neither keeps more than its arguments."""
+"""An adapter's two halves, and the gate of two adapted layers. They keep only their arguments."""
 
 from torch import Tensor
 
@@ -23,3 +23,8 @@ def sum_backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
     if "low" in call.wanted:
         found["low"] = call.run(ops.linear, incoming, call["up"].T) * scale
     return found
+
+
+def gate_backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
+    of_h, of_gate = call.run(ops.gate_gradients, incoming, *call.arguments.values())
+    return {"h": of_h, "separate_gate": of_gate}

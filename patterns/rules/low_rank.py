@@ -8,9 +8,10 @@ from torch import Tensor, fx
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import base_of, is_tensor, value_of
 from fusedk.lowering.ops.low_rank import MOST_RANK
-from fusedk.lowering.shapes import same_shape
+from fusedk.lowering.shapes import same_layout, same_shape
 from fusedk.patterns.language import Call, call, number, tensor
 from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.rules.activation import activated
 from fusedk.patterns.spellings import cast, maybe_upcast, specialised, upcast
 
 _LAYERS = (ops.linear.opaque, ops.scaled_linear.opaque, ops.add_low_rank.opaque)
@@ -18,6 +19,10 @@ _LAYERS = (ops.linear.opaque, ops.scaled_linear.opaque, ops.add_low_rank.opaque)
 
 def _is_layer(node: Any) -> bool:
     return is_tensor(node) and base_of(node).target in _LAYERS
+
+
+def _is_adapted(node: Any) -> bool:
+    return is_tensor(node) and node.target is ops.add_low_rank.opaque
 
 
 def _narrows(layer: fx.Node) -> bool:
@@ -51,4 +56,14 @@ def absorb_rounding(total: Call, result: Tensor) -> Any:
     return total(dtype=result.dtype)
 
 
-RECOGNISE = (recognise_adapter, absorb_rounding)
+_gate, _up = (tensor(name).where(_is_adapted) for name in ("gate", "up"))
+
+
+@rule(activated(_gate) * _up)
+def recognise_trained_gate(gate: Tensor, up: Tensor, activation: str, result: Tensor) -> Tensor:
+    """One pass then gives both gradients. In inference the gate is its GEMM's epilogue."""
+    require(result.requires_grad and same_layout(gate, up) and same_layout(up, result))
+    return ops.apply_gate(up, gate, activation)
+
+
+RECOGNISE = (recognise_adapter, absorb_rounding, recognise_trained_gate)

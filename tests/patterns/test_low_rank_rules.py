@@ -57,3 +57,13 @@ def test_other_formulas_stay(t, row):
 def test_two_layers_that_do_not_narrow_are_no_adapter(t):
     t.run(as_in_peft, *inputs(t, BF16, rank=20))
     assert "low_rank" not in t.fused
+
+
+def gated(x, weight, down, up):
+    return F.silu(as_in_peft(x, weight, down, up)) * as_in_peft(x, weight.flip(0), down, up)
+
+
+@each(training=True, inference=False)
+def test_a_gate_of_two_adapted_layers_is_an_op_only_in_training(t, row):
+    t.run(gated, *inputs(t, grad=row))
+    assert t.fused["low_rank"] == 2 and ("apply_gate" in t.ops) == row

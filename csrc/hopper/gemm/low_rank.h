@@ -30,15 +30,19 @@ FK_FUNCTION void add_adapter(Accumulators& accumulators, const Adapter& adapter,
   FK_UNROLL
   for (int first = 0; first < FRAGMENTS; first += AT_ONCE) {
     FK_NO_UNROLL
-    for (int k = lane % 4 * 4; k - lane % 4 * 4 < rank; k += 16) {
+    for (int step = 0; step < MOST_RANK; step += 16) {
+      const int k = step + lane % 4 * 4;
       Adapter::Quad<RANK_VECTOR> rows[2];
       FK_UNROLL
       for (int i = 0; i < 2; ++i)
         rows[i].load(adapter.low_row(smaller(row + lane / 4 + 8 * i, tile.end_row - 1)), k, rank);
       UpQuad columns[AT_ONCE];
+      // Were this known before the loops, all the addresses would be kept in registers.
+      u32 own[] = {u32(lane / 4)};
+      pin(own);
       FK_UNROLL
       for (int i = 0; i < AT_ONCE; ++i) {
-        const int output = tile.weight_row(8 * (first + i) + lane / 4);
+        const int output = tile.weight_row(8 * (first + i) + own[0]);
         columns[i].load(adapter.up_row(smaller(output, last_output)), k, rank);
       }
       warp_barrier();  // Or the assembler spreads those loads out, and each is waited for.
