@@ -6,6 +6,8 @@ takes the host longer than a decode step takes the GPU.
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -13,13 +15,34 @@ from torch import fx
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, SubclassAttrListSource
 from torch._guards import TracingContext
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._ordered_set import OrderedSet
 
 from fusedk.buckets import Compiler
+from fusedk.lowering.graph.nodes import value_of
+from fusedk.lowering.regions.program import layout_key
 from fusedk.patterns.quantised_tensors import is_torchaos
 
-# Weights that are quantised alike share a test, which then stays in the processor's cache.
-_TESTS: list[tuple[Any, Callable[[Any], bool]]] = []
+
+@dataclass
+class _Test:
+    kind: type
+    names: list[str]
+    settings: Any
+    parts: list[str]
+    layouts: bytes
+
+    def __post_init__(self) -> None:
+        self._settings_of, self._parts_of = attrgetter(*self.names), attrgetter(*self.parts)
+
+    def passes(self, weight: Any) -> bool:
+        if type(weight) is not self.kind or self._settings_of(weight) != self.settings:
+            return False
+        return layout_key([*self._parts_of(weight)])[0] == self.layouts
+
+
+# Weights that are quantised alike share one, which then stays in the processor's cache.
+_TESTS: list[_Test] = []
 
 
 def compile_with_parts(
@@ -29,7 +52,7 @@ def compile_with_parts(
     wholes = {place: node for place, node in enumerate(given) if _is_only_taken_apart(node)}
     if not wholes or TracingContext.try_get() is None:
         return compiler(module, inputs)
-    _guard_by_attributes({node._dynamo_source for node in wholes.values()})
+    _guard_by_attributes({node._dynamo_source: inputs[i] for i, node in wholes.items()})
     others = [place for place in range(len(given)) if place not in wholes]
     readers = [(place, reader) for place, whole in wholes.items() for reader in whole.users]
     parts = [(place, str(reader.args[1])) for place, reader in readers]
@@ -61,33 +84,40 @@ def _with_inputs(graph: fx.Graph, inputs: Sequence[Any]) -> fx.Graph:
 
 def _is_only_taken_apart(node: fx.Node) -> bool:
     names = [user.args[1] for user in node.users if user.target is getattr]
-    is_simple = len(set(names)) == len(node.users) > 0
+    is_simple = len(set(names)) == len(node.users) > 0 and not has_free_symbols(
+        [value_of(node), *value_of([*node.users])]
+    )
     return is_simple and is_torchaos(node) and hasattr(node, "_dynamo_source")
 
 
-def _guard_by_attributes(sources: set[Any]) -> None:
-    def flattens(guard: Any) -> bool:
+def _guard_by_attributes(weights: dict[Any, Any]) -> None:
+    """One guard for each of the weights, which are given by source, replaces a dozen."""
+
+    def is_replaced(guard: Any) -> bool:
         source = guard.originating_source
         if isinstance(source, SubclassAttrListSource):
-            return source.base in sources
-        return source in sources and guard.create_fn is GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH
+            return source.base in weights
+        if isinstance(source, AttrSource) and source.base in weights:
+            return source.member in weights[source.base].__tensor_flatten__()[0]
+        return source in weights and guard.create_fn is GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH
 
     guards = TracingContext.get().guards_context.dynamo_guards
-    guards.inner = OrderedSet(guard for guard in guards if not flattens(guard))
-    for source in sources:
-        guards.add(source.make_guard(_same_attributes))
+    guards.inner = OrderedSet(guard for guard in guards if not is_replaced(guard))
+    for source, weight in weights.items():
+        parts = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+        guards.add(source.make_guard(partial(_same_attributes, layouts=layout_key(parts)[0])))
 
 
-def _same_attributes(builder: Any, guard: Any) -> None:
-    """The parts that it has are guarded as tensors."""
+def _same_attributes(builder: Any, guard: Any, layouts: bytes) -> None:
     weight = builder.get(guard)
-    present, settings = weight.__tensor_flatten__()
-    absent = (x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in present)
+    parts, settings = weight.__tensor_flatten__()
+    absent = (x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in parts)
     names = [name for name in (*settings, *absent) if name in vars(weight)]
-    kind, read = type(weight), attrgetter(*names)
-    wanted = deepcopy(read(weight))
-    if not (found := [test for key, test in _TESTS if key == (kind, names, wanted)]):
-        found = [lambda x: type(x) is kind and read(x) == wanted]
-        _TESTS.append(((kind, names, wanted), found[0]))
-    reason = f"{guard.name} is quantised in the same way"
-    builder.get_guard_manager(guard).add_lambda_guard(found[0], [reason], guard.user_stack)
+    test = _Test(type(weight), names, deepcopy(attrgetter(*names)(weight)), parts, layouts)
+    if test not in _TESTS:
+        _TESTS.append(test)
+    builder.get_guard_manager(guard).add_lambda_guard(
+        _TESTS[_TESTS.index(test)].passes,
+        [f"{guard.name} is quantised in the same way"],
+        guard.user_stack,
+    )

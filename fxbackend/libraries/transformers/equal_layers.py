@@ -49,7 +49,7 @@ def stack_of(model: nn.Module) -> Sequence[nn.Module]:
     return stacks[0] if is_plain and reads_text and is_one else ()
 
 
-def settings_of(layer: nn.Module) -> Hashable:
+def settings_of(layer: nn.Module) -> tuple[Any, ...]:
     """All of a layer but its index and the values of its tensors."""
     return tuple(
         (
@@ -99,7 +99,7 @@ def _named_tensors(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from layer.named_buffers(remove_duplicate=False)
 
 
-def _plainly(value: Any) -> Hashable:
+def _plainly(value: Any) -> Any:
     """Equal for equal settings. An object of another kind must be the very same."""
     if isinstance(value, _SIMPLE):
         return repr(value)
