@@ -104,7 +104,7 @@ def test_eagers_random_numbers_on_request(launches, options):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs CUDA graphs")
-def test_a_cuda_graph_draws_a_new_mask_for_each_replay(launches):
+def test_a_cuda_graph_draws_a_new_mask_for_each_replay(launches, own):
     given, masks = shown_by_identity_values(), set()
     compiled = torch.compile(stock, backend="fusedk", mode="reduce-overhead")
     for _ in range(5):

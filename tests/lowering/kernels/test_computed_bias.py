@@ -8,6 +8,7 @@ import torch
 from fusedk.lowering import ops
 from fusedk.lowering.expression.ir import Expression, call
 from fusedk.lowering.oracle import slices
+from fusedk.lowering.runtime.platform import runtime_for
 from support.accuracy import check
 from support.heads import operands, window
 
@@ -28,7 +29,9 @@ def additive(keep, fill=-math.inf):
 
 
 def check_expression(launches, mask, *heads, **options):
-    kernels = DECODE if len(mask) <= 16 else FLASH
+    has_clusters = runtime_for(mask.device).device.architecture.clusters
+    merges = ["merge_attention"] * (mask.shape[1] >= 256 and not has_clusters)
+    kernels = DECODE + merges if len(mask) <= 16 else FLASH
     return check(ops.attention_with_expression, launches, kernels, *alibi(mask), *heads, **options)
 
 

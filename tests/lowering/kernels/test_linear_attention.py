@@ -64,14 +64,17 @@ def test_in_chunks(launches, tensor_cores, row):
 
 
 @each_chunked
-def test_gradients_in_chunks(launches, tensor_cores, row):
+def test_gradients_in_chunks(launches, runtime, tensor_cores, row):
     given = row()
+    is_large = given["log_decay"] is not None and given["log_decay"].shape[3:] == (128,)
+    fits = not is_large or runtime.device.architecture.most_shared_bytes > 200 * 1024
     ours = {name: given[name].requires_grad_() for name in LEARNED if given[name] is not None}
     wide = {name: x.detach().double().requires_grad_() for name, x in ours.items()}
     results = ops.linear_attention(**given)
     seeds = list(map(torch.randn_like, results))
     found = torch.autograd.grad(results, list(ours.values()), seeds)
-    assert [x.entry for x in launches] == [*CHUNKED, *CHUNKED, "scan_chunks", "chunk_gradients"]
+    backward = [*CHUNKED, "scan_chunks", "chunk_gradients"]
+    assert [x.entry for x in launches] == CHUNKED + backward * fits
     exact = torch.autograd.grad(by_tokens(**given | wide), list(wide.values()), seeds)
     for got, wanted in zip(found, exact, strict=True):
         assert_near(got, wanted, 1.5e-2)

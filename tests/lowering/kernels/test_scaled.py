@@ -53,8 +53,9 @@ def ints(*values):
     ],
     ids=str,
 )
-def test_both_sides_of_every_tile_edge(launches, force, tiled, tiling):
+def test_both_sides_of_every_tile_edge(launches, runtime, force, tiled, tiling):
     force(tiling)
+    tiled = tiled if runtime.device.architecture.fp8_mma else "portable/gemm"
     m, n = tiling.rows * tiling.cluster + 1, tiling.columns + 8
     kernels = [tiled, *["sum_splits"] * (tiling.splits > 1 and tiled == "portable/gemm")]
     out = torch.empty(m, n, dtype=BF16)
@@ -222,8 +223,11 @@ def test_wide_rows_meet_stored_weights(launches, runtime, stored, block, dtype, 
     else:
         w = torch.randint(-128, 127, w.shape).to(stored)
     x, bias = torch.randn(tokens, 320, dtype=dtype), torch.randn(136, dtype=dtype)
-    expands = dtype != F32 and runtime.device.architecture.wgmma
-    kernels = ["few_rows"] if tokens < 20 else GEMM if expands else DECODE + GEMM
+    has = runtime.device.architecture
+    expands, only_mma = dtype != F32 and has.tensor_cores, has.tensor_cores and not has.wgmma
+    split = ["split_terms"] * 2 + GEMM + ["sum_splits"] if only_mma else GEMM
+    is_few = tokens < 20 or (tokens == 20 and expands and only_mma)
+    kernels = ["few_rows"] if is_few else GEMM if expands else DECODE + split
     check(ops.scaled_linear, launches, kernels, x, None, w, scales, bias)
 
 

@@ -44,7 +44,10 @@ def test_mxfp4_weights(launches, runtime, op, rows, kernel, dtype):
         got = ops.expert_linear(x, ints(0, rows), weight, scales=scales)
     else:
         got = ops.scaled_linear(x, None, weight[0], scales[0])
-    expands = dtype == BF16 and runtime.device.architecture.wgmma and rows > 16
+    has = runtime.device.architecture
+    expands = dtype == BF16 and has.tensor_cores and rows > 16
+    if expands and not has.wgmma and (op, rows) == ("layer", 20):
+        expands, kernel = False, "few_rows"
     assert ("gemm" if expands else kernel) in [launch.entry for launch in launches]
     assert_same(got, 2 * POWERS[chosen].expand(rows, -1))
 
