@@ -9,7 +9,6 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.ops.narrow_weights import TILE_DEPTH, TILE_ROWS
-from fusedk.lowering.ops.quantisation import LARGEST
 from fusedk.patterns.matcher import require
 
 # With more rows, the integer tensor cores that torchao's product runs on are faster.
@@ -55,13 +54,10 @@ def _float8(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     require(rounding.float8_dtype == FP8 and x.ndim > 1, "its activations are not float8_e4m3fn")
     require(rounding.hp_value_ub is None, "its activations' scales have an upper bound")
     least, kind = rounding.hp_value_lb or 0.0, type(rounding.granularity).__name__
-    if kind == "PerTensor":
-        peak = x.abs().amax()
-        scale = ((peak.clamp(min=least) if least else peak) / LARGEST["fp8"]).float()
-        rows, scales = ops.quantise_rows(x, scale=scale)[0], scale.view([1] * x.ndim)
-    else:
-        require(_is_by_rows(rounding.granularity), "its activations are scaled in blocks")
-        rows, scales = ops.quantise_rows(x, None, least)
+    is_shared = kind == "PerTensor"
+    require(is_shared or _is_by_rows(rounding.granularity), "its activations are scaled in blocks")
+    rows, scales = ops.quantise_rows(x, None, least, shares_scale=is_shared, rounds_scale=True)
+    scales = scales[(slice(1),) * x.ndim] if is_shared else scales
     summing = "fast" if weight.mm_config.use_fast_accum else "precise"
     given = rows, scales, weight.qdata, weight.scale, bias
     return ops.scaled_linear(*given, dtype=x.dtype, torch_summing=summing)

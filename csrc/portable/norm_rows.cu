@@ -27,7 +27,7 @@ struct TeamInBlock {
 
 // A block is either the whole row, or one vector each of some neighbouring lanes.
 template <int BLOCK, int N>
-FK_FUNCTION void quantise(const Pack<Out, N> (&y)[ITEMS], const Row<u8>& values,
+FK_FUNCTION void quantise(const Pack<Out, N> (&y)[ITEMS], const Row<u8>& values, bool has_values,
                           const Row<float>& scales, const Scaling& scaling, int width,
                           SHARED float* of_warp) {
   constexpr bool WHOLE = BLOCK >= ITEMS * TEAM * VECTOR;
@@ -40,6 +40,7 @@ FK_FUNCTION void quantise(const Pack<Out, N> (&y)[ITEMS], const Row<u8>& values,
     const float scale = scaling.scale(team_amax<LANES>(amax, of_warp)), inverse = 1.0f / scale;
     if (channel(first) % BLOCK == 0 && channel(first) < width)
       scales.data[channel(first) / BLOCK * scales.step] = scale;
+    if (!has_values) continue;
     FK_UNROLL
     for (int item = first; item < first + TOGETHER; ++item) {
       const auto scaled = [&](int i) { return y[item][i] * inverse; };
@@ -67,7 +68,7 @@ FK_KERNEL(norm_rows, THREADS, 1) {
       p.norm.y.at(place).store(channel(item), y[item]);
   }
   if constexpr (QUANTISED_BLOCK > 0) {
-    quantise<QUANTISED_BLOCK>(y, p.values.at(place), p.scales.at(place), p.scaling,
+    quantise<QUANTISED_BLOCK>(y, p.values.at(place), p.values.data, p.scales.at(place), p.scaling,
                               row < rows ? width : 0, shared.amaxes);
   }
 }

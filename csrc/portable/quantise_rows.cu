@@ -9,7 +9,7 @@
 struct Params {
   Shape shape;
   Rows<const Out> x, up;
-  Rows<u8> values;
+  Rows<u8> values;  // Null if only the scales are wanted.
   Rows<float> scales;
   Index width;
   Scaling scaling;
@@ -55,6 +55,7 @@ FK_KERNEL(quantise_rows, THREADS, 1) {
   const float scale = p.scaling.scale(team_amax<TEAM>(amax, shared.of_warp));
   const float inverse = 1.0f / scale;
   if (member == 0 && end) p.scales.at(place).data[block * p.scales.step] = scale;
+  if (!p.values.data) return;
   FK_UNROLL
   for (int item = 0; item < ITEMS; ++item) {
     const auto numbers = Quantised<8>::of([&](int i) { return x[item][i] * inverse; });

@@ -25,10 +25,12 @@ FK_FUNCTION float team_amax(float amax, SHARED float* of_warp) {
 struct Scaling {
   Real least_peak;
   GLOBAL const float* given;  // If not null, the scale of every block.
+  Index rounding;             // Of a scale: 1 to bfloat16, and 2 to float16.
 
   FK_FUNCTION float scale(float amax) const {
     if (given) return *given;
     const float exact = amax_of(least_peak.value, amax) / (FP4 ? 6.0f : 448.0f);
+    if (rounding) return rounding == 1 ? rounded_to<bf16>(exact) : rounded_to<f16>(exact);
     if (!POWER_OF_TWO || !(exact < FK_INFINITY)) return exact;
     return bits_as_float((float_as_bits(exact) + 0x7fffffu) & 0x7f800000u);
   }

@@ -72,6 +72,8 @@ def _rows_layout(
     expect(x.ndim > 0 and x.shape[-1] > 0, "x has no channels")
     expect(given["least_peak"] >= 0, "least_peak is negative")
     expect_tensor("scale", scale, [], [torch.float32])
+    is_plain = scale is None and width is None
+    expect(is_plain or not given["shares_scale"], "only whole rows share a scale")
     expect_tensor("up", up, x.shape, [x.dtype])
     expect_choice("activation", given["activation"], [None] if up is None else ACTIVATIONS)
     return _layout(x, (1, x.shape[-1] if width is None else width), "fp8")
@@ -85,15 +87,21 @@ def quantise_rows(
     scale: Tensor | None = None,
     up: Tensor | None = None,
     activation: str | None = None,
+    shares_scale: bool = False,
+    rounds_scale: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`quantise` to fp8 as models write it out, in blocks of `width` channels or in whole rows.
 
     A given `scale` is that of every block. With `up`, it quantises `activation(x) * up`.
+    With `shares_scale` all rows get the largest of their scales, and with `rounds_scale` scales are
+    rounded to the dtype of `x`.
     """
+    rounding = x.dtype if rounds_scale else torch.float32
     x = (x if up is None else ACTIVATIONS[activation](x) * up).detach().float()
     amaxes = x.abs().amax(-1, keepdim=True) if width is None else _amaxes(x, 1, width)
     largest = LARGEST["fp8"]
-    scales = amaxes.clamp(min=least_peak) / largest
+    scales = (amaxes.clamp(min=least_peak) / largest).to(rounding).float()
+    scale = scales.amax() if shares_scale and scales.numel() else scale
     if scale is not None:
         scales = scale.detach().expand_as(amaxes).clone()
     numbers = x * spread(1 / scales, x.shape, (1, width or 0))

@@ -65,7 +65,7 @@ def distance(got, wanted):
 @each(by_tensor=ao.PerTensor, by_row=ao.PerRow)
 @torch.no_grad()
 def test_float8_activations_are_quantised_once_for_a_pair(t, row):
-    """As under Inductor, a scale is not rounded to 16 bits, so some numbers round the other way."""
+    """Inductor does not round a scale to 16 bits, so there some numbers round the other way."""
     if row is ao.PerRow and t.device == "cpu" and torch.__version__ < (2, 13):
         pytest.skip("torchao cannot run it there")
     plain, x = Block().to(t.device, BF16).requires_grad_(False), t.randn(2, 20, 64, dtype=BF16)
@@ -73,6 +73,20 @@ def test_float8_activations_are_quantised_once_for_a_pair(t, row):
     got, eager, truth = t.call(block, x) - x, block(x) - x, plain(x) - x
     assert distance(got, eager) < distance(got, truth) < 1.1 * distance(eager, truth)
     assert t.ops == ["quantise_rows", "scaled_linear"] * 2 and t.fused["gated_mlp"] == 1
+
+
+@pytest.mark.inductor
+@torch.no_grad()
+def test_a_part_with_another_layout_is_seen(t):
+    block, x = (
+        quantised(ao.Int8WeightOnlyConfig(set_inductor_config=False), t.device),
+        t.randn(3, 64),
+    )
+    fast = torch.compile(block, backend="fusedk")
+    for weight in [None, *block.parameters()][:2]:
+        if weight is not None:
+            weight.qdata = weight.qdata.T.contiguous().T
+        torch.testing.assert_close(fast(x), block(x), rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()

@@ -145,7 +145,10 @@ def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
     blocks = tuple(to.block) == ROW_BLOCK and values.shape[1] % ROW_BLOCK[1] == 0
     stored = values.dtype == FP8 and is_vectorised(values, VECTOR_BYTES) and to.given_scale is None
     plain = folded(gemm).epilogue.is_empty and step.result.dtype == gemm.a.dtype
-    supported(blocks and stored and plain, "the blocks are not those of the product's tiles")
+    supported(
+        blocks and stored and plain and not to.shares_scale,
+        "the blocks are not those of the product's tiles",
+    )
     gemm = replace(gemm, quantising=replace(to, values=values, scales=scales))
     return [*copies, *table.plan(gemm, device)]
 

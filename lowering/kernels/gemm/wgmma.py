@@ -37,6 +37,7 @@ from fusedk.lowering.kernels.layouts import (
     reinterpreted,
     strided,
 )
+from fusedk.lowering.kernels.pointwise.quantise import NO_SCALING
 from fusedk.lowering.kernels.records import Launch, TensorMap, supported
 from fusedk.lowering.runtime.platform import Device
 
@@ -186,7 +187,7 @@ def plan_wgmma(gemm: Gemm, layout: Layout, device: Device) -> Launch:
         "rotation": rotation.params,
         "quantiser": {
             "scales": scale_params(to.scales if to else None),
-            "scaling": to.scaling if to else {"least_peak": 0.0, "given": None},
+            "scaling": to.scaling if to else NO_SCALING,
         },
         "products": {
             name: [strided(x, AXES) for x in (pair if gradients else (None, None))]

@@ -1,10 +1,12 @@
 """Plans for portable/norm_rows.cu."""
 
+from functools import partial
+
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.norm.teams import MOST_THREADS, MOST_VALUES, choose_team, team_choice
-from fusedk.lowering.kernels.pointwise.quantise import Quantising
+from fusedk.lowering.kernels.pointwise.quantise import NO_SCALING, Quantising, in_passes
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.kernels.table import Kernel, enter
@@ -21,7 +23,13 @@ def plan_norm(
     stores_norm: bool = True,
 ) -> list[Launch]:
     """Plan a norm, with any `first` step that gives its rows and any quantising after it."""
-    rows = NormRows(norm, first, stores_first)
+    plan = partial(_plan_pass, NormRows(norm, first, stores_first), device, stores_norm)
+    return in_passes(plan, quantising, device) if quantising else plan(None)
+
+
+def _plan_pass(
+    rows: NormRows, device: Device, stores_norm: bool, quantising: Quantising | None
+) -> list[Launch]:
     count, width, vector = rows.count, rows.width, rows.vector
     kind = rows.kind | {"quantises": quantising and quantising.block}
     default = choose_team(width // vector, count_to_choose_for(count, device), device)
@@ -34,6 +42,7 @@ def plan_norm(
         if quantising
         else (None, None)
     )
+    values = values if quantising and quantising.stores_values else None
     constants, of_norm, quantised = rows.described(team, stores_norm, values=values, scales=scales)
     threads = team if team > 32 else 128
     constants |= {
@@ -42,7 +51,7 @@ def plan_norm(
         "FP4": False,
         "POWER_OF_TWO": quantising is not None and quantising.power_of_two,
     }
-    scaling = quantising.scaling if quantising else {"least_peak": 0.0, "given": None}
+    scaling = quantising.scaling if quantising else NO_SCALING
     params = {"norm": of_norm, **quantised, "scaling": scaling}
     blocks = ceil_div(count, threads // team)
     return [Launch("portable/norm_rows", constants, params, blocks, threads, choice=choice)]

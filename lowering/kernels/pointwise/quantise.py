@@ -1,16 +1,19 @@
 """Plans for portable/quantise_rows.cu and quantise_tiles.cu."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
+from fusedk.lowering.expression.ir import IDENTITY
 from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.epilogue_params import activation_constants
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, is_vectorised, power_of_two_above
+from fusedk.lowering.kernels.pointwise.expressions import plan_reduce
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import FP4
@@ -18,6 +21,8 @@ from fusedk.lowering.ops.quantisation import LEAST_AMAX, ROW_BLOCK
 from fusedk.lowering.runtime.platform import Device
 
 QUANTISERS = (ops.quantise, ops.quantise_rows)
+NO_SCALING = {"least_peak": 0.0, "given": None, "rounding": 0}
+_ROUNDINGS = (torch.float32, torch.bfloat16, torch.float16)
 _VECTOR = 8
 _TILE = 128
 _THREADS = 256
@@ -35,6 +40,9 @@ class Quantising:
     power_of_two: bool = False
     least_peak: float = LEAST_AMAX
     given_scale: Tensor | None = None
+    rounding: torch.dtype = torch.float32  # Of its scales.
+    shares_scale: bool = False  # Among all rows.
+    stores_values: bool = True
 
     @staticmethod
     def of(step: Step) -> "Quantising":
@@ -42,7 +50,10 @@ class Quantising:
         if step.op is ops.quantise:
             return Quantising(values, scales, step["block"] or ROW_BLOCK, step["power_of_two"])
         block = (1, step["width"] or values.shape[-1])
-        return Quantising(values, scales, block, False, float(step["least_peak"]), step["scale"])
+        rounding = step["x"].dtype if step["rounds_scale"] else torch.float32
+        shares = step["shares_scale"] and scales.numel() > 1
+        least = float(step["least_peak"])
+        return Quantising(values, scales, block, False, least, step["scale"], rounding, shares)
 
     @property
     def constants(self) -> dict[str, Constant]:
@@ -50,16 +61,30 @@ class Quantising:
 
     @property
     def scaling(self) -> dict[str, Any]:
-        return {"least_peak": self.least_peak, "given": self.given_scale}
+        rounding = _ROUNDINGS.index(self.rounding)
+        return {"least_peak": self.least_peak, "given": self.given_scale, "rounding": rounding}
 
     @property
     def is_aligned(self) -> bool:
         return is_vectorised(self.values, _VECTOR // 2 if self.values.dtype == FP4 else _VECTOR)
 
 
+def in_passes(
+    plan: Callable[[Quantising], list[Launch]], to: Quantising, device: Device
+) -> list[Launch]:
+    """Rows that share a scale take two passes, of which the first finds each row's own."""
+    if not to.shares_scale:
+        return plan(to)
+    own, largest = to.scales.new_empty(to.scales.shape), to.scales.new_empty(())
+    given = IDENTITY.serialised(), [own.flatten()], torch.float32, "amax", [0], False
+    choosing = Step(ops.reduce_expression, ops.reduce_expression.bind(*given), largest)
+    first = plan(replace(to, scales=own, stores_values=False)) + plan_reduce(choosing, device)
+    return [*(replace(x, auxiliary=True) for x in first), *plan(replace(to, given_scale=largest))]
+
+
 def plan_quantise(step: Step, device: Device) -> list[Launch]:
     gate = step.arguments.get("up"), step.arguments.get("activation")
-    return _plan(step["x"], Quantising.of(step), device, *gate)
+    return in_passes(lambda to: _plan(step["x"], to, device, *gate), Quantising.of(step), device)
 
 
 def plan_quantised(
@@ -90,7 +115,8 @@ def _plan_rows(
     width = x.shape[-1]
     block = min(to.block[1], width)
     supported(block == width or block % _VECTOR == 0, f"a block is no multiple of {_VECTOR} wide")
-    rank, rows = as_rows(x=x, up=up, values=to.values, scales=to.scales)
+    values = to.values if to.stores_values else None
+    rank, rows = as_rows(x=x, up=up, values=values, scales=to.scales)
     blocks, vectors = ceil_div(width, block), ceil_div(block, _VECTOR)
     teams = rows["shape"]["rows"] * blocks
     # With little work only latency counts. Otherwise a thread keeps several loads in flight, as

@@ -87,6 +87,26 @@ def test_a_gate_is_quantised_in_one_pass(launches):
     check(launches, "quantise_rows", gate, op=all_ops.quantise_rows, slack=0.01, **options)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "rows", "normed"), [(BF16, 5, False), (F16, 3, True), (BF16, 1, True)]
+)
+def test_rows_share_a_rounded_scale(launches, dtype, rows, normed):
+    def quantised(x):
+        x = torch.rms_norm(x, x.shape[-1:], eps=1e-6) if normed else x
+        return all_ops.quantise_rows(x, shares_scale=True, rounds_scale=True)
+
+    x = uneven(rows, 264, dtype=dtype)
+    got = torch.compile(
+        quantised, backend="fusedk", options={"remainder": "aten", "kernels": "own"}
+    )(x)
+    one = "norm_rows" if normed else "quantise_rows"
+    assert [x.entry for x in launches] == ([one, "reduce_expression", one] if rows > 1 else [one])
+    x = torch.rms_norm(x, x.shape[-1:], eps=1e-6) if normed else x
+    scale = (x.abs().amax() / 448).float()
+    wanted = (x.float() / scale).clamp(-448, 448).to(got[0].dtype), scale.expand(rows, 1)
+    assert_quantised_alike(got, wanted)
+
+
 def test_a_given_scale_saturates(launches):
     x, scale = uneven(5, 256), torch.tensor(0.01)
     values, _ = check(launches, "quantise_rows", x, 128, scale=scale, op=all_ops.quantise_rows)
