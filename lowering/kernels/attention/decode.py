@@ -74,11 +74,12 @@ def choose_split(units: int, keys: int, rows: int, value_width: int, device: Dev
         warps //= 2
     wanted = max(1, min(2 * device.multiprocessors // units, tiles // warps))
     splits = 1 << (wanted.bit_length() - 1)
-    if not device.architecture.clusters:
-        return Split(warps, 1, min(splits, 32))
-    # Merging clusters costs more than it saves, until a warp has many tiles.
+    # Merging more than 8 parts costs more than it saves, until a warp has many tiles.
     cluster, clusters = min(splits, 8), 1
-    if splits > cluster and tiles > 8 * cluster * warps:
+    needs_more = splits > cluster and tiles > 8 * cluster * warps
+    if not device.architecture.clusters:
+        return Split(warps, 1, min(splits, 32) if needs_more else cluster)
+    if needs_more:
         # One large block for each multiprocessor. Small clusters are the quickest to start.
         warps *= 2 if value_width <= 64 and _fits(2 * warps, rows, value_width, device) else 1
         cluster = min(max(splits // 16, 2), 8)

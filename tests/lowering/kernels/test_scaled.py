@@ -225,7 +225,7 @@ def test_wide_rows_meet_stored_weights(launches, runtime, stored, block, dtype, 
     x, bias = torch.randn(tokens, 320, dtype=dtype), torch.randn(136, dtype=dtype)
     has = runtime.device.architecture
     expands, only_mma = dtype != F32 and has.tensor_cores, has.tensor_cores and not has.wgmma
-    split = ["split_terms"] * 2 + GEMM + ["sum_splits"] if only_mma else GEMM
+    split = ["split_terms"] * 2 * has.tensor_cores + GEMM + ["sum_splits"] * only_mma
     is_few = tokens < 20 or (tokens == 20 and expands and only_mma)
     kernels = ["few_rows"] if is_few else GEMM if expands else DECODE + split
     check(ops.scaled_linear, launches, kernels, x, None, w, scales, bias)
