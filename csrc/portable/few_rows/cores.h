@@ -16,6 +16,7 @@ struct ScalarCore {
   FK_FUNCTION explicit ScalarCore(int lane) : lane(lane) {}
 
   FK_FUNCTION void begin_batch(const Prologue&, int) {}
+  FK_FUNCTION void clear_products() {}  // Its blocks are not PERSISTENT.
 
   FK_FUNCTION void multiply(const Prologue& prologue, const Weights (&weights)[TILES][2], int,
                             int k) {
@@ -94,6 +95,12 @@ struct TensorCore {
         if constexpr (TILE_ROWS > 1) deal_pairs(inputs[group][c].words);
       }
     }
+  }
+
+  FK_FUNCTION void clear_products() {
+    FK_UNROLL
+    for (int i = 0; i < 4 * TILES * COLUMN_TILES; ++i)
+      products[i / 4 / COLUMN_TILES][i / 4 % COLUMN_TILES][i % 4] = 0.0f;
   }
 
   // Four lanes that each have a run of 16 pairs get those pairs in turn, as tiled weights have

@@ -5,7 +5,7 @@
 // and pair i of a vector is nibbles i % 4 and i % 4 + 4 of its word i / 4. For TENSOR_CORES a lane
 // holds a vector as it is, and the inputs are dealt to match. Otherwise it holds the same word of
 // all four, which are 32 weights in a row.
-// Constants: SCALE_K, ZERO_POINT, HAS_ZEROS, ADDS_ZEROS.
+// Constants: SCALE_K, ZERO_POINT, HAS_ZEROS, ADDS_ZEROS, ZIPPED (each zero follows its scale).
 #pragma once
 
 struct Weights {
@@ -23,6 +23,7 @@ struct Weights {
   u32 words[4];
   Scale scales[BLOCKS];
   Zero zeros[BLOCKS];
+  u32 zipped[BLOCKS];  // In place of those two.
 
   static FK_FUNCTION Source source(WeightRow row, int k) { return {row, k}; }
 
@@ -42,15 +43,21 @@ struct Weights {
     FK_UNROLL
     for (int i = 0; i < BLOCKS; ++i) {
       const Index at = (first + i) * u32(from.row.scale_step);
-      scales[i] = from.row.scales[at];
-      zeros[i] = HAS_ZEROS ? from.row.zeros[at] : Zero{};
+      if constexpr (ZIPPED) {
+        zipped[i] = load<2>(from.row.scales + at).words[0];
+      } else {
+        scales[i] = from.row.scales[at];
+        zeros[i] = HAS_ZEROS ? from.row.zeros[at] : Zero{};
+      }
     }
   }
 
   FK_FUNCTION float operator[](int i) const {
     const int block = i * BLOCKS / VECTOR;
     const float number = float(int(shifted(i / 2) >> i % 2 * 16 & 15) - ZERO_POINT);
-    const float scale = to_float(scales[block]), zero = HAS_ZEROS ? to_float(zeros[block]) : 0.0f;
+    const Pack<bf16, 2> both = {{zipped[block]}};
+    const float scale = ZIPPED ? both[0] : to_float(scales[block]);
+    const float zero = ZIPPED ? both[1] : HAS_ZEROS ? to_float(zeros[block]) : 0.0f;
     return ADDS_ZEROS ? number * scale + zero : (number - zero) * scale;
   }
 
@@ -64,17 +71,14 @@ struct Weights {
     const u32 numbers =
         fma_pairs<T>(mask_and_set(shifted(i), 0x000f000fu, ORIGIN), ONES, MINUS_136);
     const int block = 2 * i * BLOCKS / VECTOR;
-    return fma_pairs<T>(numbers, twice(scales[block]), twice(zeros[block]));
+    const u32 scale = ZIPPED ? zipped[block] : u32(scales[block]);
+    const u32 zero = ZIPPED ? zipped[block] : u32(zeros[block]);
+    return fma_pairs<T>(numbers, zip_halves(scale, scale, false), zip_halves(zero, zero, ZIPPED));
   }
   static FK_FUNCTION constexpr int place(int pair, int member) { return 2 * pair + member; }
 
  private:
   FK_FUNCTION u32 shifted(int pair) const {
     return TENSOR_CORES ? words[pair / 4] >> pair % 4 * 4 : words[pair % 4] >> pair / 4 * 4;
-  }
-
-  template <class Number>
-  static FK_FUNCTION u32 twice(Number x) {
-    return zip_halves(u32(x), u32(x), false);
   }
 };

@@ -16,7 +16,12 @@ from fusedk.lowering.kernels.gemm.formats import (
     layer_of,
 )
 from fusedk.lowering.kernels.gemm.gemv_input import Input
-from fusedk.lowering.kernels.gemm.gemv_tiles import GemvProblem, choice_of, folded
+from fusedk.lowering.kernels.gemm.gemv_tiles import (
+    GemvProblem,
+    choice_of,
+    folded,
+    persistent_blocks,
+)
 from fusedk.lowering.kernels.gemm.weight_rows import kind_of, numbers_in_a_vector, weight_constants
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
@@ -43,6 +48,7 @@ class Output:
     blocks: int
     early: Sequence[Tensor | None]
     cluster: int = 1
+    may_persist: bool = False  # Whether a block can finish one set of rows after another.
 
 
 def token_count(x: Tensor) -> int:
@@ -106,7 +112,11 @@ def plan_gemv(
     fold, padded_tokens = folded(problem, tiling)
     output, threads = output_for(8 * tiling.tiles), 32 * tiling.warps
     constants, rows = given.described(tokens, block_tokens, threads, output.blocks, device)
+    blocks = output.blocks
+    if output.may_persist:
+        blocks = persistent_blocks(problem, tiling, blocks, groups, device)
     constants |= {
+        "PERSISTENT": blocks < output.blocks,
         "DEPTH": depth,
         "TOKENS": padded_tokens,
         "WARPS": tiling.warps,
@@ -122,13 +132,14 @@ def plan_gemv(
         "input": rows,
         "choices": chosen.params,
         "output": output.params,
+        "works": output.blocks,
     }
     early = (t for weight in weights for t in weight.tensors)
     return Launch(
         "portable/few_rows",
         constants | stored | chosen.constants | output.constants,
         params,
-        output.blocks,
+        blocks,
         threads,
         block_groups=groups,
         cluster=output.cluster,

@@ -51,7 +51,7 @@ def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Ou
         "y_stride": row_stride(y, "the result"),
     }
     blocks = ceil_div(layer.outputs * len(parts), 2 * block_pairs)
-    return Output(constants, params, blocks, early=[part.bias for part in parts])
+    return Output(constants, params, blocks, early=[part.bias for part in parts], may_persist=True)
 
 
 def _plan(

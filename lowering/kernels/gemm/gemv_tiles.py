@@ -61,11 +61,16 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
         return Tiling(8, 1, 4)
     if problem.tokens > 16:  # The inputs of a stage take more registers than its weights.
         return Tiling(8, 1, 32 // problem.vector, 1 if waves <= 1 else 2)
+    if _should_persist(problem) and stages <= 32 and waves > 3:
+        warps = max(ceil_div(stages, 4), 4)
+        return Tiling(warps, 1, 4, (16 if problem.tokens <= 4 else 8) // warps)
     if problem.nibbles:  # Preparing a batch's input takes as long as expanding a stage.
+        is_long = stages > 32 and waves <= 2
         if problem.tokens > 4:
-            return Tiling(8, 2, 1, 2)
-        if stages > 32 and waves <= 2:
-            return Tiling(12, 1, 2, 2 if problem.tokens == 1 else 1)
+            return Tiling(8, 2, 2, 1) if is_long else Tiling(8, 2, 1, 2)
+        if is_long:  # With the warps that leave the last batch fullest.
+            warps = min((8, 7, 6), key=lambda warps: -stages % (4 * warps))
+            return Tiling(16, 1, 4) if waves <= 1 else Tiling(warps, 1, 4, 2)
         return Tiling(4, 1, 8, 3 if waves <= 3 and problem.tokens == 1 else 2)
     if problem.vector == mxfp4.BLOCK:
         if problem.terms > 1:  # Splitting a token into terms is slow, so two tiles share it.
@@ -77,7 +82,7 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
         return Tiling(8, 1, 4, 2)
     is_plain = problem.tokens == 1 and problem.vector == 8 and not problem.normed
     if is_plain and not device.architecture.dependent_launch:  # No next launch needs room.
-        return Tiling(16, 1, 4, 2)
+        return Tiling(16, 1, 4 if stages <= 64 else 2, 2)  # Refilling four stages would spill.
     if waves <= 1:
         return Tiling(16, 1, 8 if problem.tokens <= 4 else 4)
     if problem.tokens > 8:
@@ -91,6 +96,22 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
     # Two blocks share a multiprocessor. Smaller ones pay where they leave a fuller last wave.
     smaller = waves > 4 and 2 * math.ceil(waves / 2) < 4 * math.ceil(waves / 4)
     return Tiling(8, 1, 4, 2) if smaller else Tiling(8, 2, 2, 2)
+
+
+def _should_persist(problem: GemvProblem) -> bool:
+    """With narrow weights, starting a block takes as long as streaming its rows."""
+    is_narrow = problem.nibbles or (problem.vector == VECTOR_BYTES and problem.tokens <= 4)
+    return is_narrow and problem.tensor_cores and not (problem.chosen or problem.head_pairs)
+
+
+def persistent_blocks(
+    problem: GemvProblem, tiling: Tiling, works: int, groups: int, device: Device
+) -> int:
+    """How many blocks share so many `works`, for each of the `groups` of tokens."""
+    is_one_batch = problem.depth <= 4 * problem.vector * tiling.warps * tiling.stages
+    resident = max(tiling.resident_blocks * device.multiprocessors // groups, 1)
+    rounds = ceil_div(works, resident) if _should_persist(problem) and is_one_batch else 1
+    return ceil_div(works, max(rounds, 1))
 
 
 def _fewest_tiles(problem: GemvProblem, device: Device) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Function, Header
 from fusedk.lowering.kernels.gemm.formats import WHOLE, Weight, bias_dtype, extents_of, shared
@@ -13,6 +14,7 @@ from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.codebooks import CODEBOOKS
 from fusedk.lowering.ops.narrow_weights import HIGH_FIRST, TILE_ROWS
 from fusedk.lowering.shapes import same_strides
+from fusedk.lowering.torch_internals import storage_of
 
 
 def layer_params(weight: Weight, first_row: int = 0) -> dict[str, Any]:
@@ -107,7 +109,17 @@ def _format(weight: Weight) -> dict[str, Constant]:
         "ZERO_POINT": weight.zero_point,
         "HAS_ZEROS": weight.zeros is not None,
         "ADDS_ZEROS": weight.adds_zeros,
+        **({"ZIPPED": _are_zipped(weight.narrow.scales, weight.zeros)} if kind == "tiled" else {}),
     }
+
+
+def _are_zipped(scales: Tensor, zeros: Tensor | None) -> bool:
+    """Whether one word holds each bfloat16 scale and its zero, as in torchao."""
+    if zeros is None or not (scales.dtype == zeros.dtype == torch.bfloat16):
+        return False
+    follows = zeros.storage_offset() == scales.storage_offset() + 1
+    is_aligned = not any(n % 2 for n in (scales.storage_offset(), *scales.stride()))
+    return storage_of(scales) == storage_of(zeros) and follows and is_aligned
 
 
 def weight_constants(weights: Sequence[Weight]) -> dict[str, Constant]:

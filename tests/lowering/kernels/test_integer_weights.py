@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -80,3 +81,25 @@ def test_a_weight_is_written_out(launches, row):
     given, exact = row()
     assert_accurate(lowered.expand_weight(BF16, **given), exact, slack=0.25)
     assert [launch.entry for launch in launches] == ["expand_weight"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "is_tiled"), [(1, BF16, True), (6, BF16, True), (3, F16, False)]
+)
+def test_a_block_takes_sets_of_rows(launches, runtime, monkeypatch, tokens, dtype, is_tiled):
+    """The sets do not divide evenly among the blocks, and the last is not full."""
+    if not runtime.device.architecture.tensor_cores:
+        pytest.skip("only there does a block keep its input in registers")
+    monkeypatch.setattr(runtime, "device", replace(runtime.device, multiprocessors=1))
+    given, exact = tiled_weight(168, 256, 128)
+    if not is_tiled:
+        weight, scales = torch.randint(-128, 128, (170, 256)), torch.rand(170, 1) / 1000
+        given, exact = {"weight": weight.to(torch.int8), "scales": scales}, weight * scales.double()
+
+    def layer(x, residual):
+        return lowered.scaled_linear(torch.rms_norm(x, [256], eps=1e-6), None, **given) + residual
+
+    x, residual = (torch.randn(tokens, n, dtype=dtype) for n in exact.T.shape)
+    got = torch.compile(layer, backend="fusedk", options={"remainder": "aten"})(x, residual)
+    assert [x.constants["PERSISTENT"] for x in launches] == [True]
+    assert_accurate(got, torch.rms_norm(x.double(), [256], eps=1e-6) @ exact.T + residual, 2)
