@@ -1,6 +1,7 @@
 """What an op costs: arithmetic and memory traffic, worked out from its shapes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusedk.lowering.torch_internals import (
     OpOverload,
     OpOverloadPacket,
     TorchDispatchMode,
+    backward_pass_number,
     is_composite,
     run_composite,
     schema_of,
@@ -51,13 +53,14 @@ class Cost:
 
 
 class Meter(TorchDispatchMode):
-    """Notes the cost of each op that runs under it."""
+    """Notes the cost of each op of a forward pass that runs under it, and shows it to `watch`."""
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, watch: Callable[[Any, Any, Any], None] = lambda *_: None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[tuple[str, Cost]] = []
+        self._watch = watch
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -65,12 +68,17 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, OpOverload) or func.namespace == "prim":
+        if (
+            not isinstance(func, OpOverload)
+            or func.namespace == "prim"
+            or backward_pass_number() >= 0
+        ):
             return func(*args, **kwargs)
         if is_composite(func):
             with self:  # Under inference mode, `linear` and its like arrive whole.
                 return run_composite(func, *args, **kwargs)
         result = func(*args, **kwargs)
+        self._watch(func, args, kwargs)
         if not func.is_view and func.overloadpacket not in _FREE:
             self.calls.append((func.overloadpacket.__name__, _cost(func, args, kwargs, result)))
         return result

@@ -1,52 +1,158 @@
-"""Counting the launch lists, and fusedk's launches, in one run of a lowered graph."""
+"""Counting launch lists, and the launches of fusedk's kernels, by planning each call."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
-from fusedk.lowering import ops
-from fusedk.lowering.graph.nodes import graphs_in, value_of
-from fusedk.lowering.graph.sites import fused_sites
-from fusedk.lowering.kernels.records import Launch, StockCall
+from fusedk.lowering.graph.nodes import SYMBOLIC, graphs_in, tensors_in, value_of
+from fusedk.lowering.kernels.records import Launch, Step, StockCall
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.ops.losses import chunk_rows
-from fusedk.lowering.ops.policy import Policy
-from fusedk.lowering.passes.losses import chunked_launches
-from fusedk.lowering.passes.op_nodes import device_of, in_example, step_of
-from fusedk.lowering.passes.precompile import noted_launches
+from fusedk.lowering.ops.policy import default_policy
+from fusedk.lowering.passes.op_nodes import in_example
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.lowering.regions.planner import plan
-from fusedk.lowering.runtime.platform import Unsupported
-from fusedk.lowering.training import FORMULAS
+from fusedk.lowering.regions.program import Program
+from fusedk.lowering.runtime.controls import CONTROLS
+from fusedk.lowering.runtime.platform import Device, Unsupported, runtime_for
+from fusedk.lowering.runtime.targets import description_of
+from fusedk.lowering.torch_internals import (
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    is_composite,
+    run_composite,
+    tree_map_only,
+    without_modes,
+)
 
 
-def count_lists(module: fx.GraphModule) -> int:
-    return len(module.graph.find_nodes(op="call_function", target=RUN))
+@dataclass
+class Count:
+    lists: int = 0
+    kernels: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "Count") -> None:
+        self.lists += other.lists
+        self.kernels += other.kernels
+
+    def to_dict(self) -> dict[str, Any]:
+        kernels = dict(self.kernels.most_common())
+        return {"launch_lists": self.lists, "launches": self.kernels.total(), "kernels": kernels}
 
 
-def count_launches(module: fx.GraphModule, policy: Policy) -> int:
-    nodes = (node for body in graphs_in(module) for node in body.graph.nodes)
-    return sum(_launches_of(node, policy) for node in nodes)
+class Planner:
+    """Plans calls as the dispatcher would: for the `target`, or else for their tensors' device."""
+
+    def __init__(self, target: str | None) -> None:
+        self._target = target
+        self._known: dict[str, Count] = {}  # Layers repeat, and so do steps.
+
+    def count_call(self, func: Any, args: Any, kwargs: Any) -> Count:
+        if func is not RUN and func not in OPS:
+            return Count()
+        with without_modes():
+            place = next((x.device for x in tensors_in((args, kwargs))), torch.device("cpu"))
+            try:
+                device = description_of(self._target) if self._target else runtime_for(place).device
+                args, kwargs = tree_map_only((Tensor, *SYMBOLIC), in_example, (args, kwargs))
+            except Unsupported:  # The device has no kernels, or a size depends on the data.
+                return Count()
+            key = repr((func, place, tree_map_only(Tensor, _signature, (args, kwargs))))
+            if key not in self._known:
+                device = CONTROLS.now().applied_to(device)
+                self._known[key] = self._count(func, args, kwargs, device, place)
+        return self._known[key]
+
+    def count_graph(self, module: fx.GraphModule) -> Count:
+        """One run at the example's sizes, with each body of a higher-order op run once."""
+        count = Count()
+        for node in (node for body in graphs_in(module) for node in body.graph.nodes):
+            if node.target is RUN or node.target in OPS:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+                count.add(self.count_call(node.target, args, kwargs))
+        return count
+
+    def _count(
+        self, func: Any, args: Any, kwargs: Any, device: Device, place: torch.device
+    ) -> Count:
+        count = Count(lists=int(func is RUN))
+        for launch in (_plan_list if func is RUN else _plan_op)(func, device, *args, **kwargs):
+            if isinstance(launch, StockCall):
+                is_cpu = place.type == "cpu" and self._target in (None, "cpu")
+                count.add(self._count_within(launch.steps[0], "cpu" if is_cpu else "meta"))
+            else:
+                count.kernels[launch.kernel] += 1
+        return count
+
+    def _count_within(self, step: Step, device: str) -> Count:
+        """An op that is left to stock ops may call others, as a loss does for each chunk."""
+
+        def faked(x: Tensor) -> Tensor:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+
+        count = Count()
+        # Some of them read values, and some of torch's refuse tensors that have none.
+        with suppress(Exception), FakeTensorMode(), Tally(self, count):
+            step.op.fallback(tree_map_only(Tensor, faked, step.arguments))
+        return count
 
 
-def _launches_of(node: fx.Node, policy: Policy) -> int:
-    if node.target is FORMULAS[ops.linear_cross_entropy].with_policy[policy]:
-        in_loop = _chunks_of(node) if any(site.kernel for site in fused_sites(node)) else 0
-        return len(chunked_launches(node, policy)) or in_loop
-    if node.target not in OPS:
-        return _own(noted_launches(node))
-    try:  # An op outside any list is planned alone when it runs.
-        step = step_of(node)
-        return _own(plan([step], step.results, device_of(node), policy))
-    except Unsupported:  # A size depends on the data.
-        return 0
+def _signature(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.storage_offset(), x.dtype
 
 
-def _own(launches: Iterable[Launch]) -> int:
-    return sum(not isinstance(launch, StockCall) for launch in launches)
+def _plan_list(
+    _: Any,
+    device: Device,
+    text: str,
+    reads: Sequence[Tensor],
+    writes: Sequence[Tensor],
+    sizes: Sequence[int],
+    outputs: Sequence[Tensor],
+) -> Iterable[Launch]:
+    return Program.parse(text).plan([*reads, *writes], sizes, outputs, device, with_stock=True)[1]
 
 
-def _chunks_of(loss: fx.Node) -> int:
-    """In a loop each chunk has one launch, since the GEMMs are the vendor's."""
-    x, weight = (in_example(value_of(operand)) for operand in loss.args[:2])
-    return len(range(0, len(x), chunk_rows(x, len(weight))))
+def _plan_op(func: Any, device: Device, /, *args: Any, **kwargs: Any) -> Iterable[Launch]:
+    op = OPS[func]
+    arguments = op.bind(*args, **kwargs)
+    step = Step(op, arguments, op.layout(arguments))
+    named = (policy for policy, overload in op.with_policy.items() if overload is func)
+    return plan([step], step.results, device, next(named, default_policy()), with_stock=True)
+
+
+class Tally(TorchDispatchMode):
+    """Adds to `count` what each call under it launches, at the sizes that it is given."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, planner: Planner, count: Count) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._planner, self._count = planner, count
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):  # Torch runs a higher-order op's bodies with no mode.
+            return func(*tree_map_only(fx.GraphModule, self.around, args), **kwargs)
+        if func.namespace == "fusedk" and is_composite(func):
+            with self:  # Under inference mode it arrives whole.
+                return run_composite(func, *args, **kwargs)
+        result = func(*args, **kwargs)  # First, since a contest may be decided by this call.
+        self._count.add(self._planner.count_call(func, args, kwargs))
+        return result
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def tallied(*args: Any) -> Any:
+            with self:
+                return function(*args)
+
+        return tallied

@@ -10,12 +10,12 @@ import networkx as nx
 from torch import fx
 
 from fusedk.lowering.graph.effects import dependencies, is_barrier
-from fusedk.lowering.graph.nodes import is_view, tensors_in, value_of
-from fusedk.lowering.graph.sites import module_of, source_of
-from fusedk.lowering.passes.join import MODULES
-from fusedk.lowering.passes.precompile import noted_launches
+from fusedk.lowering.graph.sites import module_of, name_of, sites_at, source_of
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.passes.expression_calls import is_expressible
+from fusedk.lowering.passes.join import CAUSE, LISTED
 from fusedk.lowering.regions.dispatch import RUN
-from fusedk.report.operations import name_of
+from fusedk.report.operations import does_work
 from fusedk.report.wording import INDEX, folded, grouped
 
 
@@ -29,11 +29,7 @@ class Listed:
 
 
 def listed_launches(graph: fx.Graph) -> list[Listed]:
-    return [
-        Listed(launch.kernel, tuple(step.op.name for step in launch.steps), module)
-        for run in _lists_in(graph)
-        for launch, module in zip(noted_launches(run), run.meta[MODULES], strict=True)
-    ]
+    return [Listed(*launch) for run in _lists_in(graph) for launch in run.meta[LISTED]]
 
 
 def typical_layer(launches: Sequence[Listed]) -> dict[str, Any] | None:
@@ -58,23 +54,36 @@ def _layer_of(launch: Listed) -> str:
 
 
 def cuts_in(graph: fx.Graph) -> list[dict[str, Any]]:
-    """For each list but the last, the first node that keeps it from joining the next."""
+    """For each list but the last, the op that keeps it from joining the next, and why."""
+    keys = "op", "module", "source", "reason"
     causes = (_cause_between(*pair) for pair in pairwise(_lists_in(graph)))
-    return [
-        {"op": x and name_of(x), "module": x and module_of(x), "source": x and source_of(x)}
-        for x in causes
-    ]
+    return [dict(zip(keys, cause, strict=True)) for cause in causes]
 
 
-def _cause_between(first: fx.Node, second: fx.Node) -> fx.Node | None:
-    """None if they are parted for their sizes, or to save memory."""
+def _cause_between(first: fx.Node, second: fx.Node) -> tuple[str | None, ...]:
     nodes = [first]
     while nodes[-1] is not second:
         nodes.append(nodes[-1].next)
     order = dependencies(nodes)
     linking = nx.descendants(order, first) & nx.ancestors(order, second)
-    working = (x for x in linking if tensors_in(value_of(x)) and not is_view(x))
-    return min(working, default=None) or next(filter(is_barrier, nodes[1:-1]), None)
+    working = [x for x in sorted(linking) if does_work(x)]
+    # Pointwise work around another op would have been absorbed, but for that op.
+    if node := min(working, key=is_expressible, default=None):
+        return name_of(node), module_of(node), source_of(node), _why_unlisted(node)
+    if node := next(filter(is_barrier, nodes[1:-1]), None):
+        return name_of(node), module_of(node), source_of(node), "nothing may move across it"
+    *where, reason = second.meta[CAUSE]
+    return *where, reason or "ops that need a gradient are joined apart from those that need none"
+
+
+def _why_unlisted(node: fx.Node) -> str:
+    if reason := next((site.reason for site in sites_at(node) if site.reason), None):
+        return reason
+    if node.target in OPS:
+        return "it runs by itself, outside any list"
+    if is_expressible(node):
+        return "no kernel beside it absorbs this pointwise work"
+    return "no pattern takes it"
 
 
 def _lists_in(graph: fx.Graph) -> list[fx.Node]:

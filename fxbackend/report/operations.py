@@ -16,7 +16,7 @@ from fusedk.lowering.graph.nodes import (
     tensors_in,
     value_of,
 )
-from fusedk.lowering.graph.sites import Site, fused_sites, module_of, sites_at, source_of
+from fusedk.lowering.graph.sites import Site, fused_sites, module_of, name_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.passes.op_nodes import in_example
 from fusedk.lowering.torch_internals import (
@@ -69,7 +69,7 @@ def operations_in(module: fx.GraphModule) -> dict[fx.Node, Operation]:
         if node.op == "placeholder" and _is_activation(value_of(node)):
             name = node.name.removeprefix("l_").removeprefix("kwargs_").strip("_")
             makers[node] = [Operation(name, shape=_shape(node), is_input=True)]
-        elif _does_work(node):
+        elif does_work(node):
             found[node] = _operation(node, operands, _cost(node, costs))
             makers[node] = [found[node]]
             if isinstance(node.target, OpOverload):
@@ -91,7 +91,7 @@ def _is_activation(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
 
 
-def _does_work(node: fx.Node) -> bool:
+def does_work(node: fx.Node) -> bool:
     if sites_at(node) or node.target in OPS or isinstance(node.target, HigherOrderOperator):
         return True
     is_item = name_of(node) == "getitem" and not isinstance(value_of(node.args[0]), Tensor)
@@ -117,11 +117,6 @@ def _operation(node: fx.Node, operands: list[Operation], cost: Cost) -> Operatio
         sites=sites_at(node),
         operands=operands,
     )
-
-
-def name_of(node: fx.Node) -> str:
-    target = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
-    return str(getattr(target, "__name__", target))
 
 
 def _shape(node: fx.Node) -> str:

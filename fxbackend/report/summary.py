@@ -9,6 +9,7 @@ from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.registry import pattern_names
 from fusedk.report.advice import advice
 from fusedk.report.costs import Cost
+from fusedk.report.launches import Count
 from fusedk.report.lists import Listed, typical_layer
 from fusedk.report.operations import Operation
 from fusedk.report.wording import folded, grouped, unnumbered
@@ -24,9 +25,9 @@ class Graph:
     sites: list[Site]
     operations: list[Operation]
     why_untouched: dict[str, Any] | None
-    launch_lists: int = 0  # In one run, as are the launches.
-    launches: int = 0
     runs: int = 0
+    forward: Count = field(default_factory=Count)  # Over all runs.
+    backward: Count | None = None
     cuts: list[dict[str, Any]] = field(default_factory=list)
     listed: list[Listed] = field(default_factory=list)
 
@@ -42,6 +43,8 @@ class Findings:
     verification: dict[str, Any] | None = None
     remarks: Sequence[str] = ()
     gpu: str | None = None
+    direct: Count = field(default_factory=Count)  # Of the ops that are called outside any graph.
+    is_measured: bool = True  # Whether fusedk's kernels have been timed on such a device.
 
 
 def summarise(findings: Findings) -> dict[str, Any]:
@@ -56,6 +59,7 @@ def summarise(findings: Findings) -> dict[str, Any]:
     # Pointwise work is never missed, so it would only dilute the misses.
     patterns = [site for site in sites if site.pattern != POINTWISE]
     eager = [replace(op, name=f"{op.name} (uncompiled)") for op in findings.uncompiled]
+    backward = [graph.backward for graph in findings.graphs if graph.backward]
     return {
         "version": FORMAT_VERSION,
         "device": findings.device,
@@ -64,9 +68,9 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "remarks": list(findings.remarks),
         "graphs": len(findings.graphs),
         "graph_breaks": findings.graph_breaks,
-        "launch_lists": sum(graph.launch_lists * graph.runs for graph in findings.graphs),
-        "launches": sum(map(_launches, findings.graphs)),
-        "layer": typical_layer(max(findings.graphs, key=_launches).listed) if sites else None,
+        **_summed([findings.direct, *(graph.forward for graph in findings.graphs)]),
+        "backward": _summed(backward) if backward else None,
+        "layer": typical_layer(_busiest_lists(findings.graphs)),
         "cuts": [cut for graph in findings.graphs for cut in graph.cuts],
         "patterns": {
             name: _counts([site for site in sites if site.pattern == name])
@@ -89,8 +93,18 @@ def summarise(findings: Findings) -> dict[str, Any]:
     }
 
 
-def _launches(graph: Graph) -> int:
-    return graph.launches * graph.runs
+def _summed(counts: Iterable[Count]) -> dict[str, Any]:
+    total = Count()
+    for count in counts:
+        total.add(count)
+    return total.to_dict()
+
+
+def _busiest_lists(graphs: Sequence[Graph]) -> list[Listed]:
+    """A graph break parts a layer into graphs that run equally often. A prompt runs less often."""
+    alike = grouped(graphs, lambda graph: graph.runs)
+    busiest = max(alike, key=lambda x: sum(len(g.listed) * g.runs for g in x), default=[])
+    return [launch for graph in busiest for launch in graph.listed]
 
 
 def _counts(sites: Sequence[Site]) -> dict[str, int]:

@@ -57,6 +57,9 @@ def headlines(data: Data) -> list[str]:
         "launches" in data
         and f"One call runs {counted(data['launch_lists'], 'launch list')}, and "
         f"{counted(data['launches'], 'launch', 'es')} of fusedk's kernels in all.",
+        (backward := data.get("backward"))
+        and f"Its backward pass runs {counted(backward['launch_lists'], 'launch list')}, and "
+        f"{counted(backward['launches'], 'launch', 'es')}.",
         flops["uncompiled"]
         and f"{amount(flops['uncompiled'], 'FLOP')} run outside any graph, in eager PyTorch.",
         data["disabled"] and f"Switched off: {', '.join(data['disabled'])}.",
@@ -170,13 +173,12 @@ def _list_tables(layer: Data | None, cuts: Iterable[Data]) -> Iterator[Table]:
         yield make_table(printable(f"The launches of {layer['module']}"), "kernel, ops", rows)
     yield make_table(
         "Where a launch list is cut",
-        "by, cuts, module, source",
+        "by, cuts, module, source, reason",
         (
-            [
-                g[0]["op"] or "other sizes, or to save memory",
-                *(len(g), folded(cut["module"] for cut in g), g[0]["source"]),
-            ]
-            for g in grouped(cuts, lambda x: (x["op"], unnumbered(x["module"]), x["source"]))
+            [g[0]["op"], len(g), folded(cut["module"] for cut in g), g[0]["source"], g[0]["reason"]]
+            for g in grouped(
+                cuts, lambda x: tuple((x | {"module": unnumbered(x["module"])}).values())
+            )
         ),
     )
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fusedk.lowering.graph.nodes import graphs_in
+from fusedk.lowering.torch_internals import OpOverload
 
 _FUSED, _MISSED, _MODULE = "fusedk_sites", "fusedk_misses", "fusedk_module"
 _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+)')
@@ -34,6 +35,11 @@ class Site:
 
 def site_at(node: fx.Node, pattern: str, reason: str | None = None) -> Site:
     return Site(pattern, module_of(node), source_of(node), reason=reason)
+
+
+def name_of(node: fx.Node) -> str:
+    target = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+    return str(getattr(target, "__name__", target))
 
 
 def source_of(node: fx.Node) -> str | None:

@@ -8,7 +8,7 @@ from torch import fx
 
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, is_tensor, is_view, storages, value_of
-from fusedk.lowering.graph.sites import fused_sites, module_of
+from fusedk.lowering.graph.sites import fused_sites, module_of, name_of, source_of
 from fusedk.lowering.graph.sizes import Inexpressible, Sizes
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
 from fusedk.lowering.ops.definition import OPS
@@ -22,7 +22,9 @@ from fusedk.lowering.regions.program import Instruction, Program, Value
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.torch_internals import is_erased
 
-MODULES = "fusedk_modules"  # On a launch list's node: the module of each launch's last op.
+# What a launch list's node notes for the report.
+LISTED = "fusedk_listed"  # For each launch its kernel, its ops, and the module of the last.
+CAUSE = "fusedk_cause"  # The op, module, source and reason of the cut before it.
 
 
 def join(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> None:
@@ -67,9 +69,12 @@ def _replace(region: Region, policy: Policy, sizes: Sizes) -> None:
         run = graph.call_function(RUN, (program.text(), reads, writes, numbers, outputs))
     note_launches(run, launches)
     modules = dict(zip(steps, map(module_of, region.ops), strict=True))
-    run.meta[MODULES] = [
-        modules.get(launch.steps[-1].whole or launch.steps[-1]) for launch in launches
+    run.meta[LISTED] = [
+        (x.kernel, tuple(s.op.name for s in x.steps), modules.get(x.steps[-1].whole or x.steps[-1]))
+        for x in launches
     ]
+    reason, culprit = region.cause or (None, region.ops[0])
+    run.meta[CAUSE] = name_of(culprit), module_of(culprit), source_of(culprit), reason
     if "custom" in last.meta:  # This names the stream.
         for node in (*outputs, run):
             node.meta["custom"] = last.meta["custom"]

@@ -35,6 +35,7 @@ class Region:
     """Ops that run together in the place of the last, and the nodes that must wait for them."""
 
     key: Any
+    cause: tuple[str, fx.Node] | None = None  # Why it could not join the last, and by which op.
     ops: list[fx.Node] = field(default_factory=list)
     waiting: list[fx.Node] = field(default_factory=list)
     members: set[fx.Node] = field(default_factory=set)  # The ops, and views of their results.
@@ -74,19 +75,12 @@ def find_regions(
         earlier = set(order.predecessors(node))
         if is_joinable(node):
             key, footprint = key_of(node), footprint.with_op(node)
-            if (
-                not current
-                or node in firsts
-                or key != current.key
-                or earlier & current.blocked
-                or current.aliases(node)
-                or _attends_any_length(current.ops[-1])
-                or (
-                    footprint.is_wasteful(spare(current, node) if spare else 0)
-                    and not _is_epilogue(node, current)
-                )
-            ):
-                regions.append(current := Region(key))
+            is_wasteful = current and footprint.is_wasteful(spare(current, node) if spare else 0)
+            cause = current and _cause_of_cut(
+                current, node, key, earlier, node in firsts, bool(is_wasteful)
+            )
+            if not current or cause:
+                regions.append(current := Region(key, cause))
                 footprint = Footprint().with_op(node)
             current.add(node)
         elif is_barrier(node):
@@ -96,6 +90,27 @@ def find_regions(
             is_member = (is_view(node) or is_result(node)) and not earlier & current.blocked
             (current.members if is_member else current.blocked).add(node)
     return regions
+
+
+def _cause_of_cut(
+    region: Region, node: fx.Node, key: Any, earlier: set[fx.Node], is_first: bool, wastes: bool
+) -> tuple[str, fx.Node] | None:
+    """Why the node cannot join the region, and the op that is to blame."""
+    if is_first:
+        return "a pass starts with short lists, so that the GPU need not wait", node
+    if key[:2] != region.key[:2]:
+        return "it runs on another device or stream", node
+    if key != region.key:
+        return "it has other symbolic sizes, and is planned again when they change", node
+    if waited_for := earlier & region.blocked:
+        return "the next list needs its result", min(waited_for)
+    if region.aliases(node):
+        return "it shares memory with another operand, and one of them is written", node
+    if _attends_any_length(region.ops[-1]):
+        return "its number of queries varies, and equal layers then share a plan", region.ops[-1]
+    if wastes and not _is_epilogue(node, region):
+        return "one list would keep too much memory alive", node
+    return None
 
 
 def _is_epilogue(node: fx.Node, region: Region) -> bool:

@@ -1,5 +1,7 @@
 """The report's counts are planned, and must be what then runs."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,18 +62,79 @@ def test_the_device_need_not_be_present():
     assert counts(cut, *given, device="cuda") == (2, 4)
 
 
-def test_training_counts_the_forward_pass_alone(launches, own):
-    assert counts(F.linear, *operands(grad=True)) == (0, 1)
-    assert len(launches) == 1
+def kernels_of(launches):
+    return dict(Counter(launch.kernel for launch in launches))
 
 
-def test_a_loss_has_a_launch_for_each_chunk(launches, always_chunks):
+def block(x, weight):
+    return x + layers(F.rms_norm(x, [WIDTH]), weight).cumsum(1) @ weight
+
+
+@pytest.mark.parametrize("model", [block, checkpointed])
+def test_training_counts_both_passes_as_they_are_joined(launches, own, model):
+    given = operands(grad=True)
+    data = fusedk.explain(model, *given).to_dict()
+    launches.clear()
+    y = torch.compile(model, backend="fusedk")(*given)
+    assert data["kernels"] == kernels_of(launches) and data["launch_lists"] > 0
+    assert [cut["op"] for cut in data["cuts"]] == ["linear", "cumsum"] * (model is block)
+    launches.clear()
+    y.sum().backward()
+    assert data["backward"]["kernels"] == kernels_of(launches)
+    assert data["backward"]["launches"] == len(launches) > data["launches"]
+
+
+def test_training_is_counted_alike_for_an_absent_gpu(request, own):
+    with torch.device("meta"):
+        absent = fusedk.explain_with(device="cuda")(block, *operands(grad=True)).to_dict()
+    request.getfixturevalue("hopper")
+    present = fusedk.explain(block, *operands(grad=True)).to_dict()
+    for key in ("launch_lists", "kernels", "backward"):
+        assert absent[key] == present[key]
+
+
+def test_a_backward_pass_within_the_call_is_no_forward_work():
+    def step(x, weight):
+        layers(x, weight).sum().backward()
+
+    assert fusedk.explain(step, *operands(grad=True)).to_dict()["flops"]["uncompiled"] < WIDTH
+
+
+@pytest.mark.parametrize("kernels", ["auto", "portable"])
+def test_a_loss_has_launches_for_each_chunk(launches, always_chunks, kernels):
     def loss(x, weight, labels):
         return F.cross_entropy(F.linear(x, weight).float(), labels)
 
     x, weight = torch.randn(600, 8).to(BF16), torch.randn(40, 8).to(BF16).requires_grad_()
-    assert counts(loss, x, weight, torch.randint(40, [600])) == (0, len(launches))
-    assert len(launches) > 1
+    found = counts(loss, x, weight, torch.randint(40, [600]), options={"kernels": kernels})
+    assert found[1] == len(launches) > 1
+
+
+def branching(x, weight):
+    return torch.cond(x.sum() > -1e9, layers, lambda x, w: F.linear(x, w), (x, weight))
+
+
+def called_directly(x, weight):
+    return torch.compiler.disable(fusedk.ops.linear.__call__)(layers(x, weight), weight)
+
+
+@torch.compile(dynamic=True)
+def normed_layer(x, weight):
+    return F.linear(F.rms_norm(x, [WIDTH]), weight)
+
+
+def of_many_sizes(x, weight):
+    """Only a few rows are normalised by the product's own launch."""
+    run = torch.compiler.disable(lambda n: normed_layer(x[0, :2].repeat(n, 1), weight))
+    return run(1), run(40)
+
+
+@pytest.mark.parametrize("model", [branching, called_directly, of_many_sizes])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_what_is_decided_at_run_time_is_counted(launches, model, mode):
+    with mode():
+        data = fusedk.explain(model, *operands()).to_dict()
+    assert data["kernels"] == kernels_of(launches) and len(launches) > 1
 
 
 def test_stock_ops_count_nothing():
