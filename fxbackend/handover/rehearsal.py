@@ -87,7 +87,10 @@ def _off_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """With Dynamo's notes on its inputs. Which of them are weights decides what is saved."""
     copy = fx.GraphModule(module, deepcopy(module.graph))
+    vars(copy).update({name: x for name, x in vars(module).items() if name not in vars(copy)})
+    copy.meta = dict(module.meta)
     for name, body in module.named_children():
         if isinstance(body, fx.GraphModule):
             setattr(copy, name, _copy_of(body))
