@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +15,9 @@ from huggingface_hub.errors import GatedRepoError
 
 from fusedk.cli.errors import NeedsValues, Refusal, failing_as, refuse_unless
 from fusedk.cli.example_inputs import add_example_inputs
+from fusedk.cli.quantised import loaded_model, quantised_model, settings_of
 from fusedk.cli.workload import Request, Workload
+from fusedk.lowering.runtime.targets import platform_of
 
 _MOST_LAYERS = 512
 _LAYER_COUNT = r"(n|num|num_hidden|(num_)?(en|de)coder)_layers?"
@@ -35,30 +38,37 @@ def load_hugging_face(name: str, request: Request) -> Workload:
     settings: dict[str, Any] = {
         "attn_implementation": request.attention or ("sdpa" if has_sdpa else "eager")
     }
+    quantised = settings_of(config)
+
+    def build(device: str) -> Any:
+        torch.manual_seed(0)
+        with torch.device(device):
+            return kind._from_config(config, **settings)
+
     with failing_as(f"cannot build a model from the config of {name}"):
         settings["dtype"] = request.dtype or config.dtype or torch.float32
-        with torch.device("meta"):
-            model = kind._from_config(config, **settings)
-    device = request.device or torch.device("cpu")
-    if weights != "none":
-        _require_memory(model)
-        with failing_as(f"cannot make the {weights} weights of {name}"):
-            if weights == "pretrained":
-                model = kind.from_pretrained(name, config=config, **settings)
-            else:
-                torch.manual_seed(0)
-                model = kind._from_config(config, **settings)
+        model, quantisation = build("meta"), None
+    device, plain_bytes = request.device or torch.device("cpu"), _weight_bytes(model)
+    if weights == "random" or (weights == "pretrained" and not quantised):
+        _require_memory(plain_bytes)
+    with failing_as(f"cannot make the {weights} weights of {name}"):
+        if weights == "pretrained" and quantised:
+            model, quantisation = loaded_model(name, kind, quantised, config, **settings)
+        elif weights == "pretrained":
+            model = kind.from_pretrained(name, config=config, **settings)
+        elif quantised:
+            plain = partial(build, "meta" if weights == "none" else "cpu")
+            target = request.target or platform_of(device)
+            model, quantisation = quantised_model(plain, quantised, target)
+        elif weights == "random":
+            model = build("cpu")
+        if weights != "none":
             model.to(device)
     workload = Workload(model.train(request.train), train=request.train)
+    workload.quantisation = quantisation and asdict(quantisation)
     if weights == "none":
         workload.fake_meta_tensors()
-        workload.is_cheap_to_fill = _weight_bytes(model) < _CHEAP_BYTES
-    if weights != "pretrained" and (quantised := getattr(config, "quantization_config", None)):
-        method = quantised.get("quant_method", "bitsandbytes")
-        workload.caveats.append(
-            f"the checkpoint is quantised ({method}), but this is the model before that; "
-            "--weights pretrained reports it as it is loaded"
-        )
+        workload.is_cheap_to_fill = plain_bytes < _CHEAP_BYTES
     try:
         with failing_as(f"cannot make inputs for {name}"), workload.running(), device:
             add_example_inputs(workload, request)  # To decode, it runs the model on a prompt.
@@ -153,9 +163,8 @@ def _weight_bytes(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in model.parameters())
 
 
-def _require_memory(model: torch.nn.Module) -> None:
+def _require_memory(needed: int) -> None:
     """The system would kill the process, with no word of why."""
-    needed = _weight_bytes(model)
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     refuse_unless(
         needed < present,

@@ -82,6 +82,7 @@ def report(
         runs,
         getattr(torch, dtype) if dtype else None,
         *(batch, length, decode, train, attention, weights, trust_remote_code),
+        gpu or device_name,
     )
     options = {"mode": mode, **backend_options(kernels, precision, disable)}
 
@@ -98,8 +99,8 @@ def report(
                 raise
             workload = targets.load(target, replace(request, weights="random"))
             result = _explain(workload, explain, verify)
-        remarks = [*result.to_dict()["remarks"], *workload.caveats]
-        result = extended(result, target=target, workload=workload.describe(), remarks=remarks)
+        described = {"workload": workload.describe(), "quantisation": workload.quantisation}
+        result = extended(result, target=target, **described)
         if bench:
             result = extended(result, bench=time_backends(workload, options))
 
@@ -143,6 +144,9 @@ def _failures(data: Data, least_fused: float | None, least_native: float | None)
     if data["verification"] and data["verification"]["first_difference"]:
         yield verdict(data["verification"])
     if least_fused is None and least_native is None:
+        return
+    if data["quantisation"] and not data["quantisation"]["planned"]:
+        yield "the quantised model could not be planned, so no share can be met"
         return
     if not data["sites"]:
         yield "there is no site at all, so no share can be met"

@@ -1,7 +1,7 @@
 """A model with the inputs of one call, and what the command line asks of them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,8 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fusedk.cli.errors import refuse_unless
+from fusedk.cli.known_values import KnownValues
 from fusedk.lowering.graph.nodes import tensors_in
-from fusedk.lowering.torch_internals import FakeTensorMode, tree_map_only
+from fusedk.lowering.torch_internals import (
+    FakeTensorMode,
+    is_traceable_wrapper_subclass,
+    tree_map_only,
+)
 
 Weights = Literal["none", "random", "pretrained"]
 Attention = Literal["sdpa", "eager"]
@@ -31,6 +36,7 @@ class Request:
     attention: Attention | None = None
     weights: Weights | None = None
     trust_remote_code: bool = False
+    target: str | None = None  # The platform or the card that is reported.
 
     def __post_init__(self) -> None:
         refuse_unless(not (self.decode and self.train), "--decode and --train exclude each other")
@@ -49,14 +55,17 @@ class Workload:
     fake_mode: FakeTensorMode | None = None
     is_cheap_to_fill: bool = False  # With random weights, should fake ones not do.
     remark: str = ""
-    caveats: list[str] = field(default_factory=list)  # Where it differs from the real model.
+    quantisation: dict[str, Any] | None = None  # As the report's key of that name.
+    known_values: KnownValues = field(default_factory=KnownValues)
     # Undoes what a call does to its inputs, so that the next call is the same.
     rewind: Callable[[], None] = lambda: None
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        faking: AbstractContextManager[Any] = self.fake_mode or nullcontext()
-        with faking, torch.set_grad_enabled(self.train):
+        with ExitStack() as modes, torch.set_grad_enabled(self.train):
+            if self.fake_mode:
+                modes.enter_context(self.fake_mode)
+                modes.enter_context(self.known_values)
             yield
 
     def tensors(self) -> list[Tensor]:
@@ -101,7 +110,7 @@ class Workload:
         def faked(x: Tensor) -> Tensor:
             if x.is_meta and x not in fakes:
                 with mode:
-                    fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+                    fake = _remade(x, faked) if is_traceable_wrapper_subclass(x) else _on_cpu(x)
                     is_weight = isinstance(x, nn.Parameter)
                     fakes[x] = nn.Parameter(fake, x.requires_grad) if is_weight else fake
             return fakes.get(x, x)
@@ -110,3 +119,15 @@ class Workload:
             for table in (module._parameters, module._buffers, vars(module)):
                 table.update({k: faked(x) for k, x in table.items() if isinstance(x, Tensor)})  # type: ignore[misc]
         self.args, self.kwargs = tree_map_only(Tensor, faked, (self.args, self.kwargs))
+
+
+def _on_cpu(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+
+
+def _remade(wrapper: Any, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """A tensor subclass, such as a quantised weight, around other parts."""
+    names, settings = wrapper.__tensor_flatten__()
+    parts = {name: change(getattr(wrapper, name)) for name in names}
+    remade: Tensor = wrapper.__tensor_unflatten__(parts, settings, wrapper.shape, wrapper.stride())
+    return remade

@@ -46,6 +46,7 @@ def headlines(data: Data) -> list[str]:
     fused = sum(counts["fused"] for counts in data["patterns"].values())
     lines = [
         f"{data['target']}: {data['workload']}" if "target" in data else None,
+        data.get("quantisation") and _on_quantisation(**data["quantisation"]),
         *data.get("advice", ()),  # A report that 0.1.0 saved lacks the keys that have defaults.
         *(f"Note: {remark}." for remark in data.get("remarks", ())),
         f"Device {data.get('gpu') or data['device']}, {counted(data['graphs'], 'graph')}, "
@@ -67,6 +68,15 @@ def headlines(data: Data) -> list[str]:
         data["verification"] and verdict(data["verification"]),
     ]
     return [printable(line) for line in lines if line]
+
+
+def _on_quantisation(method: str, planned: bool, detail: str) -> str:
+    if planned:
+        return f"The checkpoint is quantised ({method}): {detail}."
+    return (
+        f"The checkpoint is quantised ({method}) and cannot be planned, so all below is of the "
+        f"model before quantising: {detail}."
+    )
 
 
 def verdict(verification: Data) -> str:
