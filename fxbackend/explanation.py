@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from fusedk.compiled_methods import compiles_itself
 from fusedk.graph_breaks import graph_breaks
 from fusedk.lowering.checks import expect, expect_choice
 from fusedk.lowering.runtime.targets import GPUS, PLATFORMS, platform_named
+from fusedk.lowering.torch_internals import is_compiled
 from fusedk.options import Options
-from fusedk.remarks import collected_remarks
+from fusedk.remarks import collected_remarks, remark
 from fusedk.report import Report
 from fusedk.report.recorder import Recorder
 from fusedk.verification import Verdict
@@ -52,7 +54,7 @@ def explain_with(
         recorder = Recorder(fn, chosen, gpu or device, Verdict() if verify else None)
         torch.compiler.reset()
         try:
-            compiled = fn if compiles_itself(fn) else torch.compile(fn, backend=recorder)
+            compiled = fn if _is_compiled_whole(fn) else torch.compile(fn, backend=recorder)
             with (
                 # Parts of the model may have been compiled already, each with its own backend.
                 torch.compiler.set_stance(force_backend=recorder),
@@ -60,9 +62,48 @@ def explain_with(
                 graph_breaks() as breaks,
                 recorder.outside_graphs,
             ):
+                _remark_on(fn)
                 compiled(*args, **kwargs)
         finally:
             torch.compiler.reset()
         return recorder.report(breaks, remarks)
 
     return explain
+
+
+def _is_compiled_whole(fn: object) -> bool:
+    """Whether it is a model that compiles its own forward pass, or a method of one.
+
+    It is then called as it is, so that the report has the graphs that its user's calls have.
+    """
+    model = getattr(fn, "__self__", fn)
+    if not isinstance(model, nn.Module):
+        return False
+    # `Module.compile` leaves a direct call of `forward` alone.
+    is_forward = getattr(fn, "__name__", None) == "forward"
+    return _has_compiled_forward(model) or (is_compiled(model) and not is_forward)
+
+
+def _has_compiled_forward(model: nn.Module) -> bool:
+    forward = vars(model).get("forward")
+    return compiles_itself(forward) or hasattr(forward, "get_compiler_config")
+
+
+def _remark_on(fn: object) -> None:
+    """On the ways in which this call may differ from those that its user makes."""
+    if not isinstance(fn, nn.Module):
+        return
+    if (
+        torch.is_grad_enabled()
+        and not fn.training
+        and any(x.requires_grad for x in fn.parameters())
+    ):
+        remark(
+            "gradients are on, so this is training; for inference, call it under torch.no_grad()"
+        )
+    # `optimize` replaces the `forward` of a packed linear layer too, which has no children.
+    parts = (x for x in fn.modules() if x is not fn and [*x.children()])
+    if not _is_compiled_whole(fn) and any(map(_is_compiled_whole, parts)):
+        remark(
+            "parts of the model are compiled alone, and this is the report of compiling it whole"
+        )

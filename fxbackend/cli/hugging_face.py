@@ -65,7 +65,7 @@ def load_hugging_face(name: str, request: Request) -> Workload:
         if weights != "none":
             model.to(device)
     workload = Workload(model.train(request.train), train=request.train)
-    workload.quantisation = quantisation and asdict(quantisation)
+    workload.quantisation = asdict(quantisation) if quantisation else None
     if weights == "none":
         workload.fake_meta_tensors()
         workload.is_cheap_to_fill = plain_bytes < _CHEAP_BYTES

@@ -73,7 +73,7 @@ class KnownValues(TorchDispatchMode):
         if not isinstance(x, FakeTensor):
             return x
         place = self._storages[storage_of(x)][1], x.storage_offset(), x.shape, x.stride()
-        return torch.empty(0, dtype=x.dtype).set_(*place)  # type: ignore[call-overload, no-any-return]
+        return torch.empty(0, dtype=x.dtype).set_(*place)
 
     def _compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         with without_modes():

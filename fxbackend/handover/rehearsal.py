@@ -72,7 +72,7 @@ def _off_meta(module: fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
     def faked(given: Any, traced: Tensor) -> Any:
         if not (isinstance(given, Tensor) and given.is_meta):
             return given
-        with TracingContext.get().fake_mode:
+        with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             x = torch.empty_strided(traced.shape, traced.stride(), dtype=traced.dtype, device="cpu")
             return x.requires_grad_(traced.requires_grad)
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from fusedk.lowering.graph.nodes import aten, tensors_in
+from fusedk.lowering.graph.nodes import SYMBOLIC, aten, tensors_in
+from fusedk.lowering.ops.definition import OPS
+from fusedk.lowering.passes.op_nodes import in_example
 from fusedk.lowering.torch_internals import (
     HigherOrderOperator,
     OpOverload,
@@ -19,6 +21,8 @@ from fusedk.lowering.torch_internals import (
     is_composite,
     run_composite,
     schema_of,
+    tree_map_only,
+    without_modes,
 )
 
 # Roughly what a GPU computes while it moves a byte. It serves only to rank ops.
@@ -32,6 +36,7 @@ _COPIES = {
 _WHOLE_LAYERS = {aten._native_multi_head_attention, aten._transformer_encoder_layer_fwd}
 # Torch's own ops that do more than one operation for each element, and may have no formula.
 _COSTLY = re.compile(r"mm\b|mm_|rnn|lstm|linalg|fft|dist\b|dist_|conv(?!ert)|attention|trilinear")
+_PRODUCTS = re.compile(r"linear|matmul|einsum|tensordot|mlp|experts|product")
 _PLAIN_NAMESPACES = re.compile(r"aten|prims?|fusedk|inductor|streams|profiler|_dtensor|_?c10d.*")
 # Higher-order ops whose bodies run any number of times, or cannot be read.
 _OPAQUE = re.compile(r"while_loop|scan|map_impl|triton_kernel|call_torchbind|flat_apply")
@@ -46,6 +51,9 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         is_known = self.is_known and other.is_known
         return Cost(self.flops + other.flops, self.bytes + other.bytes, is_known)
+
+    def times(self, calls: int) -> "Cost":
+        return Cost(self.flops * calls, self.bytes * calls, self.is_known or not calls)
 
     @property
     def weight(self) -> int:
@@ -87,19 +95,47 @@ class Meter(TorchDispatchMode):
 def _cost(func: Any, args: Any, kwargs: Any, result: Any) -> Cost:
     operands, results = tensors_in((args, kwargs)), tensors_in(result)
     if not all(map(_is_countable, operands + results)):
-        return Cost()
+        return _unmeasured(func)
+    if func in OPS:
+        return cost_of_call(func, args, kwargs)
     if func.overloadpacket in _COPIES:  # They touch no more of a table or cache than they move.
         return Cost(0, 2 * _bytes(operands[1:] if schema_of(func).is_mutable else results))
     traffic = _bytes(operands + results)
     flops = _gemm_flops(func.overloadpacket, args, kwargs, result)
-    if flops is None and may_hide_work(func):
+    if flops is None and _may_hide_work(func):
         return Cost(0, traffic, is_known=False)
     if flops is None and any(x.is_floating_point() or x.is_complex() for x in operands):
         flops = max(x.numel() for x in operands + results)
     return Cost(int(flops or 0), traffic)
 
 
-def may_hide_work(target: Any) -> bool:
+def cost_of_call(target: Any, args: Any, kwargs: Any) -> Cost:
+    """Run the call on shapes alone. One of fusedk's ops costs what its reference does."""
+    function = OPS[target].reference if target in OPS else target
+    try:
+        with without_modes():
+            args, kwargs = tree_map_only((Tensor, *SYMBOLIC), in_example, (args, kwargs))
+            if isinstance(target, HigherOrderOperator):
+                return _higher_order_cost(target.name(), args)
+            with Meter() as meter:
+                (getattr(Tensor, target) if isinstance(target, str) else function)(*args, **kwargs)
+    except Exception:  # Any call may stand in a graph, and one such as `nonzero` needs values.
+        return _unmeasured(target)
+    return sum((cost for _, cost in meter.calls), Cost())
+
+
+def _unmeasured(target: Any) -> Cost:
+    """For a call whose shapes are not known. Only one that may be costly is then unknown."""
+    if isinstance(target, OpOverload | OpOverloadPacket | HigherOrderOperator):
+        is_foreign = _may_hide_work(target)
+    else:
+        package = (getattr(target, "__module__", None) or "torch").partition(".")[0]
+        is_foreign = package not in ("torch", "builtins", "_operator", "fusedk")
+    name = getattr(target, "__name__", str(target))
+    return Cost(is_known=not (is_foreign or _COSTLY.search(name) or _PRODUCTS.search(name)))
+
+
+def _may_hide_work(target: Any) -> bool:
     """Whether an op's shapes say nothing of its FLOPs, unless it has a formula."""
     if isinstance(target, OpOverload):
         target = target.overloadpacket
@@ -109,7 +145,7 @@ def may_hide_work(target: Any) -> bool:
     return not _PLAIN_NAMESPACES.fullmatch(namespace) or bool(_COSTLY.search(name))
 
 
-def higher_order_cost(name: str, args: Any) -> Cost:
+def _higher_order_cost(name: str, args: Any) -> Cost:
     """Beyond that of its bodies' nodes, which are counted themselves."""
     if name == "flex_attention":
         return Cost(_attention_flops(*args[:3]), _bytes([*args[:3], args[0]]))

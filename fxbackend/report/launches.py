@@ -29,6 +29,7 @@ from fusedk.lowering.torch_internals import (
     tree_map_only,
     without_modes,
 )
+from fusedk.report.operations import runs_of_bodies
 
 
 @dataclass
@@ -36,9 +37,9 @@ class Count:
     lists: int = 0
     kernels: Counter[str] = field(default_factory=Counter)
 
-    def add(self, other: "Count") -> None:
-        self.lists += other.lists
-        self.kernels += other.kernels
+    def add(self, other: "Count", times: int = 1) -> None:
+        self.lists += other.lists * times
+        self.kernels += Counter({name: n * times for name, n in other.kernels.items()})
 
     def to_dict(self) -> dict[str, Any]:
         kernels = dict(self.kernels.most_common())
@@ -69,12 +70,12 @@ class Planner:
         return self._known[key]
 
     def count_graph(self, module: fx.GraphModule) -> Count:
-        """One run at the example's sizes, with each body of a higher-order op run once."""
-        count = Count()
+        """One run at the example's sizes, in which both branches of a conditional count."""
+        count, runs = Count(), runs_of_bodies(module)
         for node in (node for body in graphs_in(module) for node in body.graph.nodes):
             if node.target is RUN or node.target in OPS:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-                count.add(self.count_call(node.target, args, kwargs))
+                count.add(self.count_call(node.target, args, kwargs), runs[node.graph])
         return count
 
     def _count(

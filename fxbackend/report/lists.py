@@ -1,7 +1,7 @@
 """What a lowered graph's launch lists launch, and what stands between one and the next."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,7 +16,9 @@ from fusedk.lowering.passes.expression_calls import is_expressible
 from fusedk.lowering.passes.join import CAUSE, LISTED
 from fusedk.lowering.regions.dispatch import RUN
 from fusedk.report.operations import does_work
-from fusedk.report.wording import INDEX, folded, grouped
+from fusedk.report.wording import INDEX, folded, grouped, unnumbered
+
+_JOINED_APART = "ops that need a gradient are joined apart from those that need none"
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,17 @@ def _layer_of(launch: Listed) -> str:
 
 def cuts_in(graph: fx.Graph) -> list[dict[str, Any]]:
     """For each list but the last, the op that keeps it from joining the next, and why."""
-    keys = "op", "module", "source", "reason"
+    keys = "op", "module", "source", "reason", "deliberate"
     causes = (_cause_between(*pair) for pair in pairwise(_lists_in(graph)))
     return [dict(zip(keys, cause, strict=True)) for cause in causes]
 
 
-def _cause_between(first: fx.Node, second: fx.Node) -> tuple[str | None, ...]:
+def alike_cuts(cuts: Iterable[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """Those that differ only in their layer's number."""
+    return grouped(cuts, lambda x: (x["op"], unnumbered(x["module"]), x["source"], x["reason"]))
+
+
+def _cause_between(first: fx.Node, second: fx.Node) -> tuple[Any, ...]:
     nodes = [first]
     while nodes[-1] is not second:
         nodes.append(nodes[-1].next)
@@ -69,11 +76,11 @@ def _cause_between(first: fx.Node, second: fx.Node) -> tuple[str | None, ...]:
     working = [x for x in sorted(linking) if does_work(x)]
     # Pointwise work around another op would have been absorbed, but for that op.
     if node := min(working, key=is_expressible, default=None):
-        return name_of(node), module_of(node), source_of(node), _why_unlisted(node)
+        return name_of(node), module_of(node), source_of(node), _why_unlisted(node), False
     if node := next(filter(is_barrier, nodes[1:-1]), None):
-        return name_of(node), module_of(node), source_of(node), "nothing may move across it"
+        return name_of(node), module_of(node), source_of(node), "nothing may move across it", False
     *where, reason = second.meta[CAUSE]
-    return *where, reason or "ops that need a gradient are joined apart from those that need none"
+    return *where, reason or _JOINED_APART, True
 
 
 def _why_unlisted(node: fx.Node) -> str:

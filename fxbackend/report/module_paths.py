@@ -7,7 +7,11 @@ from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
+
+from fusedk.lowering.graph.nodes import between
+from fusedk.lowering.graph.sites import module_of, set_module
+from fusedk.repeats import expand_repeats, repeat_layer
 
 _MOST_WRAPPERS = 4
 
@@ -22,6 +26,24 @@ def module_paths(fn: object) -> dict[int, str]:
         for name, model in models
         for path, module in model.named_modules(prefix=name if len(models) > 1 else "")
     }
+
+
+def expand_and_name_repeats(module: fx.GraphModule) -> None:
+    """A repeated layer is a copy of the first, and would have the paths of that one's modules."""
+    graph, spans = module.graph, []
+    for repeat in graph.find_nodes(op="call_function", target=repeat_layer):
+        with graph.inserting_before(repeat):
+            start = graph.call_function(tuple)
+        with graph.inserting_after(repeat):
+            end = graph.call_function(tuple)
+        spans.append(((module_of(repeat) or "").split("."), start, end))
+    expand_repeats(module)
+    for layer, start, end in spans:
+        for node in between(start, end):
+            own = (module_of(node) or "").split(".")[len(layer) :]
+            set_module(node, ".".join([*layer, *own]))
+        graph.erase_node(start)
+        graph.erase_node(end)
 
 
 def _models(name: str, value: object, depth: int) -> Iterator[tuple[str, nn.Module]]:

@@ -1,14 +1,16 @@
 """A rewritten graph as a report sees it: the operations that do work, without views or sizes."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from fusedk.lowering.graph.effects import writes
 from fusedk.lowering.graph.nodes import (
-    SYMBOLIC,
     graphs_in,
     is_view,
     named_arguments,
@@ -18,14 +20,13 @@ from fusedk.lowering.graph.nodes import (
 )
 from fusedk.lowering.graph.sites import Site, fused_sites, module_of, name_of, sites_at, source_of
 from fusedk.lowering.ops.definition import OPS
-from fusedk.lowering.passes.op_nodes import in_example
 from fusedk.lowering.torch_internals import (
     HigherOrderOperator,
     OpOverload,
+    schema_of,
     tree_map_only,
-    without_modes,
 )
-from fusedk.report.costs import Cost, Meter, higher_order_cost, may_hide_work
+from fusedk.report.costs import Cost, cost_of_call
 
 # The arguments of fusedk's ops that stand for a neighbour which the op has absorbed.
 _ABSORBED = ("bias", "activation", "residual", "mask", "causal", "soft_cap", "sinks")
@@ -40,6 +41,7 @@ class Operation:
     shape: str = ""
     is_input: bool = False
     is_fused: bool = False
+    is_uncompiled: bool = False
     absorbed: list[str] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     operands: list["Operation"] = field(default_factory=list)
@@ -63,6 +65,7 @@ def operations_in(module: fx.GraphModule) -> dict[fx.Node, Operation]:
         written = [writers[storage] for storage in storages([node]) if storage in writers]
         return written or makers[node]
 
+    runs = runs_of_bodies(module)
     for node in (node for body in graphs_in(module) for node in body.graph.nodes):
         operands = list(dict.fromkeys(op for n in node.all_input_nodes for op in origins(n)))
         makers[node] = operands
@@ -70,13 +73,26 @@ def operations_in(module: fx.GraphModule) -> dict[fx.Node, Operation]:
             name = node.name.removeprefix("l_").removeprefix("kwargs_").strip("_")
             makers[node] = [Operation(name, shape=_shape(node), is_input=True)]
         elif does_work(node):
-            found[node] = _operation(node, operands, _cost(node, costs))
+            found[node] = _operation(node, operands, _cost(node, costs).times(runs[node.graph]))
             makers[node] = [found[node]]
             if isinstance(node.target, OpOverload):
                 writers |= dict.fromkeys(writes(node), found[node])
         elif not tensors_in(value_of(node)):
             makers[node] = []
     return found
+
+
+def runs_of_bodies(module: fx.GraphModule) -> Counter[fx.Graph]:
+    """How often a forward pass is taken to run each graph: once for each call that names it."""
+    runs = Counter([module.graph])
+    for node in module.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator):
+            names = [x.target for x in node.all_input_nodes if x.op == "get_attr"]
+            if node.target.name() == "autograd_function_apply":
+                del names[1:2]  # Its backward pass.
+            for body in (attrgetter(str(name))(module) for name in names):
+                runs += runs_of_bodies(body) if isinstance(body, fx.GraphModule) else Counter()
+    return runs
 
 
 def note_late_sites(operations: Mapping[fx.Node, Operation]) -> None:
@@ -93,6 +109,8 @@ def _is_activation(value: Any) -> bool:
 
 def does_work(node: fx.Node) -> bool:
     if sites_at(node) or node.target in OPS or isinstance(node.target, HigherOrderOperator):
+        return True
+    if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
         return True
     is_item = name_of(node) == "getitem" and not isinstance(value_of(node.args[0]), Tensor)
     gives_tensors = bool(tensors_in(value_of(node)))
@@ -124,25 +142,16 @@ def _shape(node: fx.Node) -> str:
 
 
 def _cost(node: fx.Node, known: dict[str, Cost]) -> Cost:
-    """Run the call on shapes alone. Layers repeat, so most calls are `known`."""
-    target: Any = node.target
+    """Layers repeat, so most calls are `known`."""
     arguments = fx.map_arg((node.args, node.kwargs), value_of)
     if not tensors_in(arguments):
         return Cost()
-    if op := OPS.get(target):
-        target = op.reference
-    try:
-        with without_modes():
-            args, kwargs = tree_map_only((Tensor, *SYMBOLIC), in_example, arguments)
-            if isinstance(target, HigherOrderOperator):
-                return higher_order_cost(target.name(), args)
-            key = repr((node.target, args, kwargs))
-            if key not in known:
-                with Meter() as meter:
-                    (getattr(Tensor, target) if isinstance(target, str) else target)(
-                        *args, **kwargs
-                    )
-                known[key] = sum((cost for _, cost in meter.calls), Cost())
-    except Exception:  # Any call may stand in a graph, and one such as `nonzero` needs values.
-        return Cost(is_known=not may_hide_work(node.target))
+    key = repr((node.target, tree_map_only(Tensor, _layout, arguments)))
+    if key not in known:
+        known[key] = cost_of_call(node.target, *arguments)
     return known[key]
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    is_strided = x.layout == torch.strided and not x.is_nested
+    return (x.shape, x.stride(), x.dtype) if is_strided else (id(x),)

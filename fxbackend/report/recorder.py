@@ -26,11 +26,12 @@ from fusedk.lowering.torch_internals import (
 )
 from fusedk.lowering.training import FORMULAS
 from fusedk.options import Options
+from fusedk.remarks import remark
 from fusedk.report import Report
 from fusedk.report.costs import Meter
 from fusedk.report.launches import Count, Planner, Tally
 from fusedk.report.lists import cuts_in, listed_launches
-from fusedk.report.module_paths import module_paths
+from fusedk.report.module_paths import expand_and_name_repeats, module_paths
 from fusedk.report.operations import Operation, note_late_sites, operations_in
 from fusedk.report.summary import Findings, Graph, summarise
 from fusedk.verification import Verdict, Verifier
@@ -61,6 +62,7 @@ class Recorder:
         platforms = {platform_of(x.device) for x in _tensors_of(module)}
         for body in graphs_in(module):
             name_modules(body.graph, self._paths, frame_owner())
+        expand_and_name_repeats(module)
         verifier = self._verifier(module, platforms)
         sites, exemption = self._backend.find_sites(module, self._options)
         operations = operations_in(module)
@@ -73,9 +75,10 @@ class Recorder:
         reaches_inductor = self._options.remainder != "aten" and (
             exemption is None or exemption.has_inductor
         )
+        forward = None
         if device and reaches_inductor and _trains_ops(module):
             forward = self._counted_in_training(graph, module, inputs, device)
-        else:
+        if forward is None:
             graph.cuts, graph.listed = cuts_in(module.graph), listed_launches(module.graph)
             forward = Tally(self._planner, graph.forward).around(module.forward)
         # Dynamo may abandon a compilation and start again, so only a finished one is counted.
@@ -93,12 +96,19 @@ class Recorder:
 
     def _counted_in_training(
         self, graph: Graph, module: fx.GraphModule, inputs: Sequence[Any], device: Device
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., Any] | None:
         """Ops that need a gradient are joined only after autograd has written both passes."""
         from fusedk.handover.rehearsal import rehearse  # Importing Inductor takes seconds.
 
         with planning_for(device):
-            forward, backward = rehearse(module, inputs, self._options)
+            try:
+                forward, backward = rehearse(module, inputs, self._options)
+            except Exception as error:  # Torch may refuse the tensors that stand in for a GPU's.
+                cause = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+                remark(
+                    f"a graph's ops are counted singly, as its gradient failed to trace: {cause}"
+                )
+                return None
             graph.cuts, graph.listed = cuts_in(forward.graph), listed_launches(forward.graph)
         each_forward = self._planner.count_graph(forward)
         each_backward = self._planner.count_graph(backward) if backward else Count()

@@ -58,20 +58,26 @@ def summarise(findings: Findings) -> dict[str, Any]:
     }
     # Pointwise work is never missed, so it would only dilute the misses.
     patterns = [site for site in sites if site.pattern != POINTWISE]
-    eager = [replace(op, name=f"{op.name} (uncompiled)") for op in findings.uncompiled]
+    eager = [
+        replace(op, name=f"{op.name} (uncompiled)", is_uncompiled=True)
+        for op in findings.uncompiled
+    ]
+    cuts = [cut for graph in findings.graphs for cut in graph.cuts]
     backward = [graph.backward for graph in findings.graphs if graph.backward]
     return {
         "version": FORMAT_VERSION,
         "device": findings.device,
         "gpu": findings.gpu,
-        "advice": list(advice([*calls, *eager], len(findings.graph_breaks))),
+        "advice": list(
+            advice([*calls, *eager], sites, cuts, findings.graph_breaks, findings.is_measured)
+        ),
         "remarks": list(findings.remarks),
         "graphs": len(findings.graphs),
         "graph_breaks": findings.graph_breaks,
         **_summed([findings.direct, *(graph.forward for graph in findings.graphs)]),
         "backward": _summed(backward) if backward else None,
         "layer": typical_layer(_busiest_lists(findings.graphs)),
-        "cuts": [cut for graph in findings.graphs for cut in graph.cuts],
+        "cuts": cuts,
         "patterns": {
             name: _counts([site for site in sites if site.pattern == name])
             for name in pattern_names()

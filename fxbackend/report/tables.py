@@ -6,6 +6,7 @@ from typing import Any
 
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.passes.expression_calls import POINTWISE
+from fusedk.report.lists import alike_cuts
 from fusedk.report.wording import (
     alike,
     amount,
@@ -15,7 +16,6 @@ from fusedk.report.wording import (
     percent,
     place,
     printable,
-    unnumbered,
 )
 
 Data = dict[str, Any]
@@ -186,9 +186,7 @@ def _list_tables(layer: Data | None, cuts: Iterable[Data]) -> Iterator[Table]:
         "by, cuts, module, source, reason",
         (
             [g[0]["op"], len(g), folded(cut["module"] for cut in g), g[0]["source"], g[0]["reason"]]
-            for g in grouped(
-                cuts, lambda x: tuple((x | {"module": unnumbered(x["module"])}).values())
-            )
+            for g in alike_cuts(cuts)
         ),
     )
 

@@ -64,6 +64,10 @@ def module_of(node: fx.Node) -> str | None:
     return path.removeprefix(".") or None
 
 
+def set_module(node: fx.Node, path: str) -> None:
+    node.meta[_MODULE] = path
+
+
 def name_modules(graph: fx.Graph, paths: Mapping[int, str], owner: object) -> None:
     """Give nodes their modules' `paths`, by id. Dynamo's own start from the frame's `owner`."""
     for node in graph.nodes:
@@ -71,7 +75,7 @@ def name_modules(graph: fx.Graph, paths: Mapping[int, str], owner: object) -> No
         for key, (route, *_) in reversed(stack.items()):
             identity = key.partition("@")[0]
             if identity.isdigit() and int(identity) in paths:
-                node.meta[_MODULE] = paths[int(identity)]
+                set_module(node, paths[int(identity)])
                 break
             if not route.startswith("G["):  # A global that no model holds goes by its caller.
                 break

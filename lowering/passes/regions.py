@@ -70,15 +70,16 @@ def find_regions(
     """
     order = dependencies(list(graph.nodes))
     regions: list[Region] = []
-    current, footprint = None, Footprint()
+    current: Region | None = None
+    footprint = Footprint()
     for node in graph.nodes:
         earlier = set(order.predecessors(node))
         if is_joinable(node):
             key, footprint = key_of(node), footprint.with_op(node)
-            is_wasteful = current and footprint.is_wasteful(spare(current, node) if spare else 0)
-            cause = current and _cause_of_cut(
-                current, node, key, earlier, node in firsts, bool(is_wasteful)
-            )
+            cause = None
+            if current:
+                wastes = footprint.is_wasteful(spare(current, node) if spare else 0)
+                cause = _cause_of_cut(current, node, key, earlier, node in firsts, wastes)
             if not current or cause:
                 regions.append(current := Region(key, cause))
                 footprint = Footprint().with_op(node)

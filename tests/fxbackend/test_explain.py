@@ -38,7 +38,7 @@ def test_the_dictionary_has_the_documented_format():
     assert json.loads(json.dumps(data, allow_nan=False)) == data
     assert list(data) == [
         *("version", "device", "gpu", "advice", "remarks", "graphs", "graph_breaks"),
-        *("launch_lists", "launches", "layer", "cuts", "patterns"),
+        *("launch_lists", "launches", "kernels", "backward", "layer", "cuts", "patterns"),
         *("sites", "untouched_graphs", "disabled", "precision", "flops", "coverage", "leftovers"),
         *("unknown_costs", "verification"),
     ]

@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from fusedk.cli import targets
+from fusedk.cli.known_values import KnownValues
 from fusedk.cli.workload import Request
+from fusedk.lowering.torch_internals import DataDependentOutputException, FakeTensorMode
 
 STACK = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = STACK | {"intermediate_size": 128, "vocab_size": 50, "max_position_embeddings": 32}
@@ -149,11 +152,31 @@ def test_a_config_as_an_editor_saved_it(cli, encoding):
     assert cli("report", "model", "--json").out == clean.out and fused(clean)
 
 
-def test_a_decoder_that_reads_values_gets_random_weights(cli):
-    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-    assert fused(cli("report", folder(LLAMA | rope), "--decode", "--json"))["attention"] == 2
+def test_a_checkpoint_whose_config_has_a_byte_order_mark_loads(cli):
+    targets.load(folder(VIT), Request(weights="random")).model.save_pretrained("model")
+    path = Path("model/config.json")
+    path.write_text(path.read_text(), "utf-8-sig")
+    assert fused(cli("report", "model", "--weights", "pretrained", "--json"))["attention"] == 2
 
 
-def test_a_quantised_config_says_that_it_is_not_reported_so(cli):
-    quantised = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
-    assert "quantised (gptq)" in cli("report", folder(VIT | quantised)).out
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rope_that_reads_its_positions_needs_no_weights(cli, kind):
+    rope = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
+        rope |= {"original_max_position_embeddings": 16}
+    huge = folder(LLAMA | {"vocab_size": 2**27, "rope_parameters": rope})
+    assert fused(cli("report", huge, "--decode", "--json"))["attention"] == 2
+
+
+def test_only_values_that_no_weight_affects_are_known():
+    with FakeTensorMode():
+        weight = torch.empty(4)
+        with KnownValues():
+            positions = torch.arange(4.0)
+            positions[2:].add_(torch.tensor(10))
+            assert positions.max().item() == 13 and (positions * 2).tolist() == [0, 2, 24, 26]
+            positions[:1] = weight[:1]
+            for unknown in (positions, weight + 1, torch.empty(4)):
+                with pytest.raises(DataDependentOutputException):
+                    unknown.sum().item()

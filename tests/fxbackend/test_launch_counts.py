@@ -93,6 +93,14 @@ def test_training_is_counted_alike_for_an_absent_gpu(request, own):
         assert absent[key] == present[key]
 
 
+def test_it_says_when_the_backward_pass_cannot_be_traced():
+    data = fusedk.explain_with(device="cuda")(
+        lambda x, weight: torch.special.zeta(layers(x, weight).float(), 2), *operands(grad=True)
+    ).to_dict()
+    assert (data["launches"], data["backward"]) == (2, None)
+    assert "counted singly" in data["remarks"][0] and "zeta" in data["remarks"][0]
+
+
 def test_a_backward_pass_within_the_call_is_no_forward_work():
     def step(x, weight):
         layers(x, weight).sum().backward()

@@ -80,7 +80,7 @@ def loaded_model(
     if method == "compressed-tensors":
         from fusedk.cli.quantised.compressed import settle
 
-        detail = settle(model)
+        detail = settle(model, model.hf_quantizer.compressor)
     return model, Quantisation(method, True, detail)
 
 

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedk.cli.quantised import UnplannedError
 from fusedk.cli.quantised.layers import convert, fill_at_random, is_on_meta
 from fusedk.libraries.compressed_tensors import keep_packed
+
+_PACKED = "it is reported as under fusedk.optimize, which keeps it packed; torch.compile would not"
 
 
 def quantise(model: nn.Module, settings: dict[str, Any], _: str) -> str:
@@ -27,28 +30,31 @@ def quantise(model: nn.Module, settings: dict[str, Any], _: str) -> str:
             else:
                 values = shared(name, x.shape, x.dtype)
             setattr(layer, name, nn.Parameter(values.clone() if has_values else values, False))
-    reason = keep_packed(model)
-    if not has_values:
-        for layer in layers:
-            _forget_values(layer)
-    if reason:
+    if has_values:
+        return settle(model, compressor)
+    if reason := _why_unpacked(model):
+        raise UnplannedError(
+            f"{reason}. The library's own layers then break the graph, as --weights random shows"
+        )
+    for layer in layers:
+        _forget_values(layer)
+    return _PACKED
+
+
+def settle(model: nn.Module, compressor: Any) -> str:
+    """Do now what `optimize` and the first call would, and say what that is."""
+    is_compressed = _is_compressed(model)
+    if (reason := _why_unpacked(model)) and is_compressed:
         compressor.decompress_model(model)
-    return _detail(model, reason)
+    return reason or _PACKED
 
 
-def settle(model: nn.Module) -> str:
-    """Do now what the first call of an optimised model would."""
-    if reason := keep_packed(model):
-        model.hf_quantizer.compressor.decompress_model(model)  # type: ignore[union-attr]
-    return _detail(model, reason)
+def _is_compressed(model: nn.Module) -> bool:
+    return any(getattr(x, "quantization_status", None) == "compressed" for x in model.modules())
 
 
-def _detail(model: nn.Module, reason: str | None) -> str:
-    if reason:
-        return reason
-    if not any(getattr(x, "quantization_status", None) == "compressed" for x in model.modules()):
-        return "its weights are not stored compressed, so it runs as the library has it"
-    return "it is reported as under fusedk.optimize, which keeps it packed; torch.compile would not"
+def _why_unpacked(model: nn.Module) -> str | None:
+    return keep_packed(model) if _is_compressed(model) else "its weights are not compressed"
 
 
 def _drawn(name: str, x: Tensor) -> Tensor:

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 from fusedk.cli.quantised import UnplannedError
 from fusedk.cli.quantised.layers import convert, is_on_meta
+from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.runtime.targets import platform_named
+
+_NESTED_BLOCK = _CODES = 256  # Of the scales, if they are quantised too.
 
 
 def quantise(model: nn.Module, settings: dict[str, Any], target: str) -> str:
@@ -45,12 +48,13 @@ class _WithoutValues(nn.Module):
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
         given, self.compute_dtype = layer.weight, layer.compute_dtype
-        plain = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
-        coding = given.blocksize, given.compress_statistics, given.quant_type, given.quant_storage
-        weight, state = bnb.functional.quantize_4bit(plain, None, None, *coding)
-        self.state = _holding(state)
-        self.weight = nn.Parameter(weight, False)
-        self.bias = None if layer.bias is None else nn.Parameter(plain.new_empty(len(plain)), False)
+        shape, storage = torch.Size([layer.out_features, layer.in_features]), given.quant_storage
+        words = _empty(count_of(shape.numel(), 2 * storage.itemsize), 1, dtype=storage)
+        self.weight = nn.Parameter(words, False)
+        self.bias = (
+            None if layer.bias is None else nn.Parameter(_empty(shape[0], dtype=dtype), False)
+        )
+        self.state = _State(shape, given.blocksize, given.quant_type, given.compress_statistics)
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.compute_dtype)
@@ -58,10 +62,19 @@ class _WithoutValues(nn.Module):
         return y.to(x.dtype)
 
 
-def _holding(state: Any) -> nn.Module:
-    """A `QuantState` as a module, whose tensors are then found with the model's others."""
-    holder = nn.Module()
-    for name, item in vars(state).items():
-        setattr(holder, name, _holding(item) if name == "state2" and item else item)
-    holder.packing_format_for_cpu = False  # type: ignore[assignment]
-    return holder
+class _State(nn.Module):
+    """A `QuantState` as a module, so that its tensors are found with the model's others."""
+
+    def __init__(self, shape: torch.Size, block: int, kind: str, is_nested: bool) -> None:
+        super().__init__()
+        self.shape, self.blocksize, self.quant_type, self.nested = shape, block, kind, is_nested
+        self.absmax = _empty(count_of(shape.numel(), block))
+        self.code = _empty(_CODES)
+        self.offset = self.state2 = None
+        if is_nested:
+            self.absmax, self.offset = self.absmax.byte(), _empty()
+            self.state2 = _State(self.absmax.shape, _NESTED_BLOCK, "dynamic", False)
+
+
+def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")

@@ -43,7 +43,7 @@ def _is_packed(name: str, settings: dict[str, Any]) -> bool:
 def _packed(plain: nn.Linear, scheme: Scheme, settings: dict[str, Any]) -> PackedLinear:
     """Arranging a layer reads its values, so the config stands in for them."""
     layer = PackedLinear(plain, scheme, has_bias=False)
-    layer.bias = plain.bias if plain.bias is None else plain.bias.requires_grad_(False)
+    layer.bias = plain.requires_grad_(False).bias
     (groups, outputs), inputs, like = layer.scales.shape, plain.in_features, plain.weight
     is_symmetric = settings.get("sym", not scheme.is_awq)
     is_scattered = settings.get("desc_act") and groups > 1 and not settings.get("static_groups")
