@@ -12,17 +12,16 @@ import fnmatch
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import traceback
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
 
-import fusedk
-from fusedk.lowering.runtime.disk_cache import package_folder
-
-KERNELS = {path.stem for path in package_folder("fusedk.csrc").glob("*/*.cu")}
+KERNELS = {path.stem for path in (Path(__file__).parents[1] / "csrc").glob("*/*.cu")}
 WARM_RUNS = 3  # Contests are held, and CUDA graphs recorded, in the first of them.
 
 
@@ -42,6 +41,8 @@ def profiled(job: Any) -> Counter[str]:
 
 def reported(job: Any) -> Counter[str]:
     """The job is not traced itself, so the report is of the functions that it has compiled."""
+    import fusedk  # Only after the fork, which nothing of CUDA's may precede.
+
     untraced = torch.compiler.disable(run_afresh)
     data = fusedk.explain(lambda: untraced(job)).to_dict()
     counts: Counter[str] = Counter()
@@ -52,8 +53,9 @@ def reported(job: Any) -> Counter[str]:
     return counts
 
 
-def compare(name: str, workload: Any) -> None:
+def compare(name: str, workload: Any, seconds: int) -> None:
     """It ends its process, with 0 if the counts agree."""
+    signal.alarm(seconds)
     try:
         compile_ = importlib.import_module("measure").Compile
         torch.manual_seed(0)
@@ -81,6 +83,7 @@ def main() -> int:
     parser.add_argument("names", nargs="+", help="workloads; wildcards work")
     parser.add_argument("--modules", default="workloads,released", help="those with WORKLOADS")
     parser.add_argument("--gib", type=float, default=76, help="the GPU memory to fill")
+    parser.add_argument("--wait", type=int, default=480, help="seconds that a workload may take")
     args = parser.parse_args()
     # Neither threads nor CUDA may start before the fork.
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
@@ -92,7 +95,9 @@ def main() -> int:
     chosen = {name: known[name] for each in args.names for name in fnmatch.filter(known, each)}
     fork, failures = multiprocessing.get_context("fork"), 0
     for batch in importlib.import_module("measure").batches(chosen, args.gib, os.cpu_count() or 1):
-        processes = [fork.Process(target=compare, args=item) for item in batch.items()]
+        processes = [
+            fork.Process(target=compare, args=(*item, args.wait)) for item in batch.items()
+        ]
         for process in processes:
             process.start()
         for name, process in zip(batch, processes, strict=True):

@@ -63,7 +63,8 @@ def test_a_miss_has_its_place_and_reason_and_identical_layers_share_a_row():
     assert [(site["module"], site["source"]) for site in misses] == [
         (f"layers.{index}", source) for index in range(LAYERS)
     ]
-    (row,) = (line for line in str(report).splitlines() if "softmax is over axis 1" in line)
+    advice, row = (line for line in str(report).splitlines() if "softmax is over axis 1" in line)
+    assert advice.startswith(f"Look at layers.{{0-2}} ({source})")
     assert row.split()[:4] == ["attention", str(LAYERS), "layers.{0-2}", source]
     assert report.to_dict()["coverage"]["sites"] == 0.75
 

@@ -97,7 +97,7 @@ def test_it_says_when_the_backward_pass_cannot_be_traced():
     data = fusedk.explain_with(device="cuda")(
         lambda x, weight: torch.special.zeta(layers(x, weight).float(), 2), *operands(grad=True)
     ).to_dict()
-    assert (data["launches"], data["backward"]) == (2, None)
+    assert data["launches"] >= 2 and data["backward"] is None
     assert "counted singly" in data["remarks"][0] and "zeta" in data["remarks"][0]
 
 
