@@ -54,7 +54,10 @@ def explain_with(
         recorder = Recorder(fn, chosen, gpu or device, Verdict() if verify else None)
         torch.compiler.reset()
         try:
-            compiled = fn if _is_compiled_whole(fn) else torch.compile(fn, backend=recorder)
+            # Once it is warm, an optimised model makes its remarks only while it is traced.
+            is_optimised = compiles_itself(getattr(fn, "forward", None))
+            is_traced = is_optimised or not _is_compiled_whole(fn)
+            compiled = torch.compile(fn, backend=recorder) if is_traced else fn
             with (
                 # Parts of the model may have been compiled already, each with its own backend.
                 torch.compiler.set_stance(force_backend=recorder),
@@ -62,8 +65,8 @@ def explain_with(
                 graph_breaks() as breaks,
                 recorder.outside_graphs,
             ):
-                _remark_on(fn)
                 compiled(*args, **kwargs)
+                _remark_on(fn)
         finally:
             torch.compiler.reset()
         return recorder.report(breaks, remarks)

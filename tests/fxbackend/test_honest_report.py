@@ -149,7 +149,7 @@ def test_a_compiled_language_model_is_reported_as_it_runs(how):
     model, ids = hf.LlamaForCausalLM(config).bfloat16().eval(), torch.ones(1, 4, dtype=torch.long)
     explain = fusedk.explain_with(gpu="h100")
     if how == "optimize":  # It traces only the first layer.
-        data = explain(fusedk.optimize(model), ids).to_dict()
+        data = explain(fusedk.optimize(model).forward, ids).to_dict()
     else:
         model.forward = torch.compile(model.forward, backend="fusedk")
         data = explain(model.generate, ids, max_new_tokens=1).to_dict()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import transformers as hf
-from generation.test_checkpoints import saved as save_compressed
 from generation.test_packed_checkpoints import saved as save_packed
 from torchao import quantization as ao
 
@@ -99,7 +98,10 @@ def test_a_packed_config_is_planned_as_its_checkpoint_is(cli, tmp_path, row):
 
 
 def test_a_compressed_config_is_planned_as_its_checkpoint_is(cli, tmp_path):
-    data = planned_alike(cli, save_compressed(tmp_path, INT4))
+    pytest.importorskip("compressed_tensors")
+    from generation.test_checkpoints import saved
+
+    data = planned_alike(cli, saved(tmp_path, INT4))
     assert data["patterns"]["dequantise"]["native"] == 7
 
 
