@@ -16,16 +16,13 @@ from multiprocessing import get_context
 
 import torch
 import transformers as hf
+from steps import keep_caches_at
 from yardstick import MODELS
-
-_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSEDK_CACHE_DIR")
 
 
 @torch.no_grad()
 def _seconds(contender: str, layers: int, args: argparse.Namespace, folder: str) -> float:
-    os.environ.update(
-        {name: os.path.join(folder, f"{contender}{layers}{name}") for name in _CACHES}
-    )
+    keep_caches_at(os.path.join(folder, f"{contender}{layers}"))
     with torch.device(args.device):
         config = MODELS[args.model](num_hidden_layers=layers)
         model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

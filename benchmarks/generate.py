@@ -1,26 +1,24 @@
-"""Time transformers' `model.generate` end to end, the prompt included, in new tokens a second.
+"""Time `model.generate` with transformers' default cache, which grows, in new tokens a second.
 
     python benchmarks/generate.py llama-1b
-    python benchmarks/generate.py smollm2 --device cpu --caches growing --searches greedy
+    python benchmarks/generate.py smollm2 --device cpu --searches greedy
 
-With the `static` cache, transformers compiles the decode step itself, as its `CompileConfig` says,
-with CUDA graphs. It does not do so in a beam search. With the default, `growing` cache, the model's
-`forward` is compiled with `dynamic=True`. Models have the published shapes and random weights.
-Each timed call has a longer prompt than the one before, and a total length that is new to a growing
-cache, so planning is timed too. `graphs` counts Dynamo's compilations.
+The model's `forward` is compiled with `dynamic=True`; `field/measure.py` times the static cache.
+Models have the published shapes and random weights. Each timed call has a longer prompt than the
+one before, and a new total length, so the prompt and planning are timed too. `graphs` counts
+Dynamo's compilations.
 """
 
 import argparse
-import os
 import statistics
 import time
-from itertools import product
 from typing import Any
 
 import torch
 import transformers as hf
+from steps import tokens
 from torch._dynamo.utils import counters
-from yardstick import MODELS, build, tokens
+from yardstick import MODELS, build
 
 # A batch's size, and arguments of `generate`. Batches are padded on the left.
 SEARCHES: dict[str, tuple[int, dict[str, Any]]] = {
@@ -30,20 +28,6 @@ SEARCHES: dict[str, tuple[int, dict[str, Any]]] = {
     "beams": (2, {"num_beams": 4}),
 }
 CALLS = 5  # The first two warm up.
-
-
-def compiled(model: Any, cache: str, contender: str, slots: int) -> dict[str, Any]:
-    """Set the model up, and return arguments of `generate`."""
-    if cache == "growing":
-        if contender != "eager":
-            model.forward = torch.compile(model.forward, backend=contender, dynamic=True)
-        return {}
-    static = {"cache_implementation": "static", "max_cache_len": slots}
-    if contender == "eager":
-        return static | {"disable_compile": True}
-    config = hf.CompileConfig(backend=contender)
-    config._compile_all_devices = True  # Or it would skip a CPU.
-    return static | {"compile_config": config}
 
 
 def seconds(model: Any, batch: int, length: int, new: int, arguments: dict[str, Any]) -> float:
@@ -67,37 +51,34 @@ def main() -> None:
     )
     parser.add_argument("model", choices=[name for name in MODELS if name != "bert"])
     parser.add_argument("--contenders", default="eager,inductor,fusedk")
-    parser.add_argument("--caches", default="static,growing")
     parser.add_argument("--searches", default=",".join(SEARCHES))
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--prompt", type=int, default=128, help="tokens in the first prompt")
     parser.add_argument("--new", type=int, default=64, help="tokens generated for each prompt")
     args = parser.parse_args()
-    os.environ["YARDSTICK_DTYPE"] = args.dtype
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
     print(
         args.model, hardware, args.dtype, "torch", torch.__version__, "transformers", hf.__version__
     )
-    print("cache    contender search      tokens/s  warm_up_s  graphs")
+    print("contender search      tokens/s  warm_up_s  graphs")
     lengths = [args.prompt + call * args.new for call in range(CALLS)]
-    for cache, contender in product(args.caches.split(","), args.contenders.split(",")):
+    for contender in args.contenders.split(","):
         torch.compiler.reset()
         with torch.device(args.device):
-            model = build(args.model)
-        arguments = compiled(model, cache, contender, lengths[-1] + args.new)
+            model = build(args.model, args.dtype)
+        if contender != "eager":
+            model.forward = torch.compile(model.forward, backend=contender, dynamic=True)
         for search in args.searches.split(","):
-            if (cache, search) == ("static", "beams"):
-                continue
             batch, chosen = SEARCHES[search]
             counters.clear()
-            times = [seconds(model, batch, n, args.new, arguments | chosen) for n in lengths]
+            times = [seconds(model, batch, n, args.new, chosen) for n in lengths]
             rate, graphs = (
                 batch * args.new / statistics.median(times[2:]),
                 counters["stats"]["unique_graphs"],
             )
             print(
-                f"{cache:9}{contender:10}{search:10}{rate:10.1f}{sum(times[:2]):11.1f}{graphs:8}",
+                f"{contender:10}{search:10}{rate:10.1f}{sum(times[:2]):11.1f}{graphs:8}",
                 flush=True,
             )
 

@@ -9,8 +9,9 @@ import resource
 
 import torch
 import transformers as hf
+from steps import tokens
 from torch._dynamo.utils import counters
-from yardstick import MODELS, tokens
+from yardstick import MODELS
 
 import fusedk
 

@@ -1,24 +1,24 @@
-"""Float32 and the mma.sync kernels beside their peers, on an NVIDIA GPU.
+"""Cases of float32 and of the mma.sync kernels, for `single_kernels.py`, on an NVIDIA GPU.
 
-    python benchmarks/hardware.py float32 tf32 mma mma-attention
-
-The last two plan the GPU as an A100. The GEMM's peer there is Triton, kept from wgmma, in the
-fastest of four configurations.
+The mma.sync suites plan the GPU as an A100. The GEMM's peer there is Triton, kept from wgmma, in
+the fastest of four configurations.
 """
 
-import argparse
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from timing import Case, captured, compare, microseconds, random
+from timing import Case, captured, microseconds, random
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusedk import ops
+from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime.platform import runtime_for
 
 PRODUCTS = [(4096, 4096, 4096), (8192, 2048, 8192), (8192, 3072, 768)]
@@ -80,8 +80,7 @@ def attention(dtype: torch.dtype) -> Iterator[Case]:
             yield Case("  with its backward pass", 3.5 * work, training)
 
 
-def in_float32(precision: str) -> Iterator[Case]:
-    torch.set_float32_matmul_precision(precision)
+def in_float32() -> Iterator[Case]:
     for m, n, k in PRODUCTS:
         given = torch.randn(m, k, device="cuda"), torch.randn(n, k, device="cuda")
         contenders = {"fusedk": partial(ops.linear, *given), "cuBLAS": partial(F.linear, *given)}
@@ -91,26 +90,14 @@ def in_float32(precision: str) -> Iterator[Case]:
     yield from attention(torch.float32)
 
 
-SUITES: dict[str, Callable[[], Iterator[Case]]] = {
-    "float32": partial(in_float32, "highest"),
-    "tf32": partial(in_float32, "high"),
-    "mma": on_mma,
-    "mma-attention": partial(attention, torch.bfloat16),
-}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("suites", nargs="+", choices=SUITES)
-    os.environ["FUSEDK_KERNELS"] = "own"
+@contextmanager
+def planned_as(policy: Policy, precision: str = "highest") -> Iterator[None]:
+    """Run every op on fusedk's kernels, with the features of the GPU that `policy` leaves."""
     runtime = runtime_for(torch.device("cuda", 0))
-    device = runtime.device
-    for suite in parser.parse_args().suites:
-        runtime.device = device.under("ampere" if suite.startswith("mma") else "own")
-        compare(suite, "TFLOP/s", list(SUITES[suite]()))
-
-
-if __name__ == "__main__":
-    main()
+    torch.set_float32_matmul_precision(precision)
+    with (
+        patch.dict(os.environ, FUSEDK_KERNELS="own"),
+        patch.object(runtime, "device", runtime.device.under(policy)),
+    ):
+        yield
+    torch.set_float32_matmul_precision("highest")

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from steps import tokens
 from torch._dynamo.utils import counters
-from yardstick import MODELS, build, stored_kernels, tokens
+from yardstick import MODELS, build, stored_kernels
 
 _LENGTHS, _REPORT_EVERY = 200, 50
 
@@ -67,7 +68,7 @@ def main() -> None:
     if args.most <= _LENGTHS:
         parser.error(f"--most must be over {_LENGTHS}")
     with tempfile.TemporaryDirectory() as cache, torch.device(args.device), torch.no_grad():
-        os.environ.update(FUSEDK_CACHE_DIR=cache, YARDSTICK_DTYPE="bfloat16")
+        os.environ["FUSEDK_CACHE_DIR"] = cache
         model = torch.compile(build(args.model), backend=args.backend, dynamic=True)
         lengths = seeded_lengths(args.most)
         count_costs(model, lengths, args.device)

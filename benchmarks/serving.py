@@ -1,6 +1,6 @@
 """Time a decode step of Llama at each batch size that servers run, beside Inductor and the floor.
 
-    python benchmarks/serving.py --workers 14 --json benchmarks/results/serving/batches.json
+    python benchmarks/serving.py --models llama-1b --workers 14 --json llama-1b.json
     python benchmarks/serving.py --dynamic
 
 The models have their published shapes and random weights, but the 8B has 8 of its layers. A step
@@ -14,7 +14,6 @@ import argparse
 import json
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any
 
 import torch
 import transformers as hf
+from steps import Job, milliseconds
 from turns import in_turns
 from yardstick import MODELS
 
@@ -62,15 +62,17 @@ def _request(name: str, batch: int) -> tuple[torch.Tensor, Any]:
 
 
 def _milliseconds(calls: Sequence[tuple[Step, torch.Tensor, Any]]) -> float:
-    for held in {id(held): held for *_, held in calls}.values():
-        for layer in held.layers:
-            layer.cumulative_length.fill_(_FILLED)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for step, tokens, held in calls:
-        step(tokens, held)
-    torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - start) / len(calls)
+    def rewind() -> None:
+        for held in {id(held): held for *_, held in calls}.values():
+            for layer in held.layers:
+                layer.cumulative_length.fill_(_FILLED)
+
+    def run() -> torch.Tensor:
+        for step, tokens, held in calls:
+            logits = step(tokens, held)
+        return logits
+
+    return milliseconds(Job(run, len(calls), reset=rewind))[0]
 
 
 def _in_rounds(*contenders: Sequence[tuple[Step, torch.Tensor, Any]]) -> list[float]:

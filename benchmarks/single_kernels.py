@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any
 
+import hardware
 import recurrences
 import rotary
 import sparse
@@ -271,6 +273,16 @@ SUITES = {
     "reductions": (templates.reductions, "TB/s"),
     "fp32-product": (templates.products, "TFLOP/s"),
     "mxfp4": (mxfp4, "weights/ps"),
+    "float32": (hardware.in_float32, "TFLOP/s"),
+    "tf32": (hardware.in_float32, "TFLOP/s"),
+    "mma": (hardware.on_mma, "TFLOP/s"),
+    "mma-attention": (partial(hardware.attention, torch.bfloat16), "TFLOP/s"),
+}
+SETTINGS = {
+    "float32": partial(hardware.planned_as, "own"),
+    "tf32": partial(hardware.planned_as, "own", "high"),
+    "mma": partial(hardware.planned_as, "ampere"),
+    "mma-attention": partial(hardware.planned_as, "ampere"),
 }
 
 
@@ -280,7 +292,8 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 64  # One function is compiled for many shapes.
     for name in parser.parse_args().suites:
         cases, unit = SUITES[name]
-        compare(name, unit, list(cases()))
+        with SETTINGS.get(name, nullcontext)():
+            compare(name, unit, list(cases()))
 
 
 if __name__ == "__main__":
