@@ -1,130 +1,115 @@
-"""Draw fusedk's speed over Inductor's, from results that `yardstick.py --json` has saved.
+"""Draw fusedk's speed over Inductor's, from files that `field/measure.py --json` has written.
 
-    python benchmarks/chart.py benchmarks/results/*.json --output docs/yardstick.svg
+    python benchmarks/chart.py benchmarks/results/field.json run.json --output preview.png
 
-A workload is drawn if one file, and so one run, has both its contenders: in decoding those with
-CUDA graphs, and otherwise those in the default mode.
+`publish.py` draws the manual's charts with this.
 """
 
 import argparse
-import json
-from collections.abc import Iterable, Iterator
-from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import matplotlib as mpl
+from field_results import Group, Runs, footnotes, grouped, marks, merged, usual_hardware
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# By the first word of a workload's name: a heading, and the ending of its contenders' names.
-KINDS = {
-    "decode": ("Decoding, both with CUDA graphs", "-graphs"),
-    "prefill": ("Prefill", ""),
-    "train": ("Training", ""),
-}
-LABELS = {
-    "bert": "BERT base, padded",
-    "gemma2": "Gemma 2 2B, 8 layers",
-    "gpt-oss": "gpt-oss, 4 layers",
-    "llama-1b": "Llama 3.2 1B",
-    "llama-1b-b16": "Llama 3.2 1B, batch 16",
-    "llama-1b-loss": "Llama 3.2 1B, loss only",
-    "llama-8b": "Llama 3 8B",
-    "llama-8b-fp8": "Llama 3 8B, fp8 weights",
-    "moe": "Qwen3 MoE, 6 layers",
-    "qwen3": "Qwen3 0.6B",
-    "qwen3-padded": "Qwen3 0.6B, padded",
-}
 # The background is clear, and these can be read on white and on black.
-GREY, BLUE, ORANGE = "#767d87", "#2f7de1", "#d9730d"
-STYLE = {
-    "font.size": 10,
+_GREY, _BLUE, _ORANGE, _RED = "#767d87", "#2f7de1", "#d9730d", "#e5484d"
+_GREY_PARTS = ("text.color", "xtick.color", "ytick.color", "axes.labelcolor", "axes.edgecolor")
+_STYLE = {
+    "font.size": 9,
+    "svg.fonttype": "none",
     "svg.hashsalt": "fusedk",  # The same results give the same file.
-    **dict.fromkeys(["text.color", "ytick.color"], GREY),
+    **dict.fromkeys(_GREY_PARTS, _GREY),
 }
+_LONGEST_BAR = 6  # A longer one is cut, so that the others can still be told apart.
+_HEADING_ROWS, _GAP = 1.5, 0.08
+_SERVED = {"llama-1b": "Llama 3.2 1B", "llama-8b": "Llama 3 8B, 8 layers"}
+_LINES = {"inductor": ("Inductor", _ORANGE), "fusedk": ("fusedk", _BLUE), "floor": ("Floor", _GREY)}
 
 
-class Bar(NamedTuple):
-    hardware: str
-    kind: str
-    model: str
-    inductor_ms: float
-    fusedk_ms: float
-
-    @property
-    def speed_up(self) -> float:
-        return self.inductor_ms / self.fusedk_ms
+def _height(groups: list[Group]) -> float:
+    return sum(len(group.comparisons) + _HEADING_ROWS for group in groups)
 
 
-def bars_in(path: Path) -> Iterator[Bar]:
-    rows = [row for row in json.loads(path.read_text()) if "ms" in row]
-    times = {(row["workload"], row["contender"]): row["ms"] for row in rows}
-    for workload, hardware in {row["workload"]: row["hardware"] for row in rows}.items():
-        kind, _, model = workload.partition("-")
-        pair = [times.get((workload, name + KINDS[kind][1])) for name in ("inductor", "fusedk")]
-        if all(pair):
-            yield Bar(hardware, kind, model, *pair)
+def _draw_column(axes: Axes, groups: list[Group], signs: dict[str, str]) -> None:
+    row, titles = 0.0, {}
+    for group in groups:
+        row += _HEADING_ROWS
+        axes.text(0, row - 1, group.heading, weight="bold", va="center")
+        axes.vlines(1, row - 0.5, row + len(group.comparisons) - 0.5, color=_ORANGE, zorder=3)
+        for each in group.comparisons:
+            titles[row] = each.title
+            if each.speed_up is None:
+                axes.text(1 + _GAP, row, each.excuse, va="center", style="italic")
+            else:
+                length = min(each.speed_up, _LONGEST_BAR)
+                colour = _BLUE if round(each.speed_up, 2) >= 1 else _RED
+                label = f"{each.speed_up:.2f}\N{MULTIPLICATION SIGN}{signs.get(each.workload, '')}"
+                label = f"… {label}" if length < each.speed_up else label
+                axes.barh(row, length, 0.7, color=colour)
+                end = max(length, 1) + _GAP
+                axes.text(end, row, label, va="center", color=colour, weight="bold")
+            row += 1
+    axes.set_yticks(list(titles), list(titles.values()))
+    axes.set_xticks([1], ["Inductor"], color=_ORANGE, weight="bold")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
-def read(paths: Iterable[Path]) -> list[Bar]:
-    """No run is silently preferred to another."""
-    bars = [bar for path in paths for bar in bars_in(path)]
-    if not bars:
-        raise SystemExit("no file has both contenders of a workload")
-    names = [f"{bar.kind}-{bar.model}" for bar in bars]
-    if repeated := {name for name in names if names.count(name) > 1}:
-        raise SystemExit(f"several files have {', '.join(sorted(repeated))}; give only one")
-    if len(hardware := {bar.hardware for bar in bars}) > 1:
-        raise SystemExit(f"the files are of different hardware: {', '.join(sorted(hardware))}")
-    return sorted(bars, key=lambda bar: (list(KINDS).index(bar.kind), bar.model))
-
-
-def milliseconds(time: float) -> str:
-    return f"{time:.2f}" if time < 10 else f"{time:.1f}"
-
-
-def draw(bars: list[Bar]) -> Figure:
-    groups = [(kind, list(group)) for kind, group in groupby(bars, lambda bar: bar.kind)]
-    heights = [len(group) for _, group in groups]
-    figure = Figure((8, 0.26 * len(bars) + 0.4 * len(groups) + 0.9), layout="constrained")
-    figure.suptitle(f"fusedk's speed over Inductor's, on {bars[0].hardware}", weight="bold")
-    panels = figure.subplots(len(groups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    end = 1.16 * max(1, *(bar.speed_up for bar in bars))
-    for axes, (kind, group) in zip(panels, groups, strict=True):
-        labels = [LABELS.get(bar.model, bar.model) for bar in group]
-        axes.barh(labels, [bar.speed_up for bar in group], 0.7, color=BLUE)
-        for row, bar in enumerate(group):
-            text = f" {bar.speed_up:.2f}\N{MULTIPLICATION SIGN}"
-            axes.text(max(bar.speed_up, 1), row, text, va="center", color=BLUE, weight="bold")
-        axes.axvline(1, color=ORANGE, linewidth=1.5)
-        axes.set(xlim=(0, end), ylim=(len(group) - 0.5, -0.5))
-        axes.set_title(KINDS[kind][0], loc="left", size=10, weight="bold")
-        times = axes.secondary_yaxis("right")
-        times.set_ticks(
-            range(len(group)),
-            [f"{milliseconds(x.inductor_ms)} → {milliseconds(x.fusedk_ms)} ms" for x in group],
-        )
-        for each in (axes, times):
-            each.spines[:].set_visible(False)
-            each.tick_params(length=0)
-    panels[-1].set_xticks([1], ["Inductor"], color=ORANGE, weight="bold")
-    panels[0].annotate(
-        "Inductor → fusedk", (1, 1), (4, 6), xycoords="axes fraction", textcoords="offset points"
-    )
+@mpl.rc_context(_STYLE)
+def field(runs: Runs) -> Figure:
+    """A bar for every workload, in two columns."""
+    groups, notes = grouped(runs), footnotes(runs)
+    splits = [(groups[:cut], groups[cut:]) for cut in range(1, len(groups))]
+    columns = min(splits, key=lambda pair: max(map(_height, pair)))
+    rows, signs = max(map(_height, columns)), marks(notes)
+    figure = Figure((10, 0.2 * rows + 0.9), layout="constrained")
+    figure.suptitle(f"fusedk's speed over Inductor's, on {usual_hardware(runs)}", weight="bold")
+    for axes, column in zip(figure.subplots(1, 2), columns, strict=True):
+        _draw_column(axes, column, {workload: signs[note] for workload, note in notes.items()})
+        axes.set(xlim=(0, 1.3 * _LONGEST_BAR), ylim=(rows - 0.3, 0))
+    below = ["Large models have fewer layers.", *(f"{sign} {note}" for note, sign in signs.items())]
+    figure.supxlabel(" ".join(below), size=9)
     return figure
+
+
+@mpl.rc_context(_STYLE)
+def serving(runs: list[dict[str, Any]]) -> Figure:
+    """A decode step's time against its batch, from what `serving.py --json` has written."""
+    figure = Figure((8, 3.2), layout="constrained")
+    hardware = " and ".join(sorted({run["hardware"] for run in runs}))
+    figure.suptitle(f"Milliseconds for a decode step, on {hardware}", weight="bold")
+    for axes, (model, title) in zip(figure.subplots(1, 2), _SERVED.items(), strict=True):
+        own = [row for run in runs for row in run["rows"] if row["model"] == model]
+        for key, (label, colour) in _LINES.items():
+            points = [[row[name] for row in own] for name in ("batch", key)]
+            axes.loglog(*points, marker=".", color=colour, label=label, base=2)
+        axes.set(title=title, xlabel="Batch")
+        axes.spines[["top", "right"]].set_visible(False)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+    figure.axes[0].legend(frameon=False)
+    return figure
+
+
+@mpl.rc_context(_STYLE)
+def save(figure: Figure, path: Path, description: str | None = None) -> None:
+    figure.savefig(path, transparent=True, metadata={"Date": None, "Description": description})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("results", nargs="+", type=Path)
-    parser.add_argument("--output", type=Path, default=Path("docs/yardstick.svg"))
+    parser.add_argument("results", nargs="+", type=Path, help="the oldest first")
+    parser.add_argument("--output", type=Path, default=Path("chart.svg"))
     args = parser.parse_args()
-    bars = read(args.results)
-    with mpl.rc_context(STYLE):
-        draw(bars).savefig(args.output, transparent=True, metadata={"Date": None})
-    print(f"{args.output}: {len(bars)} workloads")
+    if not (runs := merged(args.results)):
+        raise SystemExit("no file sets fusedk beside Inductor")
+    save(field(runs), args.output)
+    print(f"{args.output}: {len(runs)} workloads")
 
 
 if __name__ == "__main__":

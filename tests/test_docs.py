@@ -1,4 +1,4 @@
-"""The manual's examples run, and its signatures, links and table of ops are true."""
+"""The manual's examples run, and its links, length and op reference are true."""
 
 import inspect
 import logging
@@ -18,7 +18,6 @@ from support.zoo import GROUPED, Architecture
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RAISING = re.compile(r"(?m)^(\S.*)  # Raises (\w+).*")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(text, kind):
@@ -97,19 +96,48 @@ def test_a_spelling_is_fused(page, function, arguments, pattern):
     assert fusedk.explain(names[function], *arguments).to_dict()["patterns"][pattern]["fused"] == 1
 
 
-@each_page
-def test_signatures_are_true(page):
-    """One that ends in `...` has more parameters."""
-    for line in "".join(blocks(page.read_text(), "python signature")).splitlines():
-        name, listed, more = re.fullmatch(
-            r"(?:.* = )?(\w+)\((.*?)(, \.\.\.|, \*\*\w+)?\)", line
-        ).groups()
-        written = list(inspect.signature(eval(f"lambda {listed}: None")).parameters.values())
-        real = list(inspect.signature(getattr(fusedk.ops, name)).parameters.values())
-        real = real[: len(written)] if more else real
-        assert [(x.name, x.default) for x in written] == [(x.name, x.default) for x in real], name
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_table_of_ops_is_current():
-    script = runpy.run_path(ROOT / "docs" / "op_table.py")
-    assert script["PAGE"].read_text() == script["page"](), "run python docs/op_table.py"
+def links_in(text):
+    prose = re.sub(r"(?ms)^```.*?^```|`[^`\n]*`", "", text)
+    return [link for link in re.findall(r"\]\(([^)]+)\)", prose) if "://" not in link]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    def is_broken(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        return not target.exists() or (anchor and anchor not in anchors_of(target))
+
+    assert not list(filter(is_broken, links_in(page.read_text())))
+
+
+def test_the_readme_lists_every_page():
+    listed = {ROOT / link for link in links_in(PAGES[0].read_text().partition("| Use |")[2])}
+    assert set(PAGES[1:]) <= listed
+
+
+def test_what_a_user_must_read_is_short():
+    table = PAGES[0].read_text().partition("| Use |")[2].partition("\n\n")[0]
+    pages = [PAGES[0], *(ROOT / link for link in links_in(table))]
+    words = {page.name: len(page.read_text().split()) for page in pages}
+    assert "usage.md" in words and sum(words.values()) < 4000, words
+
+
+def test_the_op_reference_is_current():
+    script = runpy.run_path(ROOT / "docs" / "op_reference.py")
+    text = script["PAGE"].read_text()
+    assert text == script["page"](), "run python docs/op_reference.py"
+    assert [name for name in fusedk.ops.__all__ if not re.search(rf"\b{name}\(", text)] == []
+
+
+@pytest.mark.parametrize("name", fusedk.ops.__all__)
+def test_a_docstring_describes_only_arguments_that_exist(name):
+    function = getattr(fusedk.ops, name)
+    heads = re.findall(r"(?m)^- (.*?):", inspect.getdoc(function) or "")
+    assert set(re.findall(r"\w+", " ".join(heads))) <= set(inspect.signature(function).parameters)

@@ -31,9 +31,14 @@ def _layout(a: Tensor, b: Tensor, splits: int | None) -> tuple[Tensor, Tensor]:
 
 @op(_layout)
 def prenorm_product(a: Tensor, b: Tensor, splits: int | None = None) -> tuple[Tensor, Tensor]:
-    """`a @ b.T` and each row's sum of squares, in float32.
+    """`a @ b.T` and each row's sum of squares, in float32, from one pass over `a`.
 
-    With `splits`, both have a first axis of that many partial results, which the caller adds up.
+    Hyper-connections need both. Nothing is normalised. The result has float32's accuracy, since `b`
+    reaches the tensor cores as three bfloat16 terms and not as TF32.
+
+    - `a`, `b`: bfloat16 `[..., k]` and float32 `[n, k]`.
+    - `splits`: both results get a first axis of that many split-K partials, which the caller adds
+      up. The kernel fills the GPU without them too.
     """
 
     def both(rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

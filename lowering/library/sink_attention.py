@@ -48,9 +48,13 @@ def sink_attention(
     window: int = 0,
     scale: float | None = None,
 ) -> Tensor:
-    """Causal attention of the tokens that follow `past` others, all of which are in the cache.
+    """Causal attention with sinks, over the cache that `fused_qkv` fills.
 
-    A query sees itself and the keys before it, `window` in all; or with 0, all of them.
+    The result is `[tokens, heads * width]`.
+
+    - `query`: `[tokens, heads, width]`. These tokens follow `past` others, and all are in the
+      cache.
+    - `window`: each query sees the last `window` keys up to its own, or with 0 all of them.
     """
     heads = cached_heads(query, cache, past, window)
     tokens, keys = query.shape[0], heads[1].shape[2]

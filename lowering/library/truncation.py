@@ -29,7 +29,7 @@ def _top_layout(scores: Tensor, count: int) -> Tensor:
 
 @op(_top_layout)
 def keep_top(scores: Tensor, count: int) -> Tensor:
-    """Keeps the `count` highest of each row, and their equals. A row with a NaN stays whole."""
+    """Top-k: keep each row's `count` highest and their equals. A row with a NaN stays whole."""
     least = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
     return scores.masked_fill(scores < least, -math.inf)
 
@@ -41,7 +41,7 @@ def _nucleus_layout(scores: Tensor, share: Tensor) -> Tensor:
 
 @op(_nucleus_layout)
 def keep_nucleus(scores: Tensor, share: Tensor) -> Tensor:
-    """Drops the least likely of each row, as long as they hold no more than `1 - share` together.
+    """Top-p: drop each row's least likely, while they hold no more than `1 - share` together.
 
     Of equal scores the first go first. A row that has no softmax stays whole.
     """

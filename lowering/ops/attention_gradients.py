@@ -43,7 +43,7 @@ def attention_for_backward(
     dropout_p: float = 0.0,
     seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`attention`, the logarithm of each softmax's denominator, and the result in float32.
+    """`attention`, each row's log-sum-exp, and the result in float32.
 
     The logarithm comes as two terms, itself and what rounding it lost: in a row that a huge bias
     hides whole, the first is only that bias. Without `wide_softmax`, the last is empty.
@@ -92,7 +92,7 @@ def attention_gradients(
     dropout_p: float = 0.0,
     seeds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of query, key and value, and each row's sum of `incoming * result`.
+    """The gradients of `attention`'s operands, and each row's sum of `incoming * result`.
 
     Last is the bias's gradient, with the shape of the scores; or without `of_bias`, nothing. Where
     one key has nearly all the weight, a kernel's gradients are only as accurate as `result`.

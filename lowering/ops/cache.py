@@ -50,8 +50,10 @@ def cache_write(
 ) -> None:
     """Store slice `i` of `values` in slot `positions[i]` of `cache`, both along `axis`.
 
-    A position outside the cache is an error. With `wrap`, negative ones count from the end.
-    An 8-bit cache holds `values / scale`, saturated.
+    - `positions`: a vector of int64 or int32. One outside the cache is an error, which on a GPU is
+      a device-side assertion as in eager. Nothing outside the cache is written.
+    - `wrap`: negative positions count from the end.
+    - `scale`: an fp8 cache holds `values / scale`, saturated.
     """
     cache, values = indexable(cache), indexable(as_stored(values, cache.dtype, scale))
     if wrap:

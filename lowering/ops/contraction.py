@@ -28,5 +28,5 @@ def result_of(equation: str, operands: list[Tensor]) -> Tensor:
 
 @op(result_of)
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
-    """`torch.einsum` of two or more operands."""
+    """`torch.einsum` of a list of two or more tensors, which have one dtype."""
     return _left_to_right(equation, operands)

@@ -27,7 +27,7 @@ def _filtered(inputs: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tens
 
 @op(_layout)
 def short_convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Each token's filter ends on that token, and meets zeros before the first. Then SiLU."""
+    """A causal convolution with a short filter for each channel, and then SiLU."""
     taps = int(weight.shape[1])
     padded = F.pad(x, (0, 0, taps - 1, 0))
     return _filtered([padded.narrow(1, tap, x.shape[1]) for tap in range(taps)], weight, bias)

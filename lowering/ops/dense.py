@@ -31,9 +31,9 @@ def einsum_into(
     addend: Tensor | None = None,
     vendor: bool = False,
 ) -> None:
-    """`out = einsum(equation, a, b) + addend`. `addend` may be `out` itself.
+    """`out = einsum(equation, a, b) + addend`.
 
-    With `vendor` it runs on the library that torch uses.
+    `out` and `addend` are as for `gemm`. With `vendor` it runs on the library that torch uses.
     """
     product = torch.einsum(equation, a.to(out.dtype), b.to(out.dtype))
     out.copy_(product if addend is None else product + addend)
@@ -50,7 +50,12 @@ def _equation(a: Tensor, b: Tensor, layout: str) -> str:
 def gemm(
     a: Tensor, b: Tensor, out: Tensor, layout: str = "nt", addend: Tensor | None = None
 ) -> None:
-    """`out = a @ b + addend`, on fusedk's kernel. In `layout`, a `t` marks a transposed operand."""
+    """`out = a @ b + addend`, on fusedk's kernel wherever there is one.
+
+    - `out`: has the operands' dtype, or float32.
+    - `layout`: `"nn"`, `"nt"`, `"tn"` or `"tt"`, where `t` marks a transposed operand.
+    - `addend`: is float32, needs a float32 `out`, and may be `out` itself.
+    """
     einsum_into(_equation(a, b, layout), a, b, out, addend)
 
 

@@ -28,13 +28,17 @@ def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @op(_pair_layout)
 def add(x: Tensor, y: Tensor) -> Tensor:
-    """`x + y`. A norm before or after it can take it into its own pass."""
+    """`x + y`, as a new contiguous tensor. Both have one shape and dtype: nothing broadcasts.
+
+    It also takes `float8_e4m3fn`, `float8_e5m2` and AMD's two `fnuz` formats, which are computed in
+    float32 and saturate. A norm before or after it can take it into its own pass.
+    """
     return _rounded(_widened(x) + _widened(y), x.dtype)
 
 
 @op(_pair_layout)
 def multiply(x: Tensor, y: Tensor) -> Tensor:
-    """`x * y`."""
+    """`x * y`, of tensors that `add` takes."""
     return _rounded(_widened(x) * _widened(y), x.dtype)
 
 
@@ -48,5 +52,8 @@ def _fill_layout(x: Tensor, value: float) -> Tensor:
 
 @op(_fill_layout)
 def fill(x: Tensor, value: float) -> Tensor:
-    """A new tensor like `x`, with `value` in every element."""
+    """A new contiguous tensor like `x`, with `value` in every element.
+
+    It takes the dtypes that `add` does, leaves `x` as it is, and refuses an empty tensor.
+    """
     return _rounded(torch.fill(x.float(), value), x.dtype)

@@ -1,4 +1,4 @@
-"""A pointwise expression as one op, perhaps with a reduction after it. The compiler makes these.
+"""A pointwise expression as one op, perhaps with a reduction after it.
 
 The argument `expression` is an `Expression`, serialised.
 """
@@ -46,7 +46,7 @@ def _map_layout(
 def map_expression(
     expression: str, operands: list[Tensor], dtype: torch.dtype, order: list[int]
 ) -> Tensor:
-    """The expression of operands that broadcast, with its axes in this `order` in memory."""
+    """A pointwise expression of operands that broadcast, with its axes in `order` in memory."""
     return _evaluate(expression, operands).to(dtype, copy=True)
 
 
@@ -73,5 +73,5 @@ def reduce_expression(
     dims: list[int],
     keepdim: bool,
 ) -> Tensor:
-    """The expression, reduced in float32 over `dims`, which are counted from the first axis."""
+    """A pointwise expression, reduced in float32 over `dims`, which count from the first axis."""
     return REDUCTIONS[reduction](_evaluate(expression, operands), dims, keepdim).to(dtype)

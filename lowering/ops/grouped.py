@@ -14,7 +14,7 @@ ALIGNMENT = 128
 
 
 def group_alignment() -> int:
-    """Groups start at multiples of this many rows."""
+    """The number of rows, 128, at whose multiples the groups of a grouped GEMM start."""
     return ALIGNMENT
 
 
@@ -44,7 +44,17 @@ def _check_contiguous(a: Tensor, b: Tensor, out: Tensor, groups: Tensor, layout:
 
 @op(_check_contiguous, writes=["out"], traceable=False)
 def grouped_gemm(a: Tensor, b: Tensor, out: Tensor, groups: Tensor, layout: str = "nt") -> None:
-    """`out[m] = a[m] @ b[groups[m]]`. Rows of the group -1 are padding, with undefined results."""
+    """`out[m] = a[m] @ b[groups[m]]`: a GEMM in which each group of rows has its own `b`.
+
+    In every grouped GEMM the sizes are int32 tensors that the kernel reads on the device, so a CUDA
+    graph follows their changes. Groups start at multiples of `group_alignment`. Rows of no group
+    have undefined results. A size that is out of range or misaligned is an error, which on a GPU is
+    a device-side assertion.
+
+    - `a`, `out`: `[m, k]` and `[m, n]`.
+    - `b`: `[groups, n, k]`, or `[groups, k, n]` with the layout `"nn"`.
+    - `groups`: `[m]`, each row's group. A row of padding has -1.
+    """
     for start in range(0, len(a), ALIGNMENT):
         rows = slice(start, start + ALIGNMENT)
         group, *others = groups[rows].tolist()
@@ -68,7 +78,11 @@ def prefix_grouped_gemm(
     layout: str = "nt",
     expected_rows: int | None = None,
 ) -> None:
-    """`grouped_gemm`, where group `g` has the aligned rows after `ends[g - 1]`, up to `ends[g]`."""
+    """`grouped_gemm`, with the groups given by their ends.
+
+    - `ends`: group `g` has the rows from `ends[g - 1]`, rounded up to the alignment, to `ends[g]`.
+    - `expected_rows`: the typical size of one group. It only guides the choice of tiles.
+    """
     for group, (before, end) in enumerate(pairwise([0, *ends.tolist()])):
         _require(before <= end <= len(a), f"group {group} has rows {before} to {end}, of {len(a)}")
         rows = slice(before + -before % ALIGNMENT, end)
@@ -87,7 +101,11 @@ def _check_masked(a: Tensor, b: Tensor, out: Tensor, counts: Tensor, **_: Any) -
 def masked_grouped_gemm(
     a: Tensor, b: Tensor, out: Tensor, counts: Tensor, expected_rows: int | None = None
 ) -> None:
-    """`out[g] = a[g] @ b[g].T` in the first `counts[g]` rows. The others are undefined."""
+    """`out[g] = a[g] @ b[g].T` in the first `counts[g]` rows. The other rows are undefined.
+
+    `a` is `[groups, m, k]`, `b` is `[groups, n, k]` and `out` is `[groups, m, n]`. `expected_rows`
+    is as for `prefix_grouped_gemm`.
+    """
     for group, count in enumerate(counts.tolist()):
         _require(0 <= count <= a.shape[1], f"group {group} has {count} rows, of {a.shape[1]}")
         out[group, :count] = a[group, :count] @ b[group].T
@@ -133,9 +151,12 @@ def k_grouped_gemm(
     addend: Tensor | None = None,
     host_lengths: Sequence[int] | None = None,
 ) -> None:
-    """`out[g] = a_g.T @ b_g + addend[g]`, where group `g` has the next `lengths[g]` rows.
+    """`out[g] = a_g.T @ b_g + addend[g]`: a GEMM that is grouped along K.
 
-    `host_lengths`, the same numbers, are only checked. `addend` may be `out` itself.
+    - `a`, `b`: `[k, m]` and `[k, n]`. Group `g` has the next `lengths[g]` rows of both.
+    - `out`: float32 `[groups, m, n]`. `addend` may be `out` itself.
+    - `lengths`: multiples of `group_alignment`.
+    - `host_lengths`: the same numbers as a list. They are only checked.
     """
     given = lengths_within(lengths, len(a))
     for group, (start, end) in enumerate(pairwise(accumulate(given, initial=0))):

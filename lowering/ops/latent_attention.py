@@ -49,7 +49,7 @@ def latent_attention(
     nan_if_empty: bool = False,
     round_scores: bool = False,
 ) -> Tensor:
-    """`attention` whose keys and values are linear layers of a latent. The compiler makes these.
+    """`attention` whose keys and values are linear layers of a latent.
 
     A head's key is `key_weight @ latent` and then `rotated_key`, and its value is
     `value_weight @ latent`. Both weights are applied on the query's side.

@@ -49,7 +49,7 @@ def cross_entropy_for_backward(
     scale: float = 1.0,
     cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`cross_entropy`, and the logarithm of each softmax's denominator. Both are 0 if ignored.
+    """`cross_entropy`, and each row's log-sum-exp. Both are 0 for an ignored row.
 
     That comes as two terms, the row's maximum and the rest. In a row that a huge bias hides whole,
     their sum would be only that bias.

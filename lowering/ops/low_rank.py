@@ -18,7 +18,7 @@ def _projection_layout(x: Tensor, down: Tensor) -> Tensor:
 
 @op(_projection_layout)
 def project_down(x: Tensor, down: Tensor) -> Tensor:
-    """`x @ down.T`, in the dtype of `down`."""
+    """An adapter's down projection, `x @ down.T`, in the dtype of `down`."""
     return F.linear(x.to(down.dtype), down)
 
 

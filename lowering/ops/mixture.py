@@ -146,9 +146,8 @@ def expert_linear(
 ) -> Tensor:
     """`x @ weight[e].T + bias[e]` for the rows from `offsets[e]` to `offsets[e + 1]`, activated.
 
-    With a `gate` the product has the parts `g` and `up`, and the result is
-    `activation(min(g, limit)) * (clamp(up, -limit, limit) + up_offset)`.
-    With `scales` the weight is MXFP4, int8 or fp8. Rows outside the offsets have undefined results.
+    This is one layer of `experts`, whose formats and gates it takes, on the rows from
+    `scatter_tokens`. Rows outside the offsets have undefined results.
     """
     h = _sorted_linear(x, offsets, weight, bias, scales)
     return activated(h, gate, activation, limit, up_offset)
@@ -227,11 +226,30 @@ def experts(
     fp8: bool = False,
     gate_scales: Tensor | None = None,
 ) -> Tensor:
-    """Each token through its experts `ids`, times their `weights`, summed, plus `residual`.
+    """Send each token through its experts `ids`, and sum their results times `weights`.
 
-    An expert is `expert_linear` with the up weight, then a plain one with the down weight. Its
-    gate is packed into the up weight, or is `gate_weight`. An id that is skipped gives zeros.
-    With `fp8`, each layer's rows and weights are quantised first, and there is no gradient.
+    An expert is an up layer, an activation or a gate, and a down layer. The sum has a fixed order.
+    Weights are `[experts, outputs, channels]`, and may be transposed views.
+
+    - `activation`: as for `linear`.
+    - `gate`: where `up_weight` holds the gate's rows: `"halves"` for the first half, or
+      `"interleaved"` for the even rows.
+    - `gate_weight`, `gate_bias`: a gate that is a layer of its own.
+    - `limit`, `up_offset`: a gate computes
+      `activation(min(g, limit)) * (clamp(up, -limit, limit) + up_offset)`.
+    - `up_scales`, `gate_scales`, `down_scales`: that layer's weight is MXFP4; or it is int8 or fp8,
+      with float scales `[experts, outputs, blocks]`.
+    - `fp8`: each layer's input and weights go through `quantise` on each call, in blocks of 1 by
+      128 and 128 by 128. There is then no gradient.
+    - `residual`, `dtype`: what is added to the result, and the result's dtype.
+    - `out_of_range`: an id outside the experts is an `"error"`. With `"wrap"` negative ids count
+      from the end, and with `"skip"` such ids give zeros.
+
+    An MXFP4 weight is uint8 `[experts, outputs, channels / 32, 16]`, with uint8 scales
+    `[experts, outputs, channels / 32]`. A byte's low half is the even element. Of its four bits the
+    highest is the sign, and the others pick from 0, 0.5, 1, 1.5, 2, 3, 4 and 6. That is multiplied
+    by `2 ** (scale - 127)`, and a scale of 255 means NaN. `x` is then bfloat16 or float32, and the
+    biases are bfloat16.
     """
     count = up_weight.shape[0]
     offsets, order, rows = sort_by_expert(in_range(ids, count, out_of_range), count)

@@ -45,9 +45,10 @@ def rms_norm(
     rounding: torch.dtype | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)`, in float32, returned as `dtype`.
+    """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)` over the last axis, in float32.
 
-    With `rounding`, rows are rounded to that dtype before the weight is applied.
+    - `rounding`: a dtype to which rows are rounded before the weight is applied, as Llama does.
+    - `dtype`: that of the result, by default that of `x`.
     """
     rows = x.float()
     rows = rows * torch.rsqrt(rows.pow(2).mean(-1, keepdim=True) + eps)
@@ -64,7 +65,7 @@ def layer_norm(
     rounding: torch.dtype | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`rms_norm` of the rows less their mean, plus `bias`."""
+    """`rms_norm` that subtracts each row's mean first, and adds `bias` last."""
     rows = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
     rows = _weighted(rows, weight, weight_offset, rounding)
     return (rows if bias is None else rows + bias).to(dtype or x.dtype)

@@ -52,7 +52,14 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`activation(x @ weight.T + bias) + residual`."""
+    """`activation(x @ weight.T + bias) + residual`.
+
+    All tensors have one dtype, except that a float32 `x` may meet bfloat16 weights and biases. That
+    GEMM loses none of the precision of `x`.
+
+    - `activation`: `"relu"`, `"relu_squared"`, `"silu"`, `"gelu"`, `"gelu_tanh"`, `"sigmoid"`,
+      `"tanh"`, or `"gelu_sigmoid"`, which is `x * sigmoid(1.702 * x)`.
+    """
     if weight.dtype != x.dtype:
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     y = ACTIVATIONS[activation](F.linear(x, weight, bias))
@@ -66,7 +73,7 @@ def _check_accumulation(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
 
 @op(_check_accumulation, writes=["y"])
 def accumulate_linear(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    """`y += x @ weight.T + bias`."""
+    """`y += x @ weight.T + bias`, in place."""
     y.add_(linear.reference(x, weight, bias))
 
 
@@ -94,7 +101,10 @@ def gated_linear(
     up_bias: Tensor | None = None,
     activation: str = "silu",
 ) -> Tensor:
-    """`activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`."""
+    """`activation(x @ gate_weight.T + gate_bias) * (x @ up_weight.T + up_bias)`.
+
+    With the default activation this is SwiGLU. Dtypes and activations are as for `linear`.
+    """
     gate = linear.reference(x, gate_weight, gate_bias, activation)
     return gate * linear.reference(x, up_weight, up_bias)
 

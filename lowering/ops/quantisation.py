@@ -52,9 +52,12 @@ def _amaxes(x: Tensor, rows: int, depth: int) -> Tensor:
 def quantise(
     x: Tensor, block: Sequence[int] | None = None, format: str = "fp8", power_of_two: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The numbers of `x` in `format`, and a float32 scale for each `block`, by default 1 by 128.
+    """The values of `x` in `format`, and a float32 scale for each block.
 
-    A scale is `max(largest size, 1e-4) / 448`, or `/ 6` for fp4, perhaps raised to a power of two.
+    - `block`: its rows and columns, by default `(1, 128)`.
+    - `format`: `"fp8"` or `"fp4"`. A block's scale is `max(amax, 1e-4) / 448`, or `/ 6` for fp4, so
+      a block of zeros gives zeros. fp4 rounds ties toward zero.
+    - `power_of_two`: each scale is raised to the next power of two, as UE8M0 needs.
     """
     x, (rows, depth) = x.detach().float(), block or ROW_BLOCK
     scales = _amaxes(x, rows, depth).clamp(min=LEAST_AMAX) / LARGEST[format]

@@ -59,13 +59,30 @@ def linear_attention(
     boundaries: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's output, and each sequence's last state. For each token and head:
+    """The gated delta rule or Mamba-2. Returns each token's output and each sequence's last state.
+
+    Each head has a float32 state `S`, which starts as `state` or as zeros. For each token:
 
         S = exp(log_decay) * S
-        S = S + outer(key, beta * (value - key @ S)), or without `delta` just beta * value
+        S = S + outer(key, beta * (value - key @ S))
         output = scale * query @ S
 
-    With `normalise`, queries and keys are first divided by their lengths.
+    On NVIDIA's GPUs, both passes run in chunks on tensor cores if the heads are bfloat16, their
+    widths are multiples of 8, and keys are up to 128 wide. The state is then rounded for each GEMM.
+    Other heads take one token at a time, and stock ops give their gradients.
+
+    - `query`, `key`, `value`: `[batch, tokens, heads, width]`. Consecutive heads of `value` may
+      share a head of the other two.
+    - `log_decay`: at most 0. It is `[batch, tokens, heads]`, or has a last axis for the key's
+      channels, as in Kimi Linear.
+    - `beta`: `[batch, tokens, heads]`.
+    - `state`: `[sequences, heads, key width, value width]`.
+    - `scale`: by default `1 / sqrt(key width)`.
+    - `normalise`: queries and keys are first divided by `sqrt(sum of squares + 1e-6)`.
+    - `delta`: without it `key @ S` is left out, which gives Mamba-2.
+    - `boundaries`: with a batch of one, where each packed sequence starts, and then the number of
+      tokens. No state passes between sequences.
+    - `dtype`: that of the output, by default that of `value`.
     """
     heads, tokens = value.shape[2], value.shape[1]
     q, k = (for_each_head(x, heads, normalise) for x in (query, key))

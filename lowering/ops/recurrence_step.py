@@ -45,7 +45,7 @@ def linear_attention_step(
     sigmoid_beta: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`linear_attention` of one token, plus `skip * value`. The compiler makes these.
+    """`linear_attention` of one token, plus `skip * value`.
 
     `gate` is the decay's logarithm. With `log_rate` that is `-exp(log_rate) * time` instead, where
     `time = softplus(gate + gate_bias)`; and without `beta`, the time is that too.

@@ -26,7 +26,7 @@ PAIRINGS_IN_PLACE = ("halves", "adjacent")
 
 @dataclass(frozen=True)
 class RotaryOptions:
-    """How RoPE rotates the rows of a tensor. docs/rotary.md describes each field."""
+    """How RoPE rotates the rows of a tensor. `rotary` describes each field."""
 
     cos: Tensor | None = None
     sin: Tensor | None = None

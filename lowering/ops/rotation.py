@@ -72,7 +72,35 @@ def rotary(
     out_of_range: str = "skip",
     backward: bool = False,
 ) -> Tensor:
-    """Turn each pair `(a, b)` of `width` channels to `(a·cos - b·sin, b·cos + a·sin)`."""
+    """RoPE: rotate each pair `(a, b)` of `width` channels to `(a·cos - b·sin, b·cos + a·sin)`.
+
+    The other channels are copied. On the CPU, only broadcast tables with no further option have a
+    kernel.
+
+    - `cos`, `sin`: have an entry for each rotated channel or for each pair, in any float dtype.
+    - `angles`: one table of angles, in place of those two. Its cosines and sines are good to 4e-7.
+    - `pairing`: pair `i` is the channels `i` and `i + width / 2` with `"halves"` (NeoX), or `2i`
+      and `2i + 1` with `"adjacent"` (GPT-J). `"adjacent_to_halves"` reads adjacent channels and
+      stores halves.
+    - `last`: the last `width` channels are rotated, and not the first.
+    - `backward`: apply the transpose, which turns the result's gradient into that of `x`. Autograd
+      does that for you.
+
+    By default the tables broadcast, as `[s, 1, 1, entries]` does to an `x` of
+    `[s, b, heads, width]`. A token's row of the tables can also be looked up:
+
+    - `positions`, `offsets`: int64 or int32, with the first axes of `x`. Their sum is the row in
+      tables of `[rows, entries]`.
+    - `boundaries`: `x` is `[tokens, ...]`, and packed sequence `i` is from `boundaries[i]` to
+      before `boundaries[i + 1]`. The row is the token's index in its sequence.
+    - `column_cos`, `column_sin`: `x` is an image, `[b, height * columns, heads, width]`, and the
+      tables are `[height, width / 2]` and `[columns, width / 2]`. The first half of the channels is
+      rotated by the token's row, and the second by its column. Each half pairs within itself.
+    - `out_of_range`: with `"skip"`, a token whose row is outside the tables, or that is in no
+      sequence, is not rotated. With `"error"` it is an error, which on a GPU is a device-side
+      assertion. `"wrap"` is the same, but negative positions first count from the end. Rewritten
+      graphs use the last two, so they behave as eager does.
+    """
     return RotaryOptions.of(locals()).apply(x, dtype)
 
 
@@ -94,7 +122,7 @@ def rotary_pair(
     out_of_range: str = "skip",
     backward: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`rotary` of two tensors, which may have different numbers of heads."""
+    """`rotary` of two tensors in one launch. They may have different numbers of heads."""
     rope = RotaryOptions.of(locals())
     return rope.apply(query), rope.apply(key)
 
@@ -123,7 +151,17 @@ def rotary_in_place(
     out_of_range: str = "skip",
     backward: bool = False,
 ) -> None:
-    """`rotary` of one tensor or two, stored where they are."""
+    """`rotary_pair`, stored in place. `key` may be `None`, and pairs cannot change their channels.
+
+    Slices of one buffer may interleave, as below. If a written element has the address of any other
+    element, the call raises a `ValueError`.
+
+    ```python
+    qkv, angles = torch.randn(5, 12, 64), torch.randn(100, 32)
+    query, key, value = qkv.split([8, 2, 2], 1)
+    ops.rotary_in_place(query, key, angles=angles, positions=torch.tensor([0, 1, 2, 0, 1]))
+    ```
+    """
     rope = RotaryOptions.of(locals())
     for x in (query,) if key is None else (query, key):
         x.copy_(rope.apply(x))

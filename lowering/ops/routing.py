@@ -61,8 +61,12 @@ def top_k_routing(
 ) -> tuple[Tensor, Tensor]:
     """The weights and the ids of each row's `k` highest scores, from the highest down.
 
-    The weights are the softmax of those scores, or without `normalise` their share of the whole
-    row's. NaN is the highest score. Of equal scores the first wins, or any if not `stable`.
+    NaN counts as the highest score.
+
+    - `normalise`: the weights are the softmax of the `k` scores. Without it, they are those scores'
+      entries in the softmax of the whole row.
+    - `index_dtype`: that of the ids, by default int32.
+    - `stable`: of equal scores, the first wins. Without it, any may.
     """
     top, ids = highest(scores, k, stable)
     weights = top.float().softmax(-1) if normalise else scores.float().softmax(-1).gather(-1, ids)
@@ -86,7 +90,12 @@ def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 @op(_metadata_layout)
 def routing_metadata(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """`offsets`, where each expert's rows start, and the `rank` of each of `ids` in its expert."""
+    """The `offsets` and the `rank` that sort tokens by expert: the first step of `experts`.
+
+    Expert `e` has the rows from `offsets[e]` to `offsets[e + 1]`, and `rank` numbers each expert's
+    assignments in token order. So the `j`th of token `t`'s `k` choices is in row
+    `offsets[ids[t, j]] + rank[t * k + j]`.
+    """
     ids = checked(ids, experts).flatten()
     offsets, _, rows = sort_by_expert(ids, experts)
     return offsets, (rows - offsets[ids]).int()
@@ -112,7 +121,7 @@ def _scatter_layout(x: Tensor, ids: Tensor, offsets: Tensor, rank: Tensor) -> Te
 
 @op(_scatter_layout)
 def scatter_tokens(x: Tensor, ids: Tensor, offsets: Tensor, rank: Tensor) -> Tensor:
-    """A copy of each token for each of its experts, in row `offsets[id] + rank`."""
+    """Copy each token into the row that `routing_metadata` gives it for each of its experts."""
     rows = _rows(ids, offsets, rank)
     return x.new_zeros(ids.numel(), x.shape[1]).index_put((rows,), x[:, None])
 
@@ -135,5 +144,5 @@ def weighted_sum(z: Tensor, weights: Tensor) -> Tensor:
 def combine_experts(
     y: Tensor, z: Tensor, weights: Tensor, ids: Tensor, offsets: Tensor, rank: Tensor
 ) -> None:
-    """Add to each token of `y` its experts' rows of `z`, times their `weights`."""
+    """Add to each token of `y`, in place, its experts' rows of `z` times their `weights`."""
     y.copy_(y + weighted_sum(z[_rows(ids, offsets, rank)], weights))

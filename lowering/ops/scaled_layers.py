@@ -95,7 +95,7 @@ def scaled_linear(
     gate_scale_codes: Tensor | None = None,
     gate_scale_offset: Tensor | None = None,
 ) -> Tensor:
-    """`linear`, or with `gate_weight` `gated_linear`, of weights that are each a `NarrowWeight`.
+    """`linear`, or with `gate_weight` `gated_linear`, of quantised weights (`NarrowWeight`).
 
     With `x_scales`, which broadcast over the tokens, `x` and the weights are fp8 and the result has
     `dtype`. `torch_summing`, "fast" or "precise", says that `torch._scaled_mm` takes them.
@@ -135,7 +135,7 @@ def expand_weight(
     packing: str | None = None,
     adds_zeros: bool = False,
 ) -> Tensor:
-    """The numbers that a `NarrowWeight` stands for."""
+    """Write out the dequantised values of a quantised weight."""
     return NarrowWeight.of(locals()).values(dtype)
 
 

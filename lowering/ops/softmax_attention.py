@@ -146,10 +146,26 @@ def attention(
 ) -> Tensor:
     """`softmax(cap(scale · query @ key.mT) + bias) @ value`, over the keys that `mask` keeps.
 
-    A hidden key has the score `masked_score`, or -inf. A row of -inf gives zeros, or NaN with
-    `nan_if_empty`. `sinks` holds one more score for each head, with no value. `round_scores`
-    lets scores be held in the dtype of `query`, as written-out attention holds them. With
-    `wide_softmax`, gradients are as accurate as those of a softmax in float32.
+    The result is `[batch, heads, queries, value width]`, laid out in memory as
+    `[batch, queries, heads, value width]`. NaN or infinity in keys and values that are masked out
+    need not reach it.
+
+    - `query`: `[batch, heads, queries, width]`.
+    - `key`, `value`: `[batch, groups, keys, width]`. `groups` divides `heads`, as in GQA. Values
+      may have another width.
+    - `mask`: boolean, and true where a key is visible. It broadcasts to
+      `[batch, heads, queries, keys]`.
+    - `bias`: is added to the scores, and broadcasts as the mask does.
+    - `sinks`: `[heads]`, one more score for each head, which has no value.
+    - `scale`: by default `1 / sqrt(width)`.
+    - `soft_cap`: `cap(s)` is `soft_cap * tanh(s / soft_cap)`.
+    - `causal`: query `i` sees keys `0` to `i`, also where there are more keys than queries.
+    - `masked_score`: the score of a hidden key, by default `-inf`.
+    - `nan_if_empty`: a row whose scores are all `-inf` gives NaN instead of zeros.
+    - `round_scores`: scores may be held in the dtype of `query`, as written-out attention holds
+      them.
+    - `wide_softmax`: gradients are as accurate as those of a softmax in float32, at the cost of one
+      more saved tensor.
     """
     scores = scores_of(
         query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores
@@ -175,7 +191,7 @@ def attention_with_dropout(
     dropout_p: float = 0.0,
     seeds: Tensor | None = None,
 ) -> Tensor:
-    """`attention` with dropout of its weights. The compiler makes these.
+    """`attention` with dropout of its weights.
 
     It is given `seeds`, one for each head, if it runs on fusedk's kernels, and else dissolves.
     """
@@ -212,7 +228,7 @@ def attention_with_expression(
     round_scores: bool = False,
     wide_softmax: bool = False,
 ) -> Tensor:
-    """`attention` whose bias is an expression of operands that broadcast. The compiler makes these.
+    """`attention` whose bias is an expression of operands that broadcast.
 
     `expression` is an `Expression`, serialised, whose values `bias_dtype` holds exactly.
     """

@@ -66,7 +66,34 @@ def scaled_gemm(
     a_recipe: Recipe = None,
     b_recipe: Recipe = None,
 ) -> None:
-    """`gemm` of fp8 or fp4 operands, each of whose blocks is multiplied by its scale."""
+    """`gemm` of fp8 or fp4 operands, each of whose blocks is multiplied by its scale.
+
+    ```python
+    x, weight, y = torch.randn(64, 512), torch.randn(256, 512), torch.empty(64, 256)
+    ops.scaled_gemm(*ops.quantise(x), *ops.quantise(weight, (128, 128)), y)
+    ```
+
+    - `a`, `b`: each is `float8_e4m3fn`, or uint8 for fp4. A byte of fp4 holds two values along the
+      axis of unit stride, coded as in the MXFP4 of `experts`.
+    - `a_scales`, `b_scales`: have their operand's order of axes, and any strides. Each is float32,
+      or int32 for UE8M0. That packs four exponents into a word along K, the first in the lowest
+      byte. An exponent means `2 ** (byte - 127)`, but 255 means NaN.
+    - `out`: float32, float16 or bfloat16.
+    - `recipe`: the blocks, as `(rows of a, rows of b, K)`. The default is `(1, 128, 128)`, or
+      `(1, 1, 128)` where `b` has UE8M0 scales. MX operands take `(1, 1, 32)`. A block may be longer
+      than its axis, which gives one scale for a row or a tensor.
+    - `a_recipe`, `b_recipe`: each operand's `(rows, K)`, in place of `recipe`.
+
+    Kernels take blocks whose sides are powers of two, at least 32 along K. Hopper's tensor cores
+    need fp8 that is contiguous along K. So `"nt"` with rows aligned to 16 bytes is read in place,
+    and any other operand is first written out in that form, which is exact for fp4. UE8M0 scales
+    are unpacked first too. Other GPUs widen the values to 16 bits as they load them.
+
+    The fp8 tensor cores keep fewer bits than float32, so they add at most 128 products before the
+    sum is scaled and added in float32. Quantising loses far more. On normal data,
+    `Σ(x - y)² / Σ(x² + y²)` against the unquantised GEMM is under 0.001 for fp8, 0.01 for fp8 by
+    fp4, and 0.02 for fp4.
+    """
     _store(*operands_in(locals()), out, addend)
 
 
@@ -111,7 +138,11 @@ def scaled_einsum(
     a_recipe: Recipe = None,
     b_recipe: Recipe = None,
 ) -> None:
-    """A `scaled_gemm` for each head `h`. Scales have their operand's order of axes."""
+    """A `scaled_gemm` of fp8 operands for each head `h`.
+
+    - `equation`: `"bhr,hdr->bhd"`, `"bhd,hdr->bhr"` or `"bhd,bhr->hdr"`. The default recipe of the
+      last is `(1, 1, 128)`.
+    """
     _store(*heads_in(locals()))
 
 
@@ -144,7 +175,12 @@ def gapped_gemm(
     a_recipe: Recipe = None,
     b_recipe: Recipe = None,
 ) -> None:
-    """`scaled_gemm` that skips a gap in each head of `out`. `splits` is `(left, gap, right)`."""
+    """`scaled_gemm` that leaves a gap in each head of `out`.
+
+    - `splits`: `(left, gap, right)`. The rows of `b` are heads of `left + right`. Each head's
+      results are stored with `gap` columns after the first `left`, and those columns keep their
+      contents.
+    """
     x, weight = map(Scaled.values, operands_in(locals()))
     left, right = around_gaps(out, *splits)
     heads = (x @ weight.T).view(len(x), len(left), splits[0] + splits[2]).transpose(0, 1)

@@ -138,9 +138,12 @@ def scaled_k_grouped_gemm(
     host_lengths: Sequence[int] | None = None,
     layout: str = "tn",
 ) -> None:
-    """`k_grouped_gemm` of fp8 operands, with a scale for each 128 numbers along the sum.
+    """`k_grouped_gemm` of fp8 operands, with the recipe `(1, 1, 128)`.
 
-    With `"nt"` an operand is each group's `[rows, length]`, flattened, one after the other.
+    UE8M0 scales start a new word with each group.
+
+    - `layout`: with `"tn"`, `a` is `[k, m]` and its scales are `[k / 128, m]`. With `"nt"`, `a` is
+      each group's `[m, length]`, flattened, one after the other, and its scales are `[m, k / 128]`.
     """
     given = grouped.lengths_within(lengths, depth_of(a, out.shape[1], layout))
     if out.numel():

@@ -19,7 +19,7 @@ _LEAST_POWER = 0x00400000  # 2 ** -127, which is subnormal in float32.
 
 
 def aligned_size(count: int, element_size: int) -> int:
-    """The least size from `count` on that fills whole 16-byte vectors."""
+    """Round `count` up, so that so many elements fill whole 16-byte vectors."""
     expect(count >= 0, f"count is {count}, expected 0 or more")
     expect_choice("element_size", element_size, [1, 2, 4, 8, 16])
     unit = _ALIGNED_BYTES // element_size
@@ -53,13 +53,21 @@ def _packed(scales: Tensor) -> Tensor:
 
 @op(lambda scales: _empty_columns(scales, 1, torch.float32))
 def column_major_scales(scales: Tensor) -> Tensor:
-    """Copy the scales so that each column is contiguous and aligned."""
+    """Copy float32 scales `[groups?, rows, blocks]` so that each column is contiguous and aligned.
+
+    The last strides become `(1, aligned_size(rows, 4))`. fusedk's GEMMs take scales in any layout:
+    this op and the next three give the layouts that other libraries ask for.
+    """
     return _column_major(scales)
 
 
 @op(lambda scales: _empty_columns(scales, 4, torch.int32))
 def pack_scales(scales: Tensor) -> Tensor:
-    """Powers of two as UE8M0: four exponent bytes in an int32, the first lowest. Column-major."""
+    """Pack float32 scales as UE8M0 `[groups?, rows, ⌈blocks / 4⌉]`, which is column-major too.
+
+    They must be powers of two from `2 ** -127` up. Zero packs as that least power, and infinity as
+    NaN. Any other number is an error, which on a GPU is a device-side assertion.
+    """
     return _column_major(_packed(scales))
 
 
@@ -74,7 +82,10 @@ def _grouped_layout(scales: Tensor, lengths: Tensor, host_lengths: Sequence[int]
 
 @op(_grouped_layout, traceable=False)
 def pack_grouped_scales(scales: Tensor, lengths: Tensor, host_lengths: Sequence[int]) -> Tensor:
-    """Packs along the first axis, where each group of a K-grouped GEMM starts a new word."""
+    """`pack_scales` for `scaled_k_grouped_gemm`, where each group starts a new word.
+
+    The scales are `[k / 128, rows]`, and the result is `[Σ ⌈length / 512⌉, rows]`.
+    """
     if lengths.tolist() != list(host_lengths):
         raise IndexError("lengths and host_lengths differ")
     groups = torch.split(scales, [n // ALIGNMENT for n in host_lengths] or [0])
@@ -115,9 +126,15 @@ def transform_scales(
     groups: int | None = None,
     target: str | None = None,
 ) -> Tensor:
-    """Check the scales of an operand `[groups, rows, depth]`, and lay them out for the `target`.
+    """Check the scales of an operand `[groups?, rows, depth]`, and lay them out for the `target`.
 
-    That is `"float32"` or `"packed"`; by default, packed on Blackwell and later.
+    UE8M0 scales are only checked.
+
+    - `recipe`: a block's `(rows, depth)`, or three sizes that go with an `operand` of `"a"` or
+      `"b"`.
+    - `target`: with `"float32"`, scales for each row become column-major, and those for blocks of
+      rows stay. With `"packed"`, scales are repeated for each row and packed. The default is
+      `"packed"` on Blackwell and later, and otherwise `"float32"`.
     """
     block_rows, block_depth = _block(recipe, operand)
     expect_choice("target", target, [None, "float32", "packed"])

@@ -55,8 +55,25 @@ def indexer_logits(
 ) -> Tensor:
     """`out[i, j] = Σ_h weights[i, h] · relu(query[i, h] · keys[j] · key_scales[j])`.
 
-    Query `i` sees the keys from `starts[i]` to before `ends[i]`. Its other logits are -inf if
-    `clean`, and otherwise undefined. With `max_keys`, key `j` is in column `j - starts[i]`.
+    These are the logits by which DeepSeek's sparse attention picks its keys: float32
+    `[queries, keys]`, with no softmax. All tensors may have a batch axis in front.
+
+    - `query`, `keys`: `[queries, heads, width]` and `[keys, width]`, each in an 8-bit, 16-bit or
+      32-bit float.
+    - `key_scales`: float32 `[keys]`, or `None`.
+    - `weights`: float32 `[queries, heads]`.
+    - `starts`, `ends`: int32 `[queries]`. Query `i` sees the keys from `starts[i]` to before
+      `ends[i]`, as far as there are any.
+    - `clean`: the logits of other keys are `-inf`. Without it they are undefined.
+    - `max_keys`: if positive, the result is `[queries, max_keys]`, with key `j` in column
+      `j - starts[i]`. It needs `clean=False`.
+    - `scale_last`: the scales apply after the sum, which matters only where one is negative.
+    - `score_dtype`: the dtype in which stock ops multiply where no kernel runs, by default float32.
+
+    Hopper's fp8 tensor cores keep about 14 bits of a sum, so logits of fp8 operands are that
+    accurate there. Where a model widens both to float32, they are multiplied as bfloat16, which
+    holds them exactly. Otherwise scores are summed in float32. A score of `-inf` gives NaN, where
+    `relu` would give 0.
     """
     dtype, count = score_dtype or torch.float32, keys.shape[-2]
     scores = torch.einsum("...ihd,...jd->...ihj", query.to(dtype), keys.to(dtype)).float()
@@ -91,7 +108,11 @@ def _schedule_layout(lengths: Tensor, workers: int) -> Tensor:
 
 @op(_schedule_layout)
 def indexer_schedule(lengths: Tensor, workers: int) -> Tensor:
-    """Each worker's first segment, as its sequence and its place there; then `(batch, 0)`."""
+    """Cut the sequences into segments of 256 keys, and share those out evenly among `workers`.
+
+    `workers` is usually `get_num_sms()`. The result is int32 `[workers + 1, 2]`: each worker's
+    first sequence and its first segment there, and then `(batch, 0)`.
+    """
     longest = lengths if lengths.ndim == 1 else lengths[:, -1]
     segments = (longest.long().clamp(min=0) + SEGMENT - 1) // SEGMENT
     before = torch.nn.functional.pad(segments.cumsum(0), (1, 0))
@@ -144,7 +165,23 @@ def paged_indexer_logits(
     schedule: Tensor | None = None,
     clean: bool = True,
 ) -> Tensor:
-    """`indexer_logits` of each sequence's last queries, whose keys are in the pages of `table`."""
+    """`indexer_logits` of each sequence's last `n` queries, against a paged cache.
+
+    The result is `[batch * n, max_context]`. Lengths are read on the device, so a CUDA graph
+    follows their changes.
+
+    - `query`, `weights`: `[batch, n, heads, width]` and `[batch * n, heads]`.
+    - `cache`: uint8 `[blocks, 64, 1, width + 4]`. A block holds its 64 e4m3fn keys first, and then
+      their 64 float32 scales.
+    - `lengths`: int32 `[batch]`, and query `r` sees the keys up to and including
+      `lengths[b] - n + r`. Or `[batch, n]` with the longest last, and it sees `lengths[b, r]` keys,
+      which needs `clean=False`.
+    - `table`: int32 `[batch, pages]`. Key `j` of sequence `b` is row `j % 64` of block
+      `table[b, j // 64]`. A page that some query sees must lie in the cache, or it is an error,
+      which on a GPU is a device-side assertion. Other entries may hold anything.
+    - `schedule`: from `indexer_schedule`, so that layers can share one. It affects only speed, and
+      without it each call makes its own in a small launch.
+    """
     batch, queries = query.shape[:2]
     later = torch.arange(queries - 1, -1, -1, dtype=torch.int32, device=query.device)
     ends = lengths if lengths.ndim == 2 else lengths[:, None] - later

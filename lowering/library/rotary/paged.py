@@ -92,8 +92,35 @@ def rotary_cache_write(
 ) -> Tensor:
     """Normalise and rotate the queries and keys, cache the keys and values, return the queries.
 
-    A token whose slot is outside the cache is not stored. One whose position is outside the table
-    is neither rotated nor stored.
+    This is one launch. Heads are rounded to the dtype of `qkv` after the norm, and again after the
+    rotation. A token whose slot is negative or past the cache is not stored. One whose position is
+    outside the table is neither rotated nor stored. Both still get their queries.
+
+    - `qkv`: `[tokens, heads, width]`: queries, then as many keys and values as the caches have
+      heads.
+    - `table`: `[rows, rotated]`: `rotated / 2` cosines, then as many sines. The first `rotated`
+      channels are rotated.
+    - `positions`: `[tokens]`, or with `sections` `[axes, tokens]`.
+    - `slots`: `[tokens]`. Slot `s` is place `s % page_size` of page `s // page_size`. No two tokens
+      may share one.
+    - `query_weight`, `key_weight`: the RMS norms' weights, `[width]`. Without its weight a norm is
+      left out.
+    - `pairing`: `"halves"` or `"adjacent"`.
+    - `sections`: how many pairs each axis rotates, as in M-RoPE. They add up to `rotated / 2`, and
+      each axis takes a run of pairs.
+    - `interleaved`: pair `i` instead takes axis `a = i % axes` if `i < axes * sections[a]`, and
+      otherwise axis 0.
+    - `key_scale`, `value_scale`: one float32 each. An fp8 cache holds `value / scale`, saturated,
+      and any other cache ignores them.
+    - `key_out`, `value_out`: `[tokens, heads, width]`. They receive a copy of what is stored.
+
+    Caches have the dtype of `qkv`, `float8_e4m3fn` or `float8_e4m3fnuz`. Their number of axes tells
+    their layout. A `run` is as many elements as fill 16 bytes, and must divide `width` and
+    `page_size`.
+
+        plain, keys and values  [slots, heads, width] or [pages, page_size, heads, width]
+        shuffled keys           [pages, heads, width / run, page_size, run]
+        shuffled values         [pages, heads, page_size / run, width, run]
     """
     keys, values = Pages(key_cache, False, key_scale), Pages(value_cache, True, value_scale)
     query, key, value = split_heads(qkv, keys, values)
@@ -147,10 +174,21 @@ def paged_attention(
     soft_cap: float | None = None,
     window: int = 0,
 ) -> Tensor:
-    """Causal attention of each sequence's last tokens, all of which are in the cache.
+    """Causal attention of each sequence's last few tokens, whose keys are already in the cache.
 
-    Key `j` of sequence `b` is in page `block_table[b, j // page_size]`. The keys of a page that is
-    outside the cache are hidden.
+    The caches are those of `rotary_cache_write`, and a plain one is read faster than a shuffled
+    one. It is meant for decoding, since every eight query rows read the keys anew. Lengths and
+    pages are read on the device, so a CUDA graph follows their changes. Slots past a sequence's
+    length may hold anything, and a query that sees no key gives zeros.
+
+    - `query`: `[batch, heads, queries, width]`, as is the result.
+    - `block_table`: `[batch, pages]`. Key `j` of sequence `b` is in page
+      `block_table[b, j // page_size]`. A cache of three axes has pages of one slot. The keys of a
+      page that is outside the cache are hidden.
+    - `lengths`: `[batch]`, the number of keys, the queries' own included.
+    - `key_scale`, `value_scale`: those with which an fp8 cache was written.
+    - `sinks`, `scale`, `soft_cap`: as for `attention`.
+    - `window`: each query sees the last `window` keys up to its own, or with 0 all of them.
     """
     caches = Pages(key_cache, False, key_scale), Pages(value_cache, True, value_scale)
     pages, page_size = caches[0].shape[:2]

@@ -18,7 +18,10 @@ _FAST_TURNS, _SLOW_TURNS = 32, 1
 
 
 def yarn_parameters(head_width: int, base: float, stretch: float, context: int) -> dict[str, float]:
-    """The keyword arguments of a model whose original `context` was stretched so many times."""
+    """The keyword arguments of `yarn_rotate` for a model whose `context` YaRN has stretched.
+
+    `stretch` is YaRN's factor.
+    """
     expect(base > 1 and stretch >= 1, "yarn_parameters: base must be over 1, and stretch 1 or more")
     expect(head_width > 0 and context > 0, "yarn_parameters: head_width and context must be over 0")
     low, high = (
@@ -88,7 +91,15 @@ def yarn_rotate(
     interpolation_scale: float = 1.0,
     yarn_multiplier: float = 1.0,
 ) -> None:
-    """Turn neighbouring channels of the queries and keys in place. The values follow them."""
+    """Rotate adjacent channels of the queries and keys in `qkv`, in place, with YaRN's angles.
+
+    `qkv` is `[tokens, (query_heads + 2 * key_heads) * width]`, and token `t` is at position
+    `p = token_offset + t`. Pair `i` is rotated by the angle below, and is then multiplied by
+    `yarn_multiplier`.
+
+        r = clamp(i * yarn_scale + yarn_offset, 0, 1)
+        angle = p * base ** (-2 * i / width) * (1 - r + r * interpolation_scale)
+    """
     heads = rotated_heads(qkv, query_heads, key_heads)
     parameters = (base, yarn_scale, yarn_offset, interpolation_scale)
     heads.copy_(_rotated(heads, token_offset, yarn_multiplier, *parameters))
@@ -122,7 +133,11 @@ def fused_qkv(
     interpolation_scale: float = 1.0,
     yarn_multiplier: float = 1.0,
 ) -> Tensor:
-    """`linear`, then `yarn_rotate`. Returns the queries, and stores the keys and values."""
+    """`linear`, then `yarn_rotate`. Returns the queries, and stores the keys and values.
+
+    `cache` is `[key_heads, slots, 2, width]`. The token at position `p` has its keys stored at
+    `cache[:, p, 0]` and its values at `cache[:, p, 1]`.
+    """
     qkv, (key_heads, _, _, width) = linear.reference(x, weight, bias), cache.shape
     parameters = (base, yarn_scale, yarn_offset, interpolation_scale, yarn_multiplier)
     yarn_rotate.reference(qkv, query_heads, key_heads, token_offset, *parameters)
