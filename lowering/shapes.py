@@ -39,6 +39,11 @@ def axis_order(x: Tensor) -> list[int]:
     return sorted(range(x.ndim), key=lambda axis: -(strides[axis] or 0))
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    """`x` with its leading axes merged. A size of -1 would be ambiguous where `x` is empty."""
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
 def inverse_order(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

@@ -9,14 +9,12 @@ from torch import fx
 from fusedk.lowering.graph.nodes import (
     VALUE,
     aten,
-    function_of,
     graphs_in,
     is_tensor,
     storages,
-    tensors_in,
     value_of,
 )
-from fusedk.patterns.recorder import below_autograd, set_requires_grad
+from fusedk.patterns.recorder import replay
 
 _DROPOUTS = (F.dropout, torch.dropout, aten.dropout, aten.dropout.default)
 
@@ -48,7 +46,7 @@ def _bypass(node: fx.Node, source: fx.Node) -> None:
     node.replace_all_uses_with(source)
     node.graph.erase_node(node)
     for alias in aliases:
-        alias.meta[VALUE] = _traced_again(alias, value_of(source))
+        alias.meta[VALUE] = replay(alias, value_of(source).fake_mode)
 
 
 def _aliases_of(node: fx.Node) -> list[fx.Node]:
@@ -57,11 +55,3 @@ def _aliases_of(node: fx.Node) -> list[fx.Node]:
     for earlier in found:
         found += [x for x in earlier.users if storages([x]) & memory and x not in found]
     return sorted(found[1:])
-
-
-def _traced_again(node: fx.Node, source: Any) -> Any:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
-    with below_autograd(source.fake_mode):
-        result = function_of(node)(*args, **kwargs)
-    set_requires_grad(result, any(x.requires_grad for x in tensors_in(value_of(node))))
-    return result

@@ -15,6 +15,7 @@ from fusedk.lowering.graph.nodes import (
     SYMBOLIC,
     VALUE,
     aten,
+    function_of,
     is_tensor,
     is_view,
     tensors_in,
@@ -165,9 +166,8 @@ def replay(node: fx.Node, mode: FakeTensorMode, changed: dict[fx.Node, Any] | No
     """The node's example value, worked out again, with other values for some of its inputs."""
     changed = changed or {}
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: changed.get(n, value_of(n)))
-    assert callable(node.target)
     with below_autograd(mode):
-        result = node.target(*args, **kwargs)
+        result = function_of(node)(*args, **kwargs)
     set_requires_grad(result, _requires_grad([node]))
     return result
 

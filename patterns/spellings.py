@@ -12,7 +12,7 @@ from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten, is_tensor, is_view, value_of
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.constants import sizes_in
-from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
+from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import WRITE, require
 
 
@@ -116,6 +116,50 @@ def product(a: Any, b: Any, c: Any) -> Pattern:
 
 def square(x: Pattern) -> Pattern:
     return x**2 | x * x | call(aten.square.default, x)
+
+
+def sigmoid(x: Pattern) -> Pattern:
+    return call(aten.sigmoid.default, x)
+
+
+def activated(of: Pattern) -> Pattern:
+    """An activation of `of`. Captures the name that the ops know it by as `activation`."""
+    relu = call(aten.relu.default, of)
+    spellings = {
+        "relu": relu,
+        "silu": call(aten.silu.default, of),
+        "gelu": call(aten.gelu.default, of),
+        "gelu_tanh": call(aten.gelu.default, of, approximate="tanh"),
+        "gelu_sigmoid": sigmoid(of.named("input") * 1.702) * tensor("input"),
+        "sigmoid": sigmoid(of),
+        "tanh": call(aten.tanh.default, of),
+    }
+    return one_of(*(pattern.meaning("activation", name) for name, pattern in spellings.items()))
+
+
+def matmul(a: Pattern, b: Pattern) -> Pattern:
+    return one_of(*(call(op.default, a, b) for op in (aten.matmul, aten.bmm, aten.mm)))
+
+
+def batched_matmul(a: Pattern, b: Pattern) -> Pattern:
+    return call(aten.bmm.default, a, b) | call(aten.matmul.default, a, b)
+
+
+def at_least(x: Pattern, floor: Any) -> Pattern:
+    return call(aten.clamp.default, x, floor) | call(aten.clamp_min.default, x, floor)
+
+
+def masked(x: Pattern, hide: Pattern, keep: Pattern, fill: Pattern) -> Pattern:
+    """`x` with `fill` where the mask `hide` is true, or where the mask `keep` is false."""
+    return one_of(
+        *(call(op, x, hide, fill) for op in (aten.masked_fill.Scalar, aten.masked_fill.Tensor)),
+        *(call(op, keep, x, fill) for op in (aten.where.self, aten.where.ScalarOther)),
+        *(call(op, hide, fill, x) for op in (aten.where.self, aten.where.ScalarSelf)),
+    )
+
+
+def indexed(table: Pattern, by: Pattern) -> Pattern:
+    return call(aten.index.Tensor, table, [by])
 
 
 def item(of: Pattern, index: int) -> Pattern:

@@ -164,12 +164,7 @@ def _spell_assembly(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> None:
         added = emit(calls, [copy.all_input_nodes[1] for copy in copies], last, sizes)
     except Inexpressible:
         return
-    adopt(added, added[-1], whole)
-    scopes |= dict.fromkeys(added, scopes[last])
-    for node in (*copies, *slices):
-        node.graph.erase_node(node)
-    blank.replace_all_uses_with(added[-1])
-    erase_unused([blank])
+    _replace_blank(blank, added, [*copies, *slices], scopes, scopes[last])
 
 
 def _spell_only_slice(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> bool:
@@ -190,13 +185,20 @@ def _spell_only_slice(blank: fx.Node, scopes: Scopes, sizes: Sizes) -> bool:
         whole.fake_mode,
     )
     added = emit(calls, copy.all_input_nodes[1:], copy, sizes)
-    adopt(added, added[-1], whole)
-    scopes |= dict.fromkeys(added, scopes[copy])
-    for node in (copy, part):
+    _replace_blank(blank, added, [copy, part], scopes, scopes[copy])
+    return True
+
+
+def _replace_blank(
+    blank: fx.Node, added: list[fx.Node], fills: list[fx.Node], scopes: Scopes, scope: int
+) -> None:
+    """The last of `added` takes the place of the tensor, and of the nodes that filled it."""
+    adopt(added, added[-1], value_of(blank))
+    scopes |= dict.fromkeys(added, scope)
+    for node in fills:
         node.graph.erase_node(node)
     blank.replace_all_uses_with(added[-1])
     erase_unused([blank])
-    return True
 
 
 def _is_fill(node: fx.Node) -> bool:

@@ -26,6 +26,7 @@ from fusedk.lowering.ops.routing import (
     sort_by_expert,
     weighted_sum,
 )
+from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.torch_internals import grouped_mm
 
 # Where one weight has its gate's rows: in the first half, or at the even places.
@@ -253,7 +254,7 @@ def experts(
     """
     count = up_weight.shape[0]
     offsets, order, rows = sort_by_expert(in_range(ids, count, out_of_range), count)
-    sorted_x = x.reshape(x.shape[:-1].numel(), x.shape[-1])[order // max(ids.shape[-1], 1)]
+    sorted_x = as_matrix(x)[order // max(ids.shape[-1], 1)]
 
     def layer(rows: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None) -> Tensor:
         if fp8:

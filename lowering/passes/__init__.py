@@ -14,10 +14,9 @@ from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.lowering.passes.glue import glue_regions
 from fusedk.lowering.passes.join import join
-from fusedk.lowering.passes.lookups import share_lookups
 from fusedk.lowering.passes.regions import find_regions
+from fusedk.lowering.passes.rotary_tables import pack_rotary_tables, share_lookups
 from fusedk.lowering.passes.select import select
-from fusedk.lowering.passes.tables import pack_rotary_tables
 
 DROPOUT = "dropout"  # Disabled, attention's masks come from torch's own kernels.
 

@@ -39,7 +39,12 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
 )
 from fusedk.lowering.passes.integers import Integers, integer_term
-from fusedk.lowering.passes.op_nodes import device_of, in_example, needs_gradient
+from fusedk.lowering.passes.op_nodes import (
+    device_of,
+    in_example,
+    needs_gradient,
+    stream_of,
+)
 from fusedk.lowering.passes.select import select_like
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.shapes import same_shape
@@ -125,8 +130,8 @@ class _Producers:
         is_pointwise = is_expressible(node) and not is_reduction(node)
         if not (is_pointwise or self.integers.is_expressible(node)):
             return False
-        streams = [x.meta.get("custom", {}).get("stream") for x in (node, attention)]
-        together = self._scopes.get(node) == self._scopes[attention] and streams[0] == streams[1]
+        same_scope = self._scopes.get(node) == self._scopes[attention]
+        together = same_scope and stream_of(node) == stream_of(attention)
         return together and self.stay_as_at(node, [node, *node.all_input_nodes])
 
 

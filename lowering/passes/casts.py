@@ -11,12 +11,12 @@ from torch import fx
 
 from fusedk.lowering.graph.building import replace_with_equal
 from fusedk.lowering.graph.effects import all_writes, scopes_of
-from fusedk.lowering.graph.nodes import is_stored, readers_of, storages, value_of
+from fusedk.lowering.graph.nodes import is_stored, readers_of, value_of
 from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.passes.expression_calls import CASTS, become, expression_call, is_expressible
-from fusedk.lowering.passes.op_nodes import device_of, is_joinable
+from fusedk.lowering.passes.op_nodes import device_of, is_intact, is_joinable
 from fusedk.lowering.passes.select import accept_like
 from fusedk.lowering.runtime.platform import Unsupported
 
@@ -40,7 +40,7 @@ def _narrowing_casts(graph: fx.Graph) -> list[fx.Node]:
         for node in casts
         if (readers := _readers(node)) and all(map(is_ours, readers)) and is_expressible(node)
         if value_of(node.args[0]).dtype == torch.float32 and value_of(node).itemsize == 2
-        if written.isdisjoint(storages([node, *node.all_input_nodes]))
+        if is_intact(node, written)
     ]
 
 

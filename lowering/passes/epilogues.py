@@ -39,7 +39,7 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
     new_site,
 )
-from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result
+from fusedk.lowering.passes.op_nodes import device_of, is_intact, is_joinable, is_result, stream_of
 from fusedk.lowering.passes.pointwise_groups import Growth, Judge
 from fusedk.lowering.passes.select import accept_like
 from fusedk.lowering.passes.views import with_views_first
@@ -91,22 +91,21 @@ class Epilogues:
         """Whether the node is pointwise and touches nothing written, so that its reads may move."""
         if not is_expressible(node) or is_reduction(node):
             return False
-        return self._written.isdisjoint(storages([node, *node.all_input_nodes]))
+        return is_intact(node, self._written)
 
     def _fits(self, node: fx.Node, core: fx.Node) -> bool:
         if node in self._taken or not self._is_pointwise(node):
             return False
-        streams = [x.meta.get("custom", {}).get("stream") for x in (node, core)]
         symbols = [changing_symbols(value_of(x.all_input_nodes)) for x in (node, core)]
         same_scope = self._scopes[node] == self._scopes[core]
-        return same_scope and streams[0] == streams[1] and symbols[0] <= symbols[1]
+        return same_scope and stream_of(node) == stream_of(core) and symbols[0] <= symbols[1]
 
     def _has_computed_operand(self, core: fx.Node) -> bool:
         sources = (base_of(x) for x in absorbed_operands(core))
         computed = any(self._fits(x, core) and self._follows_an_op(x) for x in sources)
         if not computed or not device_of(core).architecture.is_gpu:
             return False
-        intact = self._written.isdisjoint(storages([core, *core.all_input_nodes]))
+        intact = is_intact(core, self._written)
         return intact and "stock" not in self._leads_to(core)
 
     def _after(self, core: fx.Node) -> Growth:

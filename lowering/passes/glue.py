@@ -8,7 +8,7 @@ import networkx as nx
 from torch import fx
 
 from fusedk.lowering.graph.effects import Scopes, all_writes, dependencies, scopes_of
-from fusedk.lowering.graph.nodes import between, is_view, storages, value_of
+from fusedk.lowering.graph.nodes import between, is_view, value_of
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.policy import Policy
@@ -20,7 +20,7 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
     new_site,
 )
-from fusedk.lowering.passes.op_nodes import device_of, in_example, is_result
+from fusedk.lowering.passes.op_nodes import device_of, in_example, is_intact, is_result
 from fusedk.lowering.passes.regions import Region, key_of, pays
 from fusedk.lowering.passes.select import select_like
 from fusedk.lowering.runtime.platform import Unsupported
@@ -96,7 +96,7 @@ def _glue_between(
     def fits(node: fx.Node) -> bool:
         tensors = [node, *node.all_input_nodes]
         # Its reads move to the end of its glue, and what is within that is never stored.
-        if not is_expressible(node) or not written.isdisjoint(storages(tensors)):
+        if not is_expressible(node) or not is_intact(node, written):
             return False
         small = all(
             in_example(value_of(x).numel()) in range(1, _MOST_ELEMENTS + 1) for x in tensors

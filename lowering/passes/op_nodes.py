@@ -12,6 +12,7 @@ from fusedk.lowering.graph.nodes import (
     base_of,
     is_tensor,
     named_arguments,
+    storages,
     value_of,
 )
 from fusedk.lowering.graph.sites import Site, fused_sites
@@ -64,6 +65,16 @@ def maker_of(operand: fx.Node) -> fx.Node:
     """The node that computes what the operand is a view of."""
     base = base_of(operand)
     return base.all_input_nodes[0] if is_result(base) else base
+
+
+def stream_of(node: fx.Node) -> Any:
+    """The stream that Dynamo noted for the node, if any."""
+    return node.meta.get("custom", {}).get("stream")
+
+
+def is_intact(node: fx.Node, written: set[int]) -> bool:
+    """Whether neither its result nor any of its operands lies in the `written` storages."""
+    return written.isdisjoint(storages([node, *node.all_input_nodes]))
 
 
 def device_of(node: fx.Node) -> Device:

@@ -33,6 +33,7 @@ from fusedk.lowering.passes.op_nodes import (
     device_of,
     dissolve,
     example_key,
+    is_intact,
     needs_gradient,
     note_kernel,
     step_of,
@@ -126,7 +127,7 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
     wanted = [name for name, x in values.items() if isinstance(x, Tensor) and x.requires_grad]
     try:
         # Its gradient may need tensors that the model's own spelling did not keep.
-        intact = written.isdisjoint(storages([node, *node.all_input_nodes]))
+        intact = is_intact(node, written)
         supported(intact, "its gradient needs a tensor that is written")
         if weighs_stock(policy) and op in NORMS:
             supported(_feeds_a_layer(node), ALONE)

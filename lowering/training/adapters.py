@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.training.formula import FormulaCall
-from fusedk.lowering.training.products import as_matrix
 
 
 def projection_backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:

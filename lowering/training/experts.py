@@ -8,6 +8,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
 from fusedk.lowering.ops.padded_routes import picked
+from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.training.formula import FormulaCall
 
 _GATE = ("activation", "gate", "limit", "up_offset")
@@ -31,24 +32,20 @@ def check(arguments: Arguments) -> None:
     supported(arguments["ids"].numel() > 0, "its tensors are empty")
 
 
-def _as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
-
-
 def forward(call: FormulaCall) -> tuple[Tensor, ...]:
-    routes = _as_matrix(call["ids"]), call["up_weight"].shape[0], call["out_of_range"]
+    routes = as_matrix(call["ids"]), call["up_weight"].shape[0], call["out_of_range"]
     padding = Padding(*call.run(ops.pad_routes, *routes))
 
     def layer(name: str, rows: Tensor) -> Any:
         weight, bias = call[f"{name}_weight"], call[f"{name}_bias"]
         return call.run(ops.expert_linear, rows, padding.offsets, weight, bias)
 
-    x = call.run(ops.sum_picked_rows, _as_matrix(call["x"]), padding.tokens)
+    x = call.run(ops.sum_picked_rows, as_matrix(call["x"]), padding.tokens)
     products = [layer(name, x) for name in ("up", "gate") if call[f"{name}_weight"] is not None]
     hidden = call.run(ops.apply_gate, *products, **{name: call[name] for name in _GATE})
     z = layer("down", hidden)
-    residual = None if call["residual"] is None else _as_matrix(call["residual"])
-    weights = _as_matrix(call["weights"])
+    residual = None if call["residual"] is None else as_matrix(call["residual"])
+    weights = as_matrix(call["weights"])
     y = call.run(ops.sum_picked_rows, z, padding.rows, weights, residual, call["dtype"])
     return y.view(*call["x"].shape[:-1], y.shape[1]), x, hidden, z, *padding, *products
 
@@ -72,7 +69,7 @@ def backward(
     def through(name: str, of_result: Tensor) -> Any:
         return call.run(ops.expert_linear, of_result, padding.offsets, call[f"{name}_weight"].mT)
 
-    of_y = _as_matrix(incoming)
+    of_y = as_matrix(incoming)
     if "weights" in call.wanted:
         of_weights = (picked(z, padding.rows) * of_y.float()[:, None]).sum(-1)
         found["weights"] = of_weights.to(weights.dtype).view(weights.shape)

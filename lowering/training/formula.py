@@ -68,9 +68,8 @@ class Formula:
     def apply(self, policy: Policy, *args: Any, **kwargs: Any) -> Any:
         arguments = self.op.bind(*args, **kwargs)
         self.op.layout(arguments)  # So that an error names this op, and not one of its parts.
-        if (
-            not torch.is_grad_enabled()
-        ):  # A Function would still be told which arguments are learned.
+        # A Function would still be told which arguments are learned.
+        if not torch.is_grad_enabled():
             with without_autocast():
                 return self.forward(FormulaCall(self.op, partial(_run, policy), arguments, ()))[0]
         return _Differentiated.apply(self, policy, *arguments.values())  # type: ignore[no-untyped-call]

@@ -10,6 +10,7 @@ from fusedk.lowering.expression.ir import IDENTITY, Expression
 from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
+from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.training.formula import FormulaCall
 
 
@@ -17,10 +18,6 @@ def check(arguments: Arguments) -> None:
     dtypes = {x.dtype for x in arguments.values() if isinstance(x, Tensor)}
     dtypes |= {x for x in arguments.values() if isinstance(x, torch.dtype)}
     supported(len(dtypes) == 1, "fusedk has no gradient for a layer of several dtypes")
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def _learn(

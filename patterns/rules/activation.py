@@ -1,4 +1,4 @@
-"""Activations that are written out become the stock op; `activated` matches any of them."""
+"""Activations that are written out become the stock op."""
 
 import math
 
@@ -9,14 +9,10 @@ from torch import Tensor
 from fusedk.lowering.graph.nodes import aten
 from fusedk.patterns.language import Pattern, argument, call, one_of, tensor
 from fusedk.patterns.matcher import rule
-from fusedk.patterns.spellings import product, require_floats, square
+from fusedk.patterns.spellings import product, require_floats, sigmoid, square
 
 x = tensor("x")
 _ROOT_2_OVER_PI, _CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def _sigmoid(of: Pattern) -> Pattern:
-    return call(aten.sigmoid.default, of)
 
 
 def _half_of_product(a: Pattern, b: Pattern) -> Pattern:
@@ -42,13 +38,13 @@ def spell_gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-@rule(_sigmoid(x) * x | x / (call(aten.exp.default, -x) + 1))
+@rule(sigmoid(x) * x | x / (call(aten.exp.default, -x) + 1))
 def spell_silu(x: Tensor) -> Tensor:
     require_floats(x)
     return F.silu(x)
 
 
-@rule(_sigmoid(x) * (x * tensor("other")) | (_sigmoid(x) * tensor("other")) * x)
+@rule(sigmoid(x) * (x * tensor("other")) | (sigmoid(x) * tensor("other")) * x)
 def spell_gated_silu(x: Tensor, other: Tensor) -> Tensor:
     require_floats(x)
     return F.silu(x) * other
@@ -59,21 +55,6 @@ def spell_glu(x: Tensor, axis: int) -> Tensor:
     require_floats(x)
     half = x.shape[axis] // 2
     return x.narrow(axis, 0, half) * x.narrow(axis, half, half).sigmoid()
-
-
-def activated(of: Pattern) -> Pattern:
-    """An activation of `of`. Captures the name that the ops know it by as `activation`."""
-    relu = call(aten.relu.default, of)
-    spellings = {
-        "relu": relu,
-        "silu": call(aten.silu.default, of),
-        "gelu": call(aten.gelu.default, of),
-        "gelu_tanh": call(aten.gelu.default, of, approximate="tanh"),
-        "gelu_sigmoid": _sigmoid(of.named("input") * 1.702) * tensor("input"),
-        "sigmoid": _sigmoid(of),
-        "tanh": call(aten.tanh.default, of),
-    }
-    return one_of(*(pattern.meaning("activation", name) for name, pattern in spellings.items()))
 
 
 RECOGNISE = (spell_tanh_gelu, spell_gelu, spell_silu, spell_gated_silu, spell_glu)

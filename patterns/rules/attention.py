@@ -13,7 +13,6 @@ from fusedk.lowering import ops
 from fusedk.lowering.graph.effects import under_autocast
 from fusedk.lowering.graph.nodes import aten, named_arguments, value_of
 from fusedk.lowering.shapes import same, same_shape
-from fusedk.patterns.equations import Labelled, parse
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,
@@ -26,7 +25,8 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import Miss, require, rule
-from fusedk.patterns.scores import (
+from fusedk.patterns.pieces.equations import Labelled, parse
+from fusedk.patterns.pieces.scores import (
     NEUTRAL_STEP,
     SCORE_STEP,
     Heads,
@@ -41,6 +41,7 @@ from fusedk.patterns.spellings import (
     expanded,
     item,
     joined_last,
+    matmul,
     require_floats,
     require_last,
     specialised,
@@ -61,10 +62,6 @@ def _swaps_last_axes(node: fx.Node) -> bool:
 def _transposed(x: Pattern) -> Pattern:
     swap = call(aten.transpose.int, x, ANYTHING, ANYTHING) | call(aten.permute.default, x, ANYTHING)
     return call(aten.mT.default, x) | swap.where(_swaps_last_axes)
-
-
-def _matmul(a: Pattern, b: Pattern) -> Pattern:
-    return one_of(*(call(op.default, a, b) for op in (aten.matmul, aten.bmm, aten.mm)))
 
 
 def _less_row_maximum(x: Pattern) -> Pattern:
@@ -88,7 +85,7 @@ def _softmax(x: Pattern) -> Pattern:
 
 _keys = _transposed(key) | tensor("transposed_key")
 _product = one_of(
-    _matmul(query, _keys),
+    matmul(query, _keys),
     call(aten.baddbmm.default, ANYTHING, query, _keys, keep="baddbmm"),
     call(ops.einsum, argument("score_equation"), [query, key]),
 )
@@ -105,7 +102,7 @@ _output_equation = argument("output_equation")
 
 
 @rule(
-    _matmul(_weights, value)
+    matmul(_weights, value)
     | call(ops.einsum, _output_equation, [_weights, value]).meaning("weights_first", True)
     | call(ops.einsum, _output_equation, [value, _weights]).meaning("weights_first", False),
     site="attention",
@@ -248,13 +245,13 @@ _any_weights = chain(
 )
 
 
-@rule(_matmul(_any_weights, value), site="attention")
+@rule(matmul(_any_weights, value), site="attention")
 def refuse_other_weights(later_steps: list[dict[str, Any]]) -> NoReturn:
     require(not any("changes" in step for step in later_steps), "the softmax's result is changed")
     raise Miss("the scores are not queries times keys, with only scales, tanh, biases and masks")
 
 
-@rule(_matmul(_normalised_powers(_scores), value), site="attention")
+@rule(matmul(_normalised_powers(_scores), value), site="attention")
 def refuse_unshifted_softmax() -> NoReturn:
     raise Miss("its exp can overflow where softmax would not; subtract each row's maximum first")
 

@@ -21,7 +21,7 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.scores import as_stored, swallows_scores
+from fusedk.patterns.pieces.scores import as_stored, swallows_scores
 from fusedk.patterns.spellings import reshaped, specialised, upcast
 
 query, key, value = tensor("query"), tensor("key"), tensor("value")

@@ -6,23 +6,27 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.checks import FLOATS, INDICES
+from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten, value_of
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.shapes import example_size, same, same_shape
-from fusedk.patterns.equations import parse
-from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
+from fusedk.patterns.language import ANYTHING, Call, argument, call, tensor
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.packed_integers import converted
-from fusedk.patterns.spellings import as_dtype, maybe_cast, require_floats, reshaped, transposed
+from fusedk.patterns.pieces.equations import parse
+from fusedk.patterns.pieces.packed_integers import converted
+from fusedk.patterns.pieces.sorted_rows import ids
+from fusedk.patterns.spellings import (
+    as_dtype,
+    batched_matmul,
+    indexed,
+    maybe_cast,
+    require_floats,
+    reshaped,
+    transposed,
+)
 
 x, equation = tensor("x"), argument("equation")
-ids = tensor("ids").where(lambda node: value_of(node).dtype in INDICES)
-
-
-def indexed(table: Pattern, by: Pattern) -> Pattern:
-    return call(aten.index.Tensor, table, [by])
 
 
 def _has_experts(node: Any) -> bool:
@@ -64,12 +68,9 @@ def recognise_einsum(
     return _layer(rows.arranged(leading + summed), ids, weight, result)
 
 
-def _product(left: Pattern, right: Pattern) -> Pattern:
-    return call(aten.bmm.default, left, right) | call(aten.matmul.default, left, right)
-
-
 @rule(
-    _product(_matrices, x).meaning("axis", -1) | _product(x, _matrices).meaning("axis", -2),
+    batched_matmul(_matrices, x).meaning("axis", -1)
+    | batched_matmul(x, _matrices).meaning("axis", -2),
     site="linear",
 )
 def recognise_product(

@@ -26,8 +26,8 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.packed_integers import converted, unpacked
-from fusedk.patterns.repetition import Repetition
+from fusedk.patterns.pieces.packed_integers import converted, unpacked
+from fusedk.patterns.pieces.repetition import Repetition
 from fusedk.patterns.spellings import (
     as_shape,
     cast,

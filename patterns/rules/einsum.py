@@ -5,9 +5,9 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten
-from fusedk.patterns.equations import parse
 from fusedk.patterns.language import argument, call, tensor
 from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.pieces.equations import parse
 from fusedk.patterns.spellings import as_dtype, require_floats
 
 equation = argument("equation")

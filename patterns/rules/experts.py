@@ -8,14 +8,15 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, value_of
 from fusedk.lowering.shapes import same, same_shape
-from fusedk.patterns.equations import parse
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, number, tensor
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.rules import sorted_rows
-from fusedk.patterns.rules.gates import first_layers, gate_arguments
+from fusedk.patterns.pieces import sorted_rows
+from fusedk.patterns.pieces.equations import parse
+from fusedk.patterns.pieces.gates import first_layers, gate_arguments
 from fusedk.patterns.spellings import (
     as_dtype,
     as_shape,
+    batched_matmul,
     cast,
     item,
     maybe_cast,
@@ -65,8 +66,7 @@ def _contracted(outputs: Pattern) -> Pattern:
 
 def _multiplied(outputs: Pattern) -> Pattern:
     """Weighted and summed by a product with a row of weights for each token."""
-    factors = (weights, maybe_cast(_in_any_shape(maybe_upcast(outputs))))
-    return call(aten.bmm.default, *factors) | call(aten.matmul.default, *factors)
+    return batched_matmul(weights, maybe_cast(_in_any_shape(maybe_upcast(outputs))))
 
 
 def _routes(terms: Tensor, ids: Tensor, weights: Tensor, **found: Any) -> dict[str, Tensor]:

@@ -6,7 +6,8 @@ from torch import fx
 
 from fusedk.lowering.graph.sites import missed_sites, site_at
 from fusedk.patterns.language import Match
-from fusedk.patterns.rules import experts, sorted_rows
+from fusedk.patterns.pieces import sorted_rows
+from fusedk.patterns.rules import experts
 
 # Each GEMM's pattern. They go by name, since a call that was not respelt is no op, and since
 # transformers registers its own only when it is imported.

@@ -14,16 +14,6 @@ from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import aten, base_of, is_tensor, is_view, storages, value_of
 from fusedk.lowering.library.indexer.logits import indexer_logits
 from fusedk.lowering.shapes import same, same_shape
-from fusedk.patterns.equations import Labelled, parse
-from fusedk.patterns.head_sums import (
-    ONE,
-    HeadSum,
-    cut_labels,
-    labelled,
-    matmul_labels,
-    unflattened,
-    viewed,
-)
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,
@@ -38,7 +28,26 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.spellings import as_dtype, as_shape, cast, expanded, require_floats
+from fusedk.patterns.pieces.equations import Labelled, parse
+from fusedk.patterns.pieces.head_sums import (
+    ONE,
+    HeadSum,
+    cut_labels,
+    labelled,
+    matmul_labels,
+    unflattened,
+    viewed,
+)
+from fusedk.patterns.spellings import (
+    as_dtype,
+    as_shape,
+    at_least,
+    cast,
+    expanded,
+    masked,
+    matmul,
+    require_floats,
+)
 
 
 def _match_view(node: Any, so_far: Match) -> Iterator[Match]:
@@ -74,8 +83,7 @@ def _operand(name: str) -> Pattern:
 
 
 def _contraction(a: Pattern, b: Pattern, name: str) -> Pattern:
-    products = (call(op, a, b) for op in (aten.matmul.default, aten.bmm.default, aten.mm.default))
-    return one_of(*products, call(ops.einsum, argument(name), [a, b]))
+    return matmul(a, b) | call(ops.einsum, argument(name), [a, b])
 
 
 def _labels(equation: str | None, a: Tensor, b: Tensor) -> tuple[Labelled, Labelled, str, str]:
@@ -87,11 +95,7 @@ def _labels(equation: str | None, a: Tensor, b: Tensor) -> tuple[Labelled, Label
 
 _product = _contraction(_operand("a").named("a_used"), _operand("b").named("b_used"), "equation")
 _inner = chain("inner", _product.named("product"), _STEP)
-_rectified = one_of(
-    call(aten.relu.default, _inner),
-    call(aten.clamp.default, _inner, 0),
-    call(aten.clamp_min.default, _inner, 0),
-)
+_rectified = call(aten.relu.default, _inner) | at_least(_inner, 0)
 _heads = chain("outer", _rectified.named("rectified"), _STEP)
 
 
@@ -254,25 +258,7 @@ def _mask(visible: bool) -> Pattern:
     return one_of(plain(visible), *(call(op, plain(not visible)).shared() for op in _NOT))
 
 
-_fill = number("fill")
-
-
-@rule(
-    one_of(
-        *(
-            call(op, _logits(), _mask(visible=False), _fill)
-            for op in (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-        ),
-        *(
-            call(op, _mask(True), _logits(), _fill)
-            for op in (aten.where.self, aten.where.ScalarOther)
-        ),
-        *(
-            call(op, _mask(False), _fill, _logits())
-            for op in (aten.where.self, aten.where.ScalarSelf)
-        ),
-    )
-)
+@rule(masked(_logits(), hide=_mask(visible=False), keep=_mask(visible=True), fill=number("fill")))
 def absorb_range(indexer: Call, fill: Any, result: Tensor, **found: Any) -> Tensor:
     """Keys outside the range are then never multiplied."""
     *rows, count = indexer.result.shape

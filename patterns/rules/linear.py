@@ -15,9 +15,9 @@ from fusedk.lowering.shapes import same, same_layout, same_shape
 from fusedk.lowering.torch_internals import storage_of
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, tensor
 from fusedk.patterns.matcher import Miss, require, rule
-from fusedk.patterns.rules.activation import activated
 from fusedk.patterns.spellings import (
     Channels,
+    activated,
     as_dtype,
     as_vector,
     cast,

@@ -26,7 +26,7 @@ from fusedk.patterns.language import (
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import reordered_nowhere, require_floats, upcast
 
-_NONE, _MEAN, _SUM = range(3)  # Torch's reductions.
+_NONE, _MEAN = 0, 1  # Two of torch's reductions. The third is the sum.
 # What models do to their logits on the way. The op scales and caps them, and the rest can be done
 # to the layer's operands instead.
 _STEP = one_of(

@@ -20,7 +20,7 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.packed_integers import converted, high_nibble, low_bits, stored_as
+from fusedk.patterns.pieces.packed_integers import converted, high_nibble, low_bits, stored_as
 from fusedk.patterns.rules.dequantise import (
     SAME_NUMBERS,
     is_flipped,
@@ -30,7 +30,7 @@ from fusedk.patterns.rules.dequantise import (
     scale_counts,
     spread_from,
 )
-from fusedk.patterns.spellings import as_shape, joined_last, maybe_cast, reordered_nowhere
+from fusedk.patterns.spellings import as_shape, indexed, joined_last, maybe_cast, reordered_nowhere
 
 _NUMBERS = [*MAGNITUDES, *(-x for x in MAGNITUDES)]
 _BIAS = 127
@@ -48,7 +48,7 @@ def _looked_up(nibbles: Pattern) -> Pattern:
     table = tensor("table").where(lambda node: value_of(node).dtype in FLOATS)
     table = maybe_cast(table.where(_is_table)).meaning("known", True) | table
     indices = nibbles.where(lambda node: value_of(node).dtype in INDICES)
-    return call(aten.index.Tensor, table, [indices])
+    return indexed(table, indices)
 
 
 def _as_indices(name: str, x: Pattern) -> Pattern:

@@ -28,8 +28,8 @@ from fusedk.patterns.language import (
     tensor,
 )
 from fusedk.patterns.matcher import SECOND, SEVERAL, require, rule
-from fusedk.patterns.rules.activation import activated
 from fusedk.patterns.spellings import (
+    activated,
     as_shape,
     is_last,
     item,

@@ -12,6 +12,7 @@ from fusedk.lowering.ops.rotary_options import RotaryOptions
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import Call, Match, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
+from fusedk.patterns.spellings import indexed
 
 
 def _looked_up(name: str) -> Pattern:
@@ -22,7 +23,7 @@ def _looked_up(name: str) -> Pattern:
         aten.embedding.default, table, positions
     )
     rows = one_of(
-        call(aten.index.Tensor, table, [positions]).meaning("out_of_range", "wrap"),
+        indexed(table, positions).meaning("out_of_range", "wrap"),
         strict.meaning("out_of_range", "error"),
     )
     rows = rows.named(f"{name}_rows").shared()

@@ -11,15 +11,17 @@ from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.shapes import example_size, same_shape
 from fusedk.patterns.language import ANYTHING, Call, Pattern, argument, call, number, one_of, tensor
 from fusedk.patterns.matcher import SECOND, SEVERAL, require, rule
-from fusedk.patterns.rules.expert_groups import group_arguments, in_best_groups, top
+from fusedk.patterns.pieces.expert_groups import group_arguments, in_best_groups, top
 from fusedk.patterns.spellings import (
     as_shape,
+    at_least,
     cast,
     is_last,
     item,
     maybe_cast,
     maybe_upcast,
     require_floats,
+    sigmoid,
     specialised,
     unchanged_by_views,
 )
@@ -90,7 +92,7 @@ def _choice(shares: Tensor, found: dict[str, Any], **changes: Any) -> Any:
 
 # The op is given the shares and not the logits, so that it chooses exactly as eager does.
 _any_shares = tensor("shares")
-_sigmoid = maybe_cast(call(aten.sigmoid.default, ANYTHING)).all_shared().named("shares")
+_sigmoid = maybe_cast(sigmoid(ANYTHING)).all_shared().named("shares")
 _positive = _sigmoid | maybe_cast(_softmax(ANYTHING)).all_shared().named("shares")
 _biased = unchanged_by_views(_any_shares) + tensor("bias")
 _scored = unchanged_by_views((_biased | _any_shares).named("scored"))  # Once for all its uses.
@@ -118,12 +120,7 @@ def _weights_of(op: Any, **arguments: Any) -> Pattern:
 _total = call(aten.sum.dim_IntList, tensor("weights"), argument("axes"), True)
 _of_softmax, _of_choice = _weights_of(ops.top_k_routing), _weights_of(ops.choose_experts)
 _plain_shares = _weights_of(ops.choose_experts, normalise=False, scale=1.0)
-_guarded_total = one_of(
-    _total,
-    _total + number("eps"),
-    call(aten.clamp.default, _total, number("least_sum")),
-    call(aten.clamp_min.default, _total, number("least_sum")),
-)
+_guarded_total = _total | _total + number("eps") | at_least(_total, number("least_sum"))
 
 
 @rule(_of_softmax.named("weights") / _total)

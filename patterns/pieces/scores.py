@@ -12,7 +12,15 @@ from fusedk.lowering.graph.nodes import aten, value_of
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import PREVIOUS, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
-from fusedk.patterns.spellings import as_dtype, as_shape, cast, reshaped, specialised
+from fusedk.patterns.spellings import (
+    as_dtype,
+    as_shape,
+    at_least,
+    cast,
+    masked,
+    reshaped,
+    specialised,
+)
 
 _HUGE = -1e30  # No score shows beside a number below this.
 _fill, _keep = number("fill"), tensor("keep")
@@ -34,15 +42,9 @@ SCORE_STEP = one_of(
     call(aten.tanh.default, PREVIOUS).meaning("capped", True),
     PREVIOUS + tensor("bias"),
     PREVIOUS - tensor("penalty"),
-    *(
-        call(op, PREVIOUS, _hide, _fill)
-        for op in (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-    ),
-    *(call(op, _keep, PREVIOUS, _fill) for op in (aten.where.self, aten.where.ScalarOther)),
-    *(call(op, _hide, _fill, PREVIOUS) for op in (aten.where.self, aten.where.ScalarSelf)),
+    masked(PREVIOUS, _hide, _keep, _fill),
     call(aten.maximum.default, PREVIOUS, number("floor")),
-    call(aten.clamp.default, PREVIOUS, number("floor")),
-    call(aten.clamp_min.default, PREVIOUS, number("floor")),
+    at_least(PREVIOUS, number("floor")),
     NEUTRAL_STEP,
 )
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fusedk.lowering.library.indexer.logits import indexer_logits
 from fusedk.lowering.shapes import example_size, same, same_shape
-from fusedk.patterns.equations import Labelled
 from fusedk.patterns.matcher import require
+from fusedk.patterns.pieces.equations import Labelled
 from fusedk.patterns.spellings import as_dtype, as_shape, expanded, specialised
 
 ONE = "_"

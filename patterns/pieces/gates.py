@@ -7,8 +7,7 @@ from fusedk.lowering.graph.nodes import aten
 from fusedk.lowering.shapes import same
 from fusedk.patterns.language import Pattern, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
-from fusedk.patterns.rules.activation import activated
-from fusedk.patterns.spellings import channels, specialised, square
+from fusedk.patterns.spellings import activated, channels, specialised, square
 
 _TENSORS = ("weight", "bias", "scales")
 

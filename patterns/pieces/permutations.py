@@ -9,7 +9,7 @@ from fusedk.lowering.graph.effects import is_factory
 from fusedk.lowering.graph.nodes import aten, is_tensor, value_of
 from fusedk.lowering.shapes import same_shape
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of
-from fusedk.patterns.spellings import reshaped
+from fusedk.patterns.spellings import indexed, reshaped
 
 
 def _match_blank(node: Any, so_far: Match) -> Iterator[Match]:
@@ -22,7 +22,7 @@ _BLANK = Pattern(_match_blank).shared()
 
 def gathered(rows: Pattern, by: Pattern) -> Pattern:
     """`rows[by]`."""
-    return call(aten.index.Tensor, rows, [by]) | call(aten.index_select.default, rows, 0, by)
+    return indexed(rows, by) | call(aten.index_select.default, rows, 0, by)
 
 
 def scattered(rows: Pattern, by: Pattern) -> Pattern:

@@ -1,21 +1,26 @@
-"""Looking a RoPE table's rows up beforehand, where the kernel that rotates the heads cannot.
-
-Those are the CPU's kernel and the epilogues of GEMMs. Each lookup then serves all layers.
-"""
+"""Preparing RoPE's tables once, for all the layers that read them."""
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from fusedk.lowering import ops
-from fusedk.lowering.graph.effects import writes
+from fusedk.lowering.graph.effects import all_writes, writes
 from fusedk.lowering.graph.nodes import VALUE, aten, base_of, named_arguments, storages, value_of
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.runtime.platform import Unsupported, runtime_for
+from fusedk.lowering.shapes import example_size, same
 from fusedk.lowering.torch_internals import storage_of
+
+_LEAST_ELEMENTS = 2**16  # Of the heads. With fewer, the copy's launch costs more than it saves.
 
 
 def share_lookups(graph: fx.Graph, platform: str | None) -> None:
+    """Look a table's rows up beforehand, where the kernel that rotates the heads cannot.
+
+    Those are the CPU's kernel and the epilogues of GEMMs.
+    """
     done: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if written := writes(node):
@@ -67,3 +72,32 @@ def _lookup(table: fx.Node, positions: fx.Node, wraps: bool, before: fx.Node) ->
     with value_of(table).fake_mode:
         rows.meta[VALUE] = target(value_of(table).detach(), value_of(args[1]))
     return rows
+
+
+def pack_rotary_tables(graph: fx.Graph) -> None:
+    """Make a strided table dense, so that heads can be rotated a vector at a time."""
+    written = all_writes(graph.nodes)
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in list(graph.nodes):
+        if OPS.get(node.target) is not ops.rotary or value_of(node).requires_grad:
+            continue
+        arguments = named_arguments(node)
+        for table in dict.fromkeys(filter(None, (arguments["cos"], arguments["sin"]))):
+            if _packing_pays(value_of(table), value_of(node)) and not storages([table]) & written:
+                if table not in copies:
+                    copies[table] = _dense(table, before=node)
+                node.replace_input_with(table, copies[table])
+
+
+def _packing_pays(table: torch.Tensor, heads: torch.Tensor) -> bool:
+    entries, elements = (example_size(x.numel()) or 0 for x in (table, heads))
+    return not same(table.stride(-1), 1) and elements >= max(2 * entries, _LEAST_ELEMENTS)
+
+
+def _dense(table: fx.Node, before: fx.Node) -> fx.Node:
+    options = {"memory_format": torch.contiguous_format}
+    with before.graph.inserting_before(before):
+        copy = before.graph.call_function(aten.clone.default, (table,), {**options})
+    with value_of(table).fake_mode:
+        copy.meta[VALUE] = value_of(table).detach().clone(**options)
+    return copy

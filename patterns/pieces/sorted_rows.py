@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusedk.lowering.checks import INDICES
 from fusedk.lowering.graph.nodes import aten, is_tensor, is_view, value_of
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, number, one_of, tensor
 from fusedk.patterns.matcher import require
-from fusedk.patterns.permutations import gathered, scattered
-from fusedk.patterns.rules.chosen_linear import ids, indexed
-from fusedk.patterns.spellings import item, maybe_cast, reshaped
+from fusedk.patterns.pieces.permutations import gathered, scattered
+from fusedk.patterns.spellings import indexed, item, maybe_cast, reshaped
 
 # Transformers registers the second, and uses it for dtypes other than bfloat16.
 _PRODUCTS = ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+ids = tensor("ids").where(lambda node: value_of(node).dtype in INDICES)
 
 
 def _match_flat_ids(node: Any, so_far: Match) -> Iterator[Match]:

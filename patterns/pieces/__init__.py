@@ -1,0 +1,1 @@
+"""Parts of particular patterns, and what their rules work out from a match. No rule is here."""
