@@ -129,6 +129,11 @@ def test_what_a_user_must_read_is_short():
     assert "usage.md" in words and sum(words.values()) < 4000, words
 
 
+def test_every_gpu_kernel_is_described():
+    described = set(re.findall(r"\w+", (ROOT / "docs" / "kernels.md").read_text()))
+    assert {path.stem for path in ROOT.glob("csrc/*/*.cu")} - described == set()
+
+
 def test_the_op_reference_is_current():
     script = runpy.run_path(ROOT / "docs" / "op_reference.py")
     text = script["PAGE"].read_text()

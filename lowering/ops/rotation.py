@@ -74,8 +74,8 @@ def rotary(
 ) -> Tensor:
     """RoPE: rotate each pair `(a, b)` of `width` channels to `(a·cos - b·sin, b·cos + a·sin)`.
 
-    The other channels are copied. On the CPU, only broadcast tables with no further option have a
-    kernel.
+    The other channels are copied. The CPU's kernel takes only `cos` and `sin` that broadcast, and
+    neither `last` nor `backward`.
 
     - `cos`, `sin`: have an entry for each rotated channel or for each pair, in any float dtype.
     - `angles`: one table of angles, in place of those two. Its cosines and sines are good to 4e-7.

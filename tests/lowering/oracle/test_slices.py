@@ -14,6 +14,7 @@ from fusedk.lowering.oracle.reference import stock_ops
 from support.every_op import EVERY_OP
 from support.indexer import FP8, ints, paged_cache, small_integers
 from support.paged import caches
+from support.planning import meta
 from support.tables import each
 
 randn = torch.randn
@@ -187,10 +188,6 @@ class LargestTemporary(TorchDispatchMode):
                 [self.size, *(x.nbytes for x in tree_leaves(result) if torch.is_tensor(x))]
             )
         return result
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 Q, K, TERMS = meta(1, 4, 4096, 64), meta(1, 2, 4096, 64), meta(1, 4, 4096, 2, dtype=torch.float32)
