@@ -11,8 +11,7 @@ from fusedk.lowering.ops.low_rank import MOST_RANK
 from fusedk.lowering.shapes import same_layout, same_shape
 from fusedk.patterns.language import Call, call, number, tensor
 from fusedk.patterns.matcher import require, rule
-from fusedk.patterns.rules.activation import activated
-from fusedk.patterns.spellings import cast, maybe_upcast, specialised, upcast
+from fusedk.patterns.spellings import activated, cast, maybe_upcast, specialised, upcast
 
 _LAYERS = (ops.linear.opaque, ops.scaled_linear.opaque, ops.add_low_rank.opaque)
 

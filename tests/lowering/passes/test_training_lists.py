@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fusedk.lowering import ops
 from fusedk.lowering.kernels.gemm import tiled, tiles
 from fusedk.lowering.kernels.gemm.tiles import Tiling
 from fusedk.lowering.regions.program import Program
@@ -153,15 +154,21 @@ def test_a_loss_without_a_gradient_joins_the_list_before_it(lists, hopper):
     assert lists.kernels() == [["gemm", "gemm", "cross_entropy", "reduce_expression"]]
 
 
+def adapters_in_gemms(launches):
+    with_terms = (launch for launch in launches if launch.constants.get("ADAPTERS"))
+    return sum(step.op is ops.add_low_rank for launch in with_terms for step in launch.steps)
+
+
 @pytest.mark.parametrize("ranks", [(8,), (8, 16)], ids=len)
 def test_adapters_are_terms_of_their_layers_in_both_passes(steps, launches, ranks):
     model = AdaptedBlock(WIDTH, 128, ranks=ranks)
     steps(model, rows(80), rows(80), autocast=True)
-    assert sum(launch.constants.get("ADAPTERS", 0) for launch in launches) == 6 * len(ranks)
+    assert adapters_in_gemms(launches) == 6 * len(ranks)
+    assert [launch.entry for launch in launches].count("gate") == 2
 
 
 def test_a_packed_weight_is_expanded_only_for_its_gradients_gemm(steps, launches):
     model = AdaptedBlock(WIDTH, 128, lambda *sizes: Adapted(Packed(*sizes)))
     forward, *backward = steps(model, rows(80), autocast=True)
     assert "expand_weight" not in forward and sum(x.count("expand_weight") for x in backward) == 3
-    assert sum(launch.constants.get("ADAPTERS", 0) for launch in launches) == 6
+    assert adapters_in_gemms(launches) == 6
