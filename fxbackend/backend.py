@@ -16,7 +16,7 @@ from fusedk.lowering.graph.sites import Site, sites_in
 from fusedk.lowering.passes import lower
 from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.lowering.passes.precompile import precompile
-from fusedk.lowering.torch_internals import guard_forward_mode
+from fusedk.lowering.torch_internals import guard_forward_mode, is_compiling_ahead
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout
@@ -49,16 +49,30 @@ def backend(
             sites += lower(module, chosen.kernels, chosen.disable)
     _tell(sites, exemption, chosen.strict)
     if chosen.remainder == "aten" or runs_eagerly:
-        return module.forward
+        run = compiled = module.forward
+    else:
+        run = compiled = _compile_remainder(module, inputs, chosen, sites)
+        if chosen.mode.startswith("max-autotune"):
+            run = tuned_on_first_call(compiled)
+    if not is_compiling_ahead():
+        return run
+    from fusedk.handover.processors import devices_of
+    from fusedk.handover.saved_functions import SavedFunction
+
+    return SavedFunction(run, compiled, devices_of(module))
+
+
+def _compile_remainder(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options, sites: Sequence[Site]
+) -> Callable[..., Any]:
     precompile(module)
     from fusedk.handover import hand_over  # Importing Inductor takes seconds.
     from fusedk.handover.subclasses import compile_with_parts
 
-    for_inductor = replace(chosen, mode=mode_for_inductor(chosen.mode, module, sites))
+    for_inductor = replace(options, mode=mode_for_inductor(options.mode, module, sites))
     with shown_if_slow("fusedk is compiling the rest of a graph with Inductor"):
         in_buckets = partial(compile_in_buckets, compiler=partial(hand_over, options=for_inductor))
-        compiled = compile_with_parts(module, inputs, in_buckets)
-    return tuned_on_first_call(compiled) if chosen.mode.startswith("max-autotune") else compiled
+        return compile_with_parts(module, inputs, in_buckets)
 
 
 def find_sites(module: fx.GraphModule, options: Options) -> tuple[list[Site], Exemption | None]:

@@ -4,6 +4,7 @@ Only the handover to Inductor has more: it patches that compiler, and so lives b
 """
 
 import dis
+import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -28,7 +29,7 @@ from torch._subclasses.fake_tensor import (
 from torch.amp.autocast_mode import _enter_autocast as enter_autocast
 from torch.amp.autocast_mode import _exit_autocast as exit_autocast
 from torch.autograd import forward_ad
-from torch.compiler._cache import CacheArtifact, CacheArtifactFactory, CacheArtifactManager
+from torch.compiler._cache import CacheArtifact, CacheArtifactManager
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -37,9 +38,6 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from torch.utils._sympy.functions import FloorDiv
 
 __all__ = [
-    "CacheArtifact",
-    "CacheArtifactFactory",
-    "CacheArtifactManager",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
@@ -179,6 +177,25 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+class _BundledFile(CacheArtifact):
+    """It is saved as this, and loaded as the class that torch has for the type."""
+
+    @staticmethod
+    def type() -> str:
+        return "autotune"
+
+    def populate_cache(self) -> None:
+        raise TypeError("torch unpacks a bundle's files with a class of its own")
+
+
+def add_file_to_bundle(path: str, contents: bytes) -> None:
+    """Have `save_cache_artifacts` carry a file, to be unpacked at this path in Inductor's cache."""
+    artifact = _BundledFile(path, contents)  # `record_artifact` would take only JSON.
+    if artifact not in CacheArtifactManager._seen_artifacts:
+        CacheArtifactManager._seen_artifacts.add(artifact)
+        CacheArtifactManager._new_cache_artifacts[artifact.type()].append(artifact)
+
+
 # Dynamo takes a second to import, so these import it when they are called.
 
 
@@ -272,6 +289,20 @@ def falls_back_random() -> bool:
     from torch._inductor import config
 
     return bool(config.fallback_random)
+
+
+def inductor_cache_folder() -> str:
+    """Torch's own function would create it."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return os.path.abspath(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()))
+
+
+def is_compiling_ahead() -> bool:
+    """Whether the backend was called by `aot_compile`, whose result may be saved."""
+    from torch._functorch import config
+
+    return bool(config.force_autograd_cache and config.bundled_autograd_cache)
 
 
 def inductor_modes() -> list[str]:

@@ -20,20 +20,26 @@ def refusing_second_derivatives(
 ) -> Callable[..., Any]:
     results = value_of(module.graph.output_node().args[0])
     places = [i for i, x in enumerate(results) if any(y.requires_grad for y in tensors_in(x))]
-    if not places:
-        return compiled
+    return _Refusing(compiled, places) if places else compiled
 
-    def call(*args: Any) -> Any:
-        outputs = compiled(*args)
-        for output in (outputs[place] for place in places):
+
+class _Refusing:
+    def __init__(self, compiled: Callable[..., Any], places: list[int]) -> None:
+        self._compiled, self._places, self._is_tied = compiled, places, False
+
+    def __call__(self, *args: Any) -> Any:
+        outputs = self._compiled(*args)
+        for output in () if self._is_tied else (outputs[place] for place in self._places):
             node = (output if output._base is None else output._base).grad_fn
             if type(node).__name__ == "CompiledFunctionBackward":  # An output may be an input.
                 _tie_to_leaves(node._forward_cls)
-                places.clear()
+                self._is_tied = True
                 break
         return outputs
 
-    return call
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loaded graph has a new class for its backward pass, which is not tied yet."""
+        return _Refusing, (self._compiled, self._places)
 
 
 def _tie_to_leaves(function: Any) -> None:

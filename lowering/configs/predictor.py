@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from fusedk.lowering.configs.results import Key, Results
 from fusedk.lowering.configs.trees import Trees, read_trees
 from fusedk.lowering.memo import Memo
-from fusedk.lowering.runtime.disk_cache import publish
+from fusedk.lowering.runtime.disk_cache import newest_copy, publish
 
 if TYPE_CHECKING:
     from fusedk.lowering.configs.choice import Choice
@@ -65,7 +65,7 @@ def stored_model(choice: "Choice[Any]") -> Model | None:
         return None
     models, name = _LOADED.setdefault(choice.results, {}), _name(choice)
     if name not in models:
-        found = (_read(path, choice) for path in reversed(files(choice, choice.results)))
+        found = (_read(newest_copy(x), choice) for x in reversed(files(choice, choice.results)))
         models[name] = next(filter(None, found), None)
     return models[name]
 

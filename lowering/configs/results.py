@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedk.lowering.checks import expect_choice
-from fusedk.lowering.runtime.disk_cache import cache_directory, note_use, package_folder, publish
+from fusedk.lowering.runtime.disk_cache import (
+    cache_directory,
+    changed_at,
+    copies_of,
+    newest_copy,
+    note_use,
+    package_folder,
+    publish,
+)
 from fusedk.lowering.runtime.platform import Device
 
 _FORMAT, _VERSION = "fusedk tuning results", 1
@@ -46,8 +54,9 @@ class Results:
         self.device, self.folders = device, tuple(folders)
         self._kinds: dict[str, dict[Key, Result]] = {}
         for folder in self.folders:
-            for path in sorted(folder.glob("*.json")):
-                for result in _read(path, device):
+            names = {path.name for copy in copies_of(folder) for path in copy.glob("*.json")}
+            for name in sorted(names):
+                for result in _read(newest_copy(folder / name), device):
                     self._add(result)
 
     def of_kind(self, kind: str) -> Mapping[Key, Result]:
@@ -83,11 +92,13 @@ def results_for(device: Device, family: str) -> Results:
     shipped = os.environ.get("FUSEDK_SHIPPED_TUNING") or "1"
     expect_choice("FUSEDK_SHIPPED_TUNING", shipped, ("0", "1"))
     name = f"{device.name}, {device.multiprocessors} multiprocessors"
-    return _loaded(name, family, user_folder(), shipped == "1")
+    _, *unpacked = copies_of(folder_in(root := user_folder(), name, family))
+    return _loaded(name, family, root, shipped == "1", *map(changed_at, unpacked))
 
 
 @cache
-def _loaded(device: str, family: str, root: Path, with_shipped: bool) -> Results:
+def _loaded(device: str, family: str, root: Path, with_shipped: bool, *_unpacked: int) -> Results:
+    """They are read again whenever a bundle has brought more."""
     roots = [shipped_folder(), root] if with_shipped else [root]
     return Results(device, (folder_in(each, device, family) for each in roots))
 

@@ -3,5 +3,3 @@
 from fusedk.lowering.runtime import cpu, gpus
 
 __all__ = ["cpu", "gpus"]
-
-from fusedk.lowering.runtime import bundles  # noqa: F401  Torch must know it to load one.

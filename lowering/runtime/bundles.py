@@ -1,32 +1,28 @@
-"""The cache's files, among those that `torch.compiler.save_cache_artifacts` carries."""
+"""The cache's files that this process has used, which travel in what torch saves.
 
-import re
+Torch refuses a whole bundle for one artifact of a type that it does not know, and a process may
+load one before it imports fusedk. So these go as artifacts of Inductor's autotuner, which torch
+writes unread to a path of their choice in Inductor's cache. fusedk reads them there.
+"""
 
-from fusedk.lowering.checks import expect
-from fusedk.lowering.runtime import disk_cache
-from fusedk.lowering.torch_internals import (
-    CacheArtifact,
-    CacheArtifactFactory,
-    CacheArtifactManager,
-)
+from pathlib import Path
 
-_KEY = re.compile(r"(kernels|tuning)(/[\w-]+)+(\.json|\.trees)?")
+from fusedk.lowering.torch_internals import add_file_to_bundle, inductor_cache_folder
 
-
-@CacheArtifactFactory.register
-class _CacheFile(CacheArtifact):
-    @staticmethod
-    def type() -> str:
-        return "fusedk"
-
-    def populate_cache(self) -> None:
-        expect(_KEY.fullmatch(self.key), f"{self.key!r} is no file of fusedk's cache")
-        disk_cache.publish(disk_cache.cache_directory() / self.key, self.content)
+_FOLDER = "fusedk"
+_used: dict[str, bytes] = {}  # By their paths within the cache.
 
 
-def _record(key: str, contents: bytes) -> None:
-    if _KEY.fullmatch(key):  # A user may have put a result there under any name.
-        CacheArtifactManager.record_artifact(_CacheFile.type(), key, contents)
+def folder() -> Path:
+    """Where the files of a bundle or of a saved function lie once it is loaded."""
+    return Path(inductor_cache_folder(), _FOLDER)
 
 
-disk_cache.LISTENERS.append(_record)
+def add(name: str, contents: bytes) -> None:
+    if name.isprintable():  # Torch fails on a name that is not Unicode, which a user may give.
+        _used[name] = contents
+        add_file_to_bundle(f"{_FOLDER}/{name}", contents)
+
+
+def used_files() -> dict[str, bytes]:
+    return _used.copy()

@@ -12,6 +12,8 @@ from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
+from fusedk.lowering.runtime import bundles
+
 _FORMAT = "v1"  # An entry is the SHA-256 of its contents, then the contents.
 _DIGEST_BYTES = 32
 _ENTRY_NAME = "[0-9a-f]" * 64
@@ -20,7 +22,6 @@ _HEADROOM = _MOST_BYTES // 64  # What a process may store before it measures the
 _DRAFT_PREFIX = ".fusedk-draft-"
 _ABANDONED_SECONDS = 3600
 
-LISTENERS: list[Callable[[str, bytes], None]] = []
 _room: dict[Path, int] = {}  # What is left of this process's headroom, in each cache.
 
 
@@ -49,27 +50,47 @@ def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
     """What `build` returns for this key, from an earlier process if one stored it."""
     name = hashlib.sha256("\0".join(key).encode()).hexdigest()
     path = cache_directory() / "kernels" / _FORMAT / name
-    if _is_exposed(path.parent):
+    if is_exposed := _is_exposed(path.parent):
         _warn_once(
             f"fusedk does not use {path.parent}, since other users can write there. "
             "Delete it, or set FUSEDK_CACHE_DIR to a folder of your own."
         )
-        return build()
-    entry = _read(path)
-    contents = entry[_DIGEST_BYTES:]
-    if hashlib.sha256(contents).digest() != entry[:_DIGEST_BYTES]:
+    entry = b"" if is_exposed else _read(path)
+    if not (_is_whole(entry) or _is_whole(entry := _read_unpacked(copies_of(path)[-1]))):
         contents = build()
-        _make_room(_DIGEST_BYTES + len(contents))
-        publish(path, hashlib.sha256(contents).digest() + contents)
-    else:
-        note_use(path, entry)
-    return contents
+        entry = hashlib.sha256(contents).digest() + contents
+        if not is_exposed:
+            _make_room(len(entry))
+            publish(path, entry)
+    note_use(path, entry)
+    return entry[_DIGEST_BYTES:]
+
+
+def copies_of(path: Path) -> list[Path]:
+    """A file or a folder, and if it lies in the cache, where a bundle would have unpacked it."""
+    root = cache_directory()
+    if not path.is_relative_to(root):
+        return [path]
+    return [path, bundles.folder() / path.relative_to(root)]
+
+
+def newest_copy(path: Path) -> Path:
+    return max(copies_of(path), key=changed_at)
+
+
+def changed_at(path: Path) -> int:
+    """In nanoseconds, or -1 for what is not there."""
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return -1
 
 
 def note_use(path: Path, contents: bytes) -> None:
-    """Tell the listeners of a file that was read or written, unless it ships with fusedk."""
-    for listener in LISTENERS if path.is_relative_to(cache_directory()) else ():
-        listener(path.relative_to(cache_directory()).as_posix(), contents)
+    """Have bundles carry a file that was read or written, unless it ships with fusedk."""
+    for root in (bundles.folder(), cache_directory()):
+        if path.is_relative_to(root):
+            return bundles.add(path.relative_to(root).as_posix(), contents)
 
 
 def publish(path: Path, contents: bytes) -> None:
@@ -101,13 +122,18 @@ def stored_kernels() -> dict[Path, os.stat_result]:
     return found
 
 
-def _is_exposed(file: Path | int) -> bool:
+def _is_whole(entry: bytes) -> bool:
+    return hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]
+
+
+def _is_exposed(file: Path | int, trusts_own_group: bool = False) -> bool:
     """Whether anyone but this user and root can change it."""
     try:
         status = os.stat(file)
     except OSError:
         return False
-    shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    group = 0 if trusts_own_group and status.st_gid == os.getegid() else stat.S_IWGRP
+    shared = status.st_mode & (group | stat.S_IWOTH)
     return bool(shared) or status.st_uid not in (0, os.geteuid())
 
 
@@ -118,6 +144,18 @@ def _read(path: Path) -> bytes:
             with suppress(OSError):  # A read-only cache still serves.
                 os.utime(file.fileno())
             return file.read()
+    return b""
+
+
+def _read_unpacked(path: Path) -> bytes:
+    """Torch writes these as it does Inductor's code, under a umask that often admits the group."""
+    with suppress(OSError), path.open("rb") as file:
+        if not any(_is_exposed(x, trusts_own_group=True) for x in (path.parent, file.fileno())):
+            return file.read()
+        _warn_once(
+            f"fusedk does not use the kernels in {path.parent}, since other users can change them. "
+            "Delete that folder, and load the saved files under a umask such as 022."
+        )
     return b""
 
 

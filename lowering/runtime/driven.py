@@ -2,16 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from weakref import WeakSet
 
 from fusedk import _C
 from fusedk.lowering.runtime.platform import Device, KernelCall, KernelError, Run
+
+_RUNTIMES: "WeakSet[DrivenRuntime]" = WeakSet()
+
+
+def finish_loading() -> None:
+    """Wait for the kernels that are being compiled in the background."""
+    wait([job for runtime in list(_RUNTIMES) for job in list(runtime._loaded.values())])
 
 
 class DrivenRuntime(ABC):
     def __init__(self, device: Device, driver: _C.Driver, proven: bool) -> None:
         self.device, self.proven, self._driver = device, proven, driver
         self._loaded: dict[str, Future[int]] = {}  # Failures too, so that none is compiled twice.
+        _RUNTIMES.add(self)
 
     @abstractmethod
     def load(self, call: KernelCall) -> int:
