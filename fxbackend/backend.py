@@ -13,6 +13,7 @@ from fusedk.buckets import compile_in_buckets
 from fusedk.exemptions import Exemption, exemption_of
 from fusedk.libraries.unrolled import remark_on_unrolled_loops
 from fusedk.lowering.graph.sites import Site, sites_in
+from fusedk.lowering.ops.definition import define_overloads
 from fusedk.lowering.passes import lower
 from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.lowering.passes.precompile import precompile
@@ -20,10 +21,12 @@ from fusedk.lowering.torch_internals import guard_forward_mode, is_compiling_ahe
 from fusedk.options import Options, Strictness
 from fusedk.patterns import rewrite
 from fusedk.patterns.dropout import bypass_inactive_dropout
+from fusedk.processors import devices_of
 from fusedk.progress import show_tracing, shown_if_slow
 from fusedk.registry import USER_RULES
 from fusedk.repeats import expand_repeats
 from fusedk.report.wording import printable, refusals
+from fusedk.saved_functions import SavedFunction
 
 log = logging.getLogger("fusedk")
 show_tracing()  # `torch.compile` imports this module before it traces.
@@ -40,6 +43,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     chosen = Options.parse({"mode": mode or "default", **(options or {})})
+    define_overloads(chosen.kernels)
     guard_forward_mode()
     show_tracing()
     with shown_if_slow(f"fusedk is fusing a graph of {len(module.graph.nodes)} nodes"):
@@ -54,12 +58,9 @@ def backend(
         run = compiled = _compile_remainder(module, inputs, chosen, sites)
         if chosen.mode.startswith("max-autotune"):
             run = tuned_on_first_call(compiled)
-    if not is_compiling_ahead():
-        return run
-    from fusedk.handover.processors import devices_of
-    from fusedk.handover.saved_functions import SavedFunction
-
-    return SavedFunction(run, compiled, devices_of(module))
+    if is_compiling_ahead():
+        return SavedFunction(run, compiled, devices_of(module), chosen.kernels)
+    return run
 
 
 def _compile_remainder(

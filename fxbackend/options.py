@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from typing import Any, Literal, get_args
 
 from fusedk.lowering.checks import expect, expect_choice
@@ -26,6 +27,7 @@ _CHOICES = {
     "remainder": ("inductor", "aten"),
     "strict": (False, True, "misses"),
 }
+_OF_TORCH_COMPILE = ("guard_filter_fn", "use_aoti")  # It takes these out before a backend runs.
 _STRICTNESS: dict[str, Strictness] = {"0": False, "1": True, "misses": "misses"}
 
 
@@ -45,6 +47,13 @@ def _patterns_in(origin: str, given: Any) -> set[str]:
     return set(known if "all" in names else names)
 
 
+def _check_is_inductors(name: object, ours: list[str]) -> None:
+    theirs, spelt = inductor_option_names(), str(name).replace("-", "_")
+    if spelt not in theirs:
+        hint = "".join(f". Did you mean {x!r}?" for x in get_close_matches(spelt, ours + theirs, 1))
+        raise ValueError(f"fusedk has no option {name!r}; it has {ours}, and Inductor's{hint}")
+
+
 @dataclass(frozen=True)
 class Options:
     """The backend's options. Torch's compile caches key on the repr, so `disable` is sorted."""
@@ -55,16 +64,16 @@ class Options:
     remainder: str = "inductor"
     disable: tuple[str, ...] = ()
     strict: Strictness = field(default_factory=_default_strictness)
-    inductor: Mapping[str, Any] = field(default_factory=dict)  # Its own options, passed on.
+    # Its own options. It keys its caches on them itself, and knows how to for a custom pass.
+    inductor: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> "Options":
         known = [option.name for option in fields(Options) if option.name != "inductor"]
         ours = {name: value for name, value in given.items() if name in known}
-        theirs = {name: value for name, value in given.items() if name not in known}
+        theirs = {name: x for name, x in given.items() if name not in (*known, *_OF_TORCH_COMPILE)}
         for name in theirs:
-            is_theirs = str(name).replace("-", "_") in inductor_option_names()
-            expect(is_theirs, f"fusedk has no option {name!r}; it has {known}, and Inductor's")
+            _check_is_inductors(name, known)
         for name in ours.keys() & _CHOICES:
             expect_choice(f"fusedk's option {name}", ours[name], _CHOICES[name])
         if ours.get("mode", "default") not in get_args(Mode):

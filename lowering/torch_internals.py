@@ -196,6 +196,12 @@ def add_file_to_bundle(path: str, contents: bytes) -> None:
         CacheArtifactManager._new_cache_artifacts[artifact.type()].append(artifact)
 
 
+def files_in_bundle() -> dict[str, bytes]:
+    """Those that were added, and the choices of Inductor's autotuner."""
+    artifacts = list(CacheArtifactManager._seen_artifacts)
+    return {x.key: x.content for x in artifacts if x.type() == _BundledFile.type()}
+
+
 # Dynamo takes a second to import, so these import it when they are called.
 
 
@@ -303,6 +309,25 @@ def is_compiling_ahead() -> bool:
     from torch._functorch import config
 
     return bool(config.force_autograd_cache and config.bundled_autograd_cache)
+
+
+def aot_compile_types() -> Any:
+    """The module of the callables that `aot_compile` can save."""
+    from torch._dynamo import aot_compile_types
+
+    return aot_compile_types
+
+
+def aot_compile_pickler() -> Any:
+    """A class of pickler that takes closures too."""
+    from torch._dynamo.aot_compile import AOTCompilePickler
+
+    return AOTCompilePickler
+
+
+def inductor_sources_in(entry: Any) -> list[str]:
+    """The code of the forward and of any backward graph in what AOTAutograd saves."""
+    return [x.result.source_code for x in (entry.compiled_fw, entry.compiled_bw) if x is not None]
 
 
 def inductor_modes() -> list[str]:

@@ -95,17 +95,23 @@ def _devices() -> Iterator[_Check]:
         )
 
 
-def _compilers() -> Iterator[_Check]:
-    name = os.environ.get("CXX") or ("clang++" if platform.system() == "Darwin" else "g++")
-    path = shutil.which(name)
+def _host_compiler(language: str, variable: str, usual: list[str], need: str) -> _Check:
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
+    path = next(filter(None, map(shutil.which, names)), None)
     remedy = (
-        f"Inductor needs {name} for CPU code; install it, or name another in CXX. "
+        f"{need.format(' or '.join(names))}; install it, or name another in {variable}. "
         'The option remainder="aten" runs without one'
     )
-    yield _Check("C++ compiler", _OK if path else _PROBLEM, path or remedy)
+    return _Check(f"{language} compiler", _OK if path else _PROBLEM, path or remedy)
+
+
+def _compilers() -> Iterator[_Check]:
+    usual = "clang++" if platform.system() == "Darwin" else "g++"
+    yield _host_compiler("C++", "CXX", [usual], "Inductor needs {} for CPU code")
     gpu = platform_of(default_device())
     if gpu in ("cuda", "hip"):
         yield _package("triton", True, "Inductor needs it for GPU code: pip install triton")
+        yield _host_compiler("C", "CC", ["gcc", "clang"], "Triton needs {} for its launchers")
     yield _hiprtc() if gpu == "hip" else _nvrtc(needed=gpu == "cuda")
 
 

@@ -45,6 +45,7 @@ from fusedk.handover.write_order import reads_before_writes
 from fusedk.lowering.passes.outer_products import spell_outer_products
 from fusedk.lowering.runtime.disk_cache import sources_digest
 from fusedk.options import Options
+from fusedk.processors import devices_of, processors
 
 # The mode "lite" would skip the stages at which fusedk steps in, and at which lists are lowered.
 _NEEDED = {"use_joint_graph_passes": True, "use_post_grad_passes": True}
@@ -54,7 +55,11 @@ def hand_over(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
     spell_outer_products(module)
-    tag, grad_mode = cache_tag(options), grad_mode_left_by(module)
+    settings = {**list_mode_options(options.mode), **options.inductor}
+    rewrites = settings.get("pattern_matcher", config.pattern_matcher)
+    # Inductor's key sees neither of the last two: `pattern_matcher` is switched off below.
+    tag = f"{cache_tag(options)} {rewrites} {processors(devices_of(module))}"
+    grad_mode = grad_mode_left_by(module)
 
     def compile_inner(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         """A backward graph gets here at the first backward pass, long after `hand_over`."""
@@ -62,6 +67,7 @@ def hand_over(
         # Inductor's key leaves out which saved tensors the code is free to overwrite.
         donated = get_donated_idxs() if kwargs.get("is_backward") else None
         with (
+            _naming_the_way_without_a_compiler(),
             _tagged(f"{tag} {donated}"),
             offsets_kept(),
             reads_before_writes(),
@@ -76,8 +82,6 @@ def hand_over(
 
     # Of Inductor's rewrites of the joint graph, only the sound ones run. The later ones, such as
     # online softmax, stay on, and only the inner compiler runs them.
-    settings = {**list_mode_options(options.mode), **options.inductor}
-    rewrites = settings.get("pattern_matcher", config.pattern_matcher)
     inner = config.patch(pattern_matcher=rewrites)(compile_inner)
     patches = settings | _NEEDED | {"pattern_matcher": False}
     with (
@@ -114,12 +118,14 @@ def _naming_the_way_without_a_compiler() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
+        if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
+            lack = "Inductor found no working C++ compiler. Install one, or name it in CXX."
+        elif "Failed to find C compiler" in str(error):
+            lack = "Triton found no C compiler. Install one, or name it in CC."
+        else:
             raise
-        raise RuntimeError(
-            "Inductor found no working C++ compiler. Install one, or name it in CXX. "
-            'With options={"remainder": "aten"}, fusedk runs without one.'
-        ) from error
+        way = 'With options={"remainder": "aten"}, fusedk runs without one.'
+        raise RuntimeError(f"{lack} {way}") from error
 
 
 def _tagged(tag: str) -> AbstractContextManager[None]:

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from threading import Lock
 from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fusedk.lowering.checks import ArgumentError, expect
-from fusedk.lowering.ops.policy import POLICIES, Policy, default_policy
+from fusedk.lowering.ops.policy import Policy, default_policy
 from fusedk.lowering.shapes import with_strides
 from fusedk.lowering.torch_internals import (
     OpOverload,
@@ -30,6 +31,25 @@ Arguments = dict[str, Any]
 
 LIBRARY = torch.library.Library("fusedk", "FRAGMENT")
 OPS: dict[object, "Op[..., Any]"] = {}  # By their overloads, as they stand in a graph.
+
+
+class _Overloads(dict[Policy, "OpOverload[..., Any]"]):
+    """Each is defined when it is first asked for: all together would be most of an import."""
+
+    _lock = Lock()
+
+    def __init__(self, define: Callable[[Policy], "OpOverload[..., Any]"]) -> None:
+        self._define = define
+
+    def __missing__(self, policy: Policy) -> "OpOverload[..., Any]":
+        with self._lock:
+            return self.get(policy) or self.setdefault(policy, self._define(policy))
+
+
+def define_overloads(policy: Policy) -> None:
+    """Code from torch's caches, or from a saved function, finds them only by their names."""
+    for each in list(OPS.values()):
+        each.with_policy[policy]
 
 
 class Op(Generic[P, R]):
@@ -79,24 +99,21 @@ class Op(Generic[P, R]):
         tags = [torch.Tag.nondeterministic_seeded] if is_random else []
         self.opaque = self._define_opaque("default", self._run_ours, tags)
         self.direct: Callable[..., Any] = self.opaque  # An op with a gradient formula has its own.
-        self.with_policy = {
-            name: self._define_opaque(name, partial(self._run_ours, policy=name))
-            for name in POLICIES
-        }
+        self.with_policy = _Overloads(self._define_with_policy)
         if traceable:
             LIBRARY.define(f"{self.name}.inline{self.schema}")
             LIBRARY.impl(f"{self.name}.inline", self._run_stock, "CompositeImplicitAutograd")
         else:
             self._define_opaque("inline", self._run_stock, [torch.Tag.cudagraph_unsafe])
         self.inline = self.overload("inline")
-        OPS.update(dict.fromkeys([self.opaque, *self.with_policy.values()], self))
+        OPS[self.opaque] = self
 
     def vendor_spelling(self, spelling: F) -> F:
         self.vendor = spelling
         return spelling
 
     def overload(self, name: str) -> "OpOverload[..., Any]":
-        return getattr(getattr(torch.ops.fusedk, self.name), name)  # type: ignore[no-any-return]
+        return getattr(getattr(torch.ops.fusedk, self.reference.__name__), name)  # type: ignore[no-any-return]
 
     def execute(self, arguments: Arguments, policy: Policy) -> Any:
         return Op.executor(self, arguments, policy)
@@ -107,11 +124,16 @@ class Op(Generic[P, R]):
     def _run_stock(self, *args: Any) -> Any:
         return self.fallback(self.bind(*args))
 
+    def _define_with_policy(self, policy: Policy) -> "OpOverload[..., Any]":
+        overload = self._define_opaque(policy, partial(self._run_ours, policy=policy))
+        OPS[overload] = self
+        return overload
+
     def _define_opaque(
         self, overload: str, run: Callable[..., Any], tags: Sequence[torch.Tag] = ()
     ) -> "OpOverload[..., Any]":
         definition = torch.library.custom_op(
-            f"fusedk::{self.name}.{overload}".removesuffix(".default"),
+            f"fusedk::{self.reference.__name__}.{overload}".removesuffix(".default"),
             lambda *args: without_views(run(*args)),
             mutates_args=self.writes,
             schema=self.schema,

@@ -250,7 +250,9 @@ def _resolved(item: Any, values: Sequence[Any]) -> Any:
 
 
 def _name(target: Any) -> str:
-    return "getitem" if target is operator.getitem else str(target)
+    """A program has one policy, so its ops go by the overloads that are always defined."""
+    op = OPS.get(target)
+    return "getitem" if target is operator.getitem else str(op.opaque if op else target)
 
 
 def _target(name: str) -> Any:

@@ -7,10 +7,14 @@ writes unread to a path of their choice in Inductor's cache. fusedk reads them t
 
 from pathlib import Path
 
-from fusedk.lowering.torch_internals import add_file_to_bundle, inductor_cache_folder
+from fusedk.lowering.torch_internals import (
+    add_file_to_bundle,
+    files_in_bundle,
+    inductor_cache_folder,
+)
 
 _FOLDER = "fusedk"
-_used: dict[str, bytes] = {}  # By their paths within the cache.
+_used: dict[str, bytes] = {}  # Torch may be told to forget its own list.
 
 
 def folder() -> Path:
@@ -20,9 +24,10 @@ def folder() -> Path:
 
 def add(name: str, contents: bytes) -> None:
     if name.isprintable():  # Torch fails on a name that is not Unicode, which a user may give.
-        _used[name] = contents
-        add_file_to_bundle(f"{_FOLDER}/{name}", contents)
+        _used[path := f"{_FOLDER}/{name}"] = contents
+        add_file_to_bundle(path, contents)
 
 
 def used_files() -> dict[str, bytes]:
-    return _used.copy()
+    """By their paths in Inductor's cache, and with what its own autotuner has found."""
+    return files_in_bundle() | _used

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 from fusedk.lowering.runtime import bundles
@@ -32,7 +32,10 @@ def cache_directory() -> Path:
 
 
 def package_folder(package: str) -> Path:
-    return Path(str(files(package).joinpath("__init__.py"))).parent
+    """The package is not imported for this."""
+    spec = find_spec(package)
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
 
 
 @cache

@@ -8,32 +8,42 @@ import hashlib
 import io
 import pickle
 import platform
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.aot_compile import AOTCompilePickler
-from torch._dynamo.aot_compile_types import (
-    BundledAOTAutogradSerializableCallable,
-    GraphModuleSerializableCallable,
-    SerializableCallable,
-)
 
-from fusedk.handover.processors import processors
+from fusedk.collector import collector_paused
+from fusedk.lowering.ops.definition import define_overloads
+from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime import bundles
 from fusedk.lowering.runtime.disk_cache import publish, sources_digest
 from fusedk.lowering.runtime.driven import finish_loading
+from fusedk.lowering.torch_internals import (
+    aot_compile_pickler,
+    aot_compile_types,
+    inductor_cache_folder,
+    inductor_sources_in,
+)
+from fusedk.processors import processors
 
+_TYPES = aot_compile_types()
+# Such an op may be one that only compiling defines, which takes long to import and to set up.
+_OP_OUTSIDE_A_LIST = re.compile(r"torch\.ops\.fusedk\.(?!run\.)")
 _DIGEST_BYTES = 32  # A file is the SHA-256 of its contents, then the contents.
 
 
 @dataclass
-class SavedFunction(SerializableCallable):
+class SavedFunction(_TYPES.SerializableCallable):  # type: ignore[misc, name-defined]
     run: Callable[..., Any]
     compiled: Callable[..., Any]  # The same without a search, which a loaded function never makes.
     devices: Sequence[str]
+    policy: Policy
 
     def __call__(self, *args: Any) -> Any:
         return self.run(*args)
@@ -41,9 +51,10 @@ class SavedFunction(SerializableCallable):
     @classmethod
     def serialize_compile_artifacts(cls, fn: "SavedFunction") -> bytes:
         finish_loading()
-        _Pickler({}, code := io.BytesIO()).dump(fn.compiled)
-        parts = fn.devices, _setting(fn.devices), bundles.used_files(), code.getvalue()
-        contents = pickle.dumps(parts)
+        pickler = _Pickler({}, code := io.BytesIO())
+        pickler.dump(fn.compiled)
+        parts = bundles.used_files(), fn.policy, pickler.needs_compiler, code.getvalue()
+        contents = pickle.dumps((fn.devices, _setting(fn.devices), *parts))
         return hashlib.sha256(contents).digest() + contents
 
     @classmethod
@@ -58,11 +69,15 @@ class SavedFunction(SerializableCallable):
                     f"this function was saved with {there} as its {name}, and here that is {here};"
                     " compile it again"
                 )
-        files, code = rest
+        files, policy, needs_compiler, code = rest
         for name, file in files.items():
-            publish(bundles.folder() / name, file)
-        compiled = pickle.loads(code)
-        return cls(compiled, compiled, devices)
+            publish(Path(inductor_cache_folder(), name), file)
+        with collector_paused():
+            if needs_compiler:
+                import_module("fusedk.handover")
+                define_overloads(policy)
+            compiled = pickle.loads(code)
+        return cls(compiled, compiled, devices, policy)
 
 
 def _setting(devices: Sequence[str]) -> dict[str, str]:
@@ -76,15 +91,19 @@ def _setting(devices: Sequence[str]) -> dict[str, str]:
     }
 
 
-class _Pickler(AOTCompilePickler):
+class _Pickler(aot_compile_pickler()):  # type: ignore[misc]
     """Its base class pickles the closures that fusedk puts around a graph."""
 
+    needs_compiler = False
+
     def reducer_override(self, obj: Any) -> Any:
-        kind: Any
         if isinstance(module := getattr(obj, "__self__", None), fx.GraphModule):
-            kind, obj = GraphModuleSerializableCallable, module
+            kind, graph = _TYPES.GraphModuleSerializableCallable, module
+            self.needs_compiler = True
         elif not isinstance(obj, type) and callable(getattr(obj, "serialize", None)):
-            kind = BundledAOTAutogradSerializableCallable
+            kind, graph = _TYPES.BundledAOTAutogradSerializableCallable, obj
+            sources = inductor_sources_in(obj.serialize())
+            self.needs_compiler |= any(map(_OP_OUTSIDE_A_LIST.search, sources))
         else:
             return super().reducer_override(obj)
-        return kind.deserialize_compile_artifacts, (kind.serialize_compile_artifacts(kind(obj)),)
+        return kind.deserialize_compile_artifacts, (kind.serialize_compile_artifacts(kind(graph)),)
