@@ -19,6 +19,7 @@ import torch
 from torch import fx
 
 from fusedk.collector import collector_paused
+from fusedk.lowering.graph.nodes import graphs_in
 from fusedk.lowering.ops.definition import define_overloads
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.runtime import bundles
@@ -33,6 +34,8 @@ from fusedk.lowering.torch_internals import (
 from fusedk.processors import processors
 
 _TYPES = aot_compile_types()
+_BY_INDUCTOR = _TYPES.BundledAOTAutogradSerializableCallable
+_OP_BY_OP = _TYPES.GraphModuleSerializableCallable
 # Such an op may be one that only compiling defines, which takes long to import and to set up.
 _OP_OUTSIDE_A_LIST = re.compile(r"torch\.ops\.fusedk\.(?!run\.)")
 _DIGEST_BYTES = 32  # A file is the SHA-256 of its contents, then the contents.
@@ -53,7 +56,7 @@ class SavedFunction(_TYPES.SerializableCallable):  # type: ignore[misc, name-def
         finish_loading()
         pickler = _Pickler({}, code := io.BytesIO())
         pickler.dump(fn.compiled)
-        parts = bundles.used_files(), fn.policy, pickler.needs_compiler, code.getvalue()
+        parts = bundles.used_files(), fn.policy, pickler.definers, code.getvalue()
         contents = pickle.dumps((fn.devices, _setting(fn.devices), *parts))
         return hashlib.sha256(contents).digest() + contents
 
@@ -69,12 +72,12 @@ class SavedFunction(_TYPES.SerializableCallable):  # type: ignore[misc, name-def
                     f"this function was saved with {there} as its {name}, and here that is {here};"
                     " compile it again"
                 )
-        files, policy, needs_compiler, code = rest
+        files, policy, definers, code = rest
         for name, file in files.items():
             publish(Path(inductor_cache_folder(), name), file)
         with collector_paused():
-            if needs_compiler:
-                import_module("fusedk.handover")
+            for name in definers:
+                import_module(name)
                 define_overloads(policy)
             compiled = pickle.loads(code)
         return cls(compiled, compiled, devices, policy)
@@ -94,16 +97,27 @@ def _setting(devices: Sequence[str]) -> dict[str, str]:
 class _Pickler(aot_compile_pickler()):  # type: ignore[misc]
     """Its base class pickles the closures that fusedk puts around a graph."""
 
-    needs_compiler = False
+    definers: tuple[str, ...] = ()  # The modules whose ops the graph may call.
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(module := getattr(obj, "__self__", None), fx.GraphModule):
-            kind, graph = _TYPES.GraphModuleSerializableCallable, module
-            self.needs_compiler = True
-        elif not isinstance(obj, type) and callable(getattr(obj, "serialize", None)):
-            kind, graph = _TYPES.BundledAOTAutogradSerializableCallable, obj
-            sources = inductor_sources_in(obj.serialize())
-            self.needs_compiler |= any(map(_OP_OUTSIDE_A_LIST.search, sources))
-        else:
+            self.definers += ("fusedk.registry",)
+            return _forward_in, (_OP_BY_OP.serialize_compile_artifacts(_OP_BY_OP(_bare(module))),)
+        if isinstance(obj, type) or not callable(getattr(obj, "serialize", None)):
             return super().reducer_override(obj)
-        return kind.deserialize_compile_artifacts, (kind.serialize_compile_artifacts(kind(graph)),)
+        if any(map(_OP_OUTSIDE_A_LIST.search, inductor_sources_in(obj.serialize()))):
+            self.definers += ("fusedk.handover",)
+        data = _BY_INDUCTOR.serialize_compile_artifacts(_BY_INDUCTOR(obj))
+        return _BY_INDUCTOR.deserialize_compile_artifacts, (data,)
+
+
+def _bare(module: fx.GraphModule) -> fx.GraphModule:
+    """The graph without the passes' notes, which do not pickle, and which nothing reads now."""
+    for body in graphs_in(module):
+        for holder in (body, *body.graph.nodes):
+            holder.meta.clear()
+    return module
+
+
+def _forward_in(data: bytes) -> Any:
+    return _OP_BY_OP.deserialize_compile_artifacts(data).graph_module.forward

@@ -43,10 +43,12 @@ def run_examples(page):
 
 
 @pytest.fixture
-def undone(monkeypatch):
+def undone(monkeypatch, tmp_path):
     """What examples do to the process."""
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging, "basicConfig", lambda: None)
-    yield
+    with torch._dynamo.config.patch(enable_aot_compile=False):
+        yield
     USER_RULES.clear()
     logging.getLogger("fusedk").setLevel(logging.NOTSET)
     if dist.is_initialized():
@@ -62,7 +64,7 @@ def without_inductor(monkeypatch):
     "page", [page for page in PAGES if "```python\n" in page.read_text()], ids=lambda x: x.name
 )
 def test_examples_run(page, undone, request):
-    if page.name != "README.md":  # Inductor would take most of the time.
+    if page.name not in ("README.md", "deploying.md"):  # Inductor would take most of the time.
         request.getfixturevalue("without_inductor")
     if page.name == "distributed.md":
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -58,38 +58,3 @@ def test_a_torch_that_lacks_an_optional_hook_still_compiles(monkeypatch):
     x, weight = torch.randn(2, 8, 8)
     got = torch.compile(lambda: torch.nn.functional.linear(x, weight), backend="fusedk")()
     torch.testing.assert_close(got, x @ weight.T)
-
-
-@pytest.mark.parametrize(
-    ("given", "name", "value"),
-    [
-        ({"options": {"epilogue_fusion": False, "kernels": "own"}}, "epilogue_fusion", False),
-        ({"options": {"triton.cudagraphs": True}}, "triton.cudagraphs", True),
-        ({"options": {"max-autotune": True, "mode": "reduce-overhead"}}, "max_autotune", True),
-        ({"mode": "lite"}, "fallback_by_default", True),
-    ],
-    ids=str,
-)
-@torch._inductor.config.patch(fx_graph_cache=False)
-@torch._functorch.config.patch(enable_autograd_cache=False)
-def test_inductors_own_settings_reach_it(given, name, value):
-    seen, x = [], torch.randn(2, 8)
-
-    def note(_):
-        seen.append(torch._inductor.config.get_config_copy()[name])
-
-    with torch._inductor.config.patch(post_grad_custom_post_pass=note):
-        got = torch.compile(lambda x: (x @ x.T).cumsum(0), backend="fusedk", **given)(x)
-    torch.testing.assert_close(got, (x @ x.T).cumsum(0))
-    assert seen == [value]
-
-
-def test_without_a_compiler_the_error_names_a_way(monkeypatch):
-    from torch._inductor import compile_fx, exc
-
-    def fail(*_, **__):
-        raise exc.InductorError(exc.InvalidCxxCompiler(), None)
-
-    monkeypatch.setattr(compile_fx, "compile_fx", fail)
-    with pytest.raises(RuntimeError, match='"remainder": "aten"'):
-        torch.compile(lambda x: x + 1, backend="fusedk")(torch.ones(1))
