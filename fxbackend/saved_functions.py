@@ -37,7 +37,7 @@ _TYPES = aot_compile_types()
 _BY_INDUCTOR = _TYPES.BundledAOTAutogradSerializableCallable
 _OP_BY_OP = _TYPES.GraphModuleSerializableCallable
 # Such an op may be one that only compiling defines, which takes long to import and to set up.
-_OP_OUTSIDE_A_LIST = re.compile(r"torch\.ops\.fusedk\.(?!run\.)")
+_OP_OUTSIDE_A_LIST = re.compile(r"(torch\.ops\.fusedk\.|fusedk::)(?!run\b)")
 _DIGEST_BYTES = 32  # A file is the SHA-256 of its contents, then the contents.
 
 
