@@ -1,5 +1,6 @@
 """What `torch.compiler.save_cache_artifacts` carries of fusedk's cache."""
 
+import copy
 import os
 
 import pytest
@@ -7,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
+import fusedk
 from fusedk.lowering.configs import results
 from fusedk.lowering.configs.results import Key, Result, results_for
 from fusedk.lowering.runtime import bundles, cuda, disk_cache
 from fusedk.lowering.runtime.disk_cache import cached
 from fusedk.lowering.runtime.targets import GPUS
 from support.machines import machine
+from support.zoo import ZOO
 
 H100 = GPUS["h100"]
 
@@ -155,3 +158,15 @@ def test_a_graph_serves_only_the_same_version_and_processor(tmp_path, monkeypatc
         if changed:
             monkeypatch.setattr(changed, lambda *_: "another")
         assert is_cached() == (changed is None)
+
+
+def test_an_optimised_models_generate_compiles_no_graph(tmp_path, device):
+    model, inputs = ZOO["llama"].build("sdpa", device)
+    with machine(tmp_path / "first"):
+        tokens = fusedk.optimize(copy.deepcopy(model)).generate(**inputs, max_new_tokens=4)
+        bundle = saved()
+    with machine(tmp_path / "second"):
+        counters.clear()
+        torch.compiler.load_cache_artifacts(bundle)
+        assert fusedk.optimize(model).generate(**inputs, max_new_tokens=4).equal(tokens)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == counters["aot_autograd"]["total"] > 0
