@@ -27,9 +27,8 @@ class Snapshot:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         found = [*_containers_in((x for m in modules for x in attributes_of(m).values()), set())]
         self._tensor_tables = [table for x in modules for table in tensor_tables_of(x)]
-        self._dicts: list[dict[Any, Any]] = [
-            table for x in modules for table in (vars(x), children_of(x), *hooks_of(x))
-        ]
+        self._dicts: list[dict[Any, Any]] = [*map(vars, modules), *map(children_of, modules)]
+        self._dicts += [table for x in modules for table in hooks_of(x)]
         self._dicts += [x for x in found if isinstance(x, dict)]
         self._lists = [x for x in found if isinstance(x, list | set)]
         self._writes = _C.DictWrites(self._dicts + self._tensor_tables)
