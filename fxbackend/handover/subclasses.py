@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from torch import fx
@@ -26,19 +25,27 @@ from fusedk.patterns.quantised_tensors import is_torchaos
 
 @dataclass
 class _Test:
-    kind: type
+    """Whether a weight's `__dict__` has these settings, and parts with these layouts."""
+
     names: list[str]
     settings: Any
     parts: list[str]
     layouts: bytes
 
-    def __post_init__(self) -> None:
-        self._settings_of, self._parts_of = attrgetter(*self.names), attrgetter(*self.parts)
+    @staticmethod
+    def of(weight: Any) -> "_Test":
+        own, (parts, settings) = vars(weight), weight.__tensor_flatten__()
+        absent = (x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in parts)
+        names = [name for name in (*settings, *absent) if name in own]
+        layouts = layout_key([own[name] for name in parts])[0]
+        test = _Test(names, deepcopy([*map(own.get, names)]), parts, layouts)
+        if test not in _TESTS:
+            _TESTS.append(test)
+        return _TESTS[_TESTS.index(test)]
 
-    def passes(self, weight: Any) -> bool:
-        if type(weight) is not self.kind or self._settings_of(weight) != self.settings:
-            return False
-        return layout_key([*self._parts_of(weight)])[0] == self.layouts
+    def passes(self, own: dict[str, Any]) -> bool:
+        are_alike = [*map(own.get, self.names)] == self.settings
+        return are_alike and layout_key([*map(own.__getitem__, self.parts)])[0] == self.layouts
 
 
 # Weights that are quantised alike share one, which then stays in the processor's cache.
@@ -104,20 +111,11 @@ def _guard_by_attributes(weights: dict[Any, Any]) -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     guards.inner = OrderedSet(guard for guard in guards if not is_replaced(guard))
     for source, weight in weights.items():
-        parts = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
-        guards.add(source.make_guard(partial(_same_attributes, layouts=layout_key(parts)[0])))
+        # Dynamo skips the guards of a parameter that is still in place, unless one looks inside.
+        inside = AttrSource(source, "__dict__")
+        guards.add(inside.make_guard(partial(_add_test, test=_Test.of(weight))))
 
 
-def _same_attributes(builder: Any, guard: Any, layouts: bytes) -> None:
-    weight = builder.get(guard)
-    parts, settings = weight.__tensor_flatten__()
-    absent = (x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in parts)
-    names = [name for name in (*settings, *absent) if name in vars(weight)]
-    test = _Test(type(weight), names, deepcopy(attrgetter(*names)(weight)), parts, layouts)
-    if test not in _TESTS:
-        _TESTS.append(test)
-    builder.get_guard_manager(guard).add_lambda_guard(
-        _TESTS[_TESTS.index(test)].passes,
-        [f"{guard.name} is quantised in the same way"],
-        guard.user_stack,
-    )
+def _add_test(builder: Any, guard: Any, test: _Test) -> None:
+    reason = f"{guard.name} is quantised in the same way"
+    builder.get_guard_manager(guard).add_lambda_guard(test.passes, [reason], guard.user_stack)
