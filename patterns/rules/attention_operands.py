@@ -114,7 +114,8 @@ def absorb_scale(
     width = attention["query"].shape[-1]
     held_in_float16 = attention["round_scores"] and scaled.dtype == torch.float16
     require(not held_in_float16, "scaling first is what keeps the scores finite")
-    require(same_shape(unscaled.stride(), scaled.stride()) and divisor != 0, "another layout")
+    is_viewable = not views or same_shape(unscaled.stride(), scaled.stride())
+    require(is_viewable and divisor != 0, "another layout")
     for step in views:
         unscaled = step["view"](self=unscaled)
     scale = 1 / math.sqrt(width) if attention["scale"] is None else attention["scale"]

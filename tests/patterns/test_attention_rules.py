@@ -337,6 +337,15 @@ def test_sinks_along_any_axes(t, sinks, kind, dynamic):
     assert t.fused == ONE
 
 
+def test_queries_are_scaled_where_they_lie_in_a_packed_projection(t):
+    def attend(packed):
+        q, k, v = packed.permute(2, 0, 3, 1, 4).unbind(0)
+        return ((q * 0.3) @ k.mT).softmax(-1) @ v
+
+    t.run(attend, t.randn(2, 6, 3, 2, 16))
+    assert (t.fused, t.arguments[0]["scale"]) == (ONE, 0.3) and "mul" not in t.others
+
+
 def test_a_wider_mask_added_in_place(t):
     def attend(q, k, v, mask):
         scores = q @ k.mT

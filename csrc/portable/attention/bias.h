@@ -1,6 +1,6 @@
 // A bias is stored, or it is COMPUTED for each score as bias_of(inputs), from smaller tensors.
-// Constants: Bias, COMPUTED, BiasInputs, UNIT_STEPS (those that vary by key are contiguous along
-// it), bias_of.
+// Constants: Bias, COMPUTED, BiasInputs, UNIT_STEPS (a stored bias, or the inputs that vary by key,
+// are contiguous along it), bias_of.
 #pragma once
 #include "portable/attention/heads.h"
 #include "portable/expression/inputs.h"

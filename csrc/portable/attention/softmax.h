@@ -166,10 +166,14 @@ struct Softmax {
     if constexpr (BIASED && !STAGED_BIAS && !is_same<Source, BiasExpression>) {
       constexpr int N = smaller(BIAS_VECTOR, 2);
       const int keys = p.keys;
-      const Row<const Bias> bias = source.at(job.batch, job.head, query(row));
+      const Row<const Bias> whole = source.at(job.batch, job.head, query(row));
+      const Index step = UNIT_STEPS ? 1 : whole.step;
+      const Row<const Bias> bias = {whole.data + key * step, step};
       FK_UNROLL
       for (int i = 0; i < KEY_TILE / 4; ++i) {
-        const float level = bias.load<N>(smaller(key + column(i - i % N), keys - N))[i % N];
+        // Clamping the key instead would give each load an address of its own.
+        const int first = column(i - i % N);
+        const float level = (first < keys - key ? bias.load<N>(first) : Pack<Bias, N>{})[i % N];
         scores[place(row, i)] = with_bias(scores[place(row, i)], level);
       }
     }

@@ -12,6 +12,7 @@ from fusedk.lowering.runtime.platform import Device
 
 _FEW_QUERIES, _DRAFTED = 16, 8  # In all, and of each sequence.
 _SHORT = 64  # Tokens, that would leave most of a larger tile empty.
+_NARROW = 32  # Heads that wgmma pads to twice their width.
 _INFERENCE = (ops.attention, ops.attention_with_expression)
 
 
@@ -50,7 +51,8 @@ def _mma_cost(step: Step, device: Device) -> float:
     if step.op not in _INFERENCE and not gradients.fit_in_registers(step):
         supported(step.op is ops.attention_for_backward, "the heads are too wide")
         return (costs.mma_attention + costs.portable_attention) / 2  # With its backward pass.
-    is_short = max(query.shape[2], step["key"].shape[2]) <= _SHORT
+    is_narrow = widest <= _NARROW and step.op in _INFERENCE and not scores.is_biased(step)
+    is_short = max(query.shape[2], step["key"].shape[2]) <= _SHORT * (1 + is_narrow)
     is_short &= step.op is not ops.attention_gradients or not device.architecture.wgmma
     return costs.short_attention if is_short else costs.mma_attention
 

@@ -102,12 +102,13 @@ def _bias_constants(step: Step) -> dict[str, Constant]:
         )
     supported(expression.arity <= MOST_INPUTS, f"the bias comes from over {MOST_INPUTS} tensors")
     inputs = _expression_inputs(step)
+    stepped = [mask_and_bias(step)[1], *(x for x in inputs if _varies(x, 3))]
     names = tuple(f"inputs[{index}]" for index in range(expression.arity))
     return {
         "Bias": dtype,
         "COMPUTED": computes_bias(step),
         "BiasInputs": Template("InputList", tuple(map(_input_kind, inputs))),
-        "UNIT_STEPS": all(x.stride(3) == 1 for x in inputs if _varies(x, 3)),
+        "UNIT_STEPS": all(x.stride(3) == 1 for x in stepped if x is not None),
         "bias_of": as_cpp(expression, "const float* inputs", names),
     }
 
