@@ -51,6 +51,7 @@ from fusedk.lowering.shapes import same_shape
 from fusedk.lowering.torch_internals import is_erased
 
 _SMALLER = 4  # The bias has at least so many times the elements of all its inputs.
+_WINDOW = 64  # With so few keys a stored bias is loaded no faster than an input, so half will do.
 _MOST_INSTRUCTIONS = 48  # For each score. More take longer than loading a stored bias does.
 _MOST_NODES = 96
 _SWALLOWS_SCORES = -1e30  # Adding a score to a number below this leaves it as it is.
@@ -239,7 +240,9 @@ class _Growth:
 
     def _are_small(self, nodes: Sequence[fx.Node]) -> bool:
         elements = sum(math.prod(_extents(node)) for node in nodes)
-        return _SMALLER * elements <= math.prod(_extents(self._bias))
+        extents = _extents(self._bias)
+        is_window = math.prod(extents[-1:]) <= _WINDOW
+        return (2 if is_window else _SMALLER) * elements <= math.prod(extents)
 
     def _is_dense(self, node: fx.Node) -> bool:
         """Whether it has an element for each pair of a query and a key."""

@@ -86,6 +86,16 @@ def test_spellings(lists, launches, computed, model):
     assert_no_bias_is_stored(computed, launches, HEADS * 20 * KEYS)
 
 
+@pytest.mark.parametrize(("keys", "is_computed"), [(20, True), (72, False)])
+def test_few_heads_repay_it_only_in_a_window(lists, computed, keys, is_computed):
+    def attend(query, key, value, by_head, by_window):
+        return written_out(query, key, value, by_head + by_window)
+
+    terms = (torch.randn(*shape, 2, keys, dtype=BF16) for shape in [(1, 3), (8, 1)])
+    lists(attend, *operands(2, keys, heads=(3, 3), batch=8, dtype=BF16), *terms)
+    assert bool(computed) == is_computed
+
+
 def test_one_query_in_float32(lists, launches, computed):
     assert lists(alibi, *given(1, F32)) == [DECODE]
     assert_no_bias_is_stored(computed, launches, HEADS * KEYS)
