@@ -17,7 +17,12 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fusedk.lowering.graph.nodes import SYMBOLIC, VALUE, storages, tensors_in, value_of
 from fusedk.lowering.shapes import example_size
-from fusedk.lowering.torch_internals import TracingContext, storage_of, without_autocast
+from fusedk.lowering.torch_internals import (
+    TracingContext,
+    enable_python_dispatcher,
+    storage_of,
+    without_autocast,
+)
 
 
 @dataclass
@@ -141,7 +146,7 @@ def _replace(old: fx.Node, new: fx.Node) -> None:
 def _run(node: fx.Node, mode: Any) -> None:
     args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
     target: Any = node.target
-    with mode:
+    with mode, enable_python_dispatcher():  # As Dynamo has it, for symbolic sizes.
         if node.op == "call_method":
             node.meta[VALUE] = getattr(args[0], target)(*args[1:], **kwargs)
         else:

@@ -91,6 +91,23 @@ def test_generate(device, repeated):
     assert sorted(repeated)[-2:] == [3, 3]
 
 
+class Padding(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % 8))[:, : x.shape[1]].tanh()
+
+
+def test_a_copy_is_made_of_an_op_that_needs_pythons_dispatcher(device, repeated, monkeypatch):
+    """On a GPU, attention pads a mask of symbolic size like this."""
+    monkeypatch.setattr(Padding, "__module__", "transformers.activations")
+    plain, fast, inputs = deep("llama", device, num_hidden_layers=3)
+    for layer in (*plain.model.layers, *fast.model.layers):
+        layer.mlp.act_fn = Padding()
+    torch._dynamo.mark_dynamic(inputs["input_ids"], 1)
+    torch._dynamo.mark_dynamic(inputs["attention_mask"], 1)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert repeated == [2]
+
+
 def set_epsilon(layer):
     layer.input_layernorm.variance_epsilon = 3.0
 
