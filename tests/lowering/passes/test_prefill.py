@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from fusedk import tuning
-from fusedk.lowering.passes import tables
+from fusedk.lowering.passes import rotary_tables
 from fusedk.patterns.rules import precision
 from support.accuracy import assert_accurate, distance
 from support.tables import each
@@ -87,7 +87,7 @@ def test_an_encoder_layer_is_seven_launches(launches):
 
 
 def test_gpt_oss_turns_its_heads_in_the_product_and_sorts_its_tokens(launches, monkeypatch):
-    monkeypatch.setattr(tables, "_LEAST_ELEMENTS", 0)  # Its tables are stored transposed.
+    monkeypatch.setattr(rotary_tables, "_LEAST_ELEMENTS", 0)  # Its tables are stored transposed.
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 1}
     kernels = prefill(hf.GptOssConfig(**GROUPED | sizes), launches, "eager")
     sorting = ["top_k", "sort_tokens"]
