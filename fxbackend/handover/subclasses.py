@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from torch import fx
+from torch._C._dynamo.guards import dict_version
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, SubclassAttrListSource
 from torch._guards import TracingContext
@@ -38,18 +39,11 @@ class _Test:
         absent = (x for x in getattr(weight, "optional_tensor_data_names", ()) if x not in parts)
         names = [name for name in (*settings, *absent) if name in own]
         layouts = layout_key([own[name] for name in parts])[0]
-        test = _Test(names, deepcopy([*map(own.get, names)]), parts, layouts)
-        if test not in _TESTS:
-            _TESTS.append(test)
-        return _TESTS[_TESTS.index(test)]
+        return _Test(names, deepcopy([*map(own.get, names)]), parts, layouts)
 
     def passes(self, own: dict[str, Any]) -> bool:
         are_alike = [*map(own.get, self.names)] == self.settings
         return are_alike and layout_key([*map(own.__getitem__, self.parts)])[0] == self.layouts
-
-
-# Weights that are quantised alike share one, which then stays in the processor's cache.
-_TESTS: list[_Test] = []
 
 
 def compile_with_parts(
@@ -117,5 +111,15 @@ def _guard_by_attributes(weights: dict[Any, Any]) -> None:
 
 
 def _add_test(builder: Any, guard: Any, test: _Test) -> None:
+    last_passed = None
+
+    def passes(own: dict[str, Any]) -> bool:
+        """As Dynamo does for parameters, it trusts a dictionary that has not been written since."""
+        nonlocal last_passed
+        if (version := dict_version(own)) != last_passed and not test.passes(own):
+            return False
+        last_passed = version
+        return True
+
     reason = f"{guard.name} is quantised in the same way"
-    builder.get_guard_manager(guard).add_lambda_guard(test.passes, [reason], guard.user_stack)
+    builder.get_guard_manager(guard).add_lambda_guard(passes, [reason], guard.user_stack)
