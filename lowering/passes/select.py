@@ -131,6 +131,9 @@ def _select_formula(node: fx.Node, policy: Policy, written: set[int]) -> bool:
         supported(intact, "its gradient needs a tensor that is written")
         if weighs_stock(policy) and op in NORMS:
             supported(_feeds_a_layer(node), ALONE)
+        if weighs_stock(policy) and op is ops.apply_gate:
+            adapted = FORMULAS[ops.add_low_rank].with_policy[policy]
+            supported(all(x.target is adapted for x in node.all_input_nodes), ALONE)
         launches, backward = plan_training(step_of(node), wanted, device_of(node), policy)
         supported(launches, "its tensors are empty")
     except Unsupported as reason:

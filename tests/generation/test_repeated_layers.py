@@ -145,6 +145,15 @@ def test_training_and_the_report_trace_every_layer(device, repeated):
     assert repeated == [3, 0, 0] and report["patterns"]["attention"]["fused"] == 4
 
 
+def test_layers_that_change_alike_become_a_kind_of_their_own(device, repeated):
+    plain, fast, inputs = deep("llama", device)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    for layer in (*plain.model.layers[2:], *fast.model.layers[2:]):
+        set_epsilon(layer)
+    assert_agree(plain, fast, inputs, use_cache=False)
+    assert repeated == [3, 2]
+
+
 def test_rewriting_the_same_settings_or_undoing_a_change_traces_nothing(device, repeated):
     plain, fast, inputs = deep("llama", device)
     assert_agree(plain, fast, inputs, use_cache=False)

@@ -128,10 +128,10 @@ def _forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return plain(layer, *args, **kwargs)
     kind, index, names = place
     text, owners = _SHORTCUTS[id(layer)]
-    assert text.startswith("_Place")  # Reading it has it guarded.
     operands: list[Any] = [*kwargs]
     caches: list[Any] = []
-    if not _gather([*args, *kwargs.values()], operands, caches) or len(caches) > 1:
+    # Testing the text has it guarded.
+    if not text or not _gather([*args, *kwargs.values()], operands, caches) or len(caches) > 1:
         return plain(layer, *args, **kwargs)
     own = caches[0].layers[index] if caches and index < len(caches[0].layers) else None
     states = _states_of(own) if caches else []

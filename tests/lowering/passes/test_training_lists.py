@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fusedk
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.gemm import tiled, tiles
 from fusedk.lowering.kernels.gemm.tiles import Tiling
@@ -172,3 +173,11 @@ def test_a_packed_weight_is_expanded_only_for_its_gradients_gemm(steps, launches
     forward, *backward = steps(model, rows(80), autocast=True)
     assert "expand_weight" not in forward and sum(x.count("expand_weight") for x in backward) == 3
     assert adapters_in_gemms(launches) == 6
+
+
+@pytest.mark.parametrize(("gpu", "gates"), [("h100", 1), ("a100", 0)])
+def test_a_gate_stays_with_inductor_where_its_adapters_do(gpu, gates):
+    with torch.device("meta"):
+        model, x = AdaptedBlock(256, 512, dtype=BF16), torch.empty(512, 256, dtype=BF16)
+    report = fusedk.explain_with(gpu=gpu)(model, x).to_dict()
+    assert report["kernels"].get("portable/gate", 0) == gates
