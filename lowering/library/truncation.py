@@ -73,7 +73,7 @@ def _least_kept(keys: Tensor, masses: Tensor, budget: Tensor) -> tuple[Tensor, T
     for shift in range(_KEY_BITS - _DIGIT_BITS, -1, -_DIGIT_BITS):
         running = (keys >> (shift + _DIGIT_BITS) == prefix) & (masses > 0)
         digits = torch.where(running, (keys >> shift) & (_BUCKETS - 1), anywhere)
-        buckets = masses.new_zeros(len(keys), _BUCKETS).scatter_add(1, digits, masses * running)
+        buckets = masses.new_zeros(keys.shape[0], _BUCKETS).scatter_add(1, digits, masses * running)
         dropped = below + buckets.cumsum(-1) <= budget
         prefix = prefix * _BUCKETS + dropped.sum(-1, keepdim=True)
         below = below + (buckets * dropped).sum(-1, keepdim=True)
