@@ -55,7 +55,7 @@ def test_only_symbolic_tokens_are_planned_by_span(launches, axis_of, tokens_vary
     def model(x, weight, keys):
         return F.scaled_dot_product_attention(F.linear(x, weight), keys, keys)
 
-    shapes = {"x": (1, 1, 20, 32), "weight": (32, 32), "keys": (1, 1, 72, 32)}
+    shapes = {"x": (1, 1, 20, 32), "weight": (32, 32), "keys": (1, 1, 136, 32)}
     given = {name: torch.randn(shape, dtype=torch.bfloat16) / 3 for name, shape in shapes.items()}
     if axis_of:
         torch._dynamo.mark_dynamic(given[axis_of], 2)
