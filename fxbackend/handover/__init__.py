@@ -14,6 +14,7 @@ several of its stages, and only while it compiles a graph of fusedk's:
 | Lowering | `shared_outputs` | Two outputs that are views of one value become copies |
 | Scheduling | `write_order` | A kernel runs before a write that it needs, or reads what it writes |
 | Scheduling | `allocation` | The results of several launch lists are alive at once |
+| Code | `bounds_checks` | C++ that masks with a padding mask does not compile |
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,6 +31,7 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.utils import get_donated_idxs
 
 from fusedk.handover.allocation import late_allocation
+from fusedk.handover.bounds_checks import indices_declared_before_checks
 from fusedk.handover.copies import copy_what_is_overwritten, snapshot_inputs
 from fusedk.handover.direct_calls import direct_calls
 from fusedk.handover.kept_rewrites import apply_sound_rewrites
@@ -75,6 +77,7 @@ def hand_over(
             late_allocation(),
             fewer_size_asserts(),
             direct_calls(),
+            indices_declared_before_checks(),
             lists_in_training(part, options),
         ):
             compile_part = partial(compile_fx.compile_fx_inner, part, *args, **kwargs)

@@ -76,6 +76,7 @@ def _padding() -> PatternMatcherPass:
         def is_wanted(match: Match) -> bool:
             is_unscaled = all(x == 1 for x in match.output_node().kwargs.values())
             is_futile = _copy_would_cost_more(match.output_node(), match.kwargs["mat2"])
+            match.kwargs.update(alpha=1, beta=1)  # From torch 2.14 on, `repays` reads them.
             return config.shape_padding and is_unscaled and not is_futile and repays(match)
 
         pattern = CallFunction(op, *map(KeywordArg, operands))

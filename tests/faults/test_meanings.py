@@ -153,6 +153,7 @@ def test_a_write_through_inactive_dropout(t):
     t.run(to_an_input, *t.randns(2, 4, 64), t.randn(64, 64))
 
 
+@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="Dynamo itself refuses such a branch")
 def test_a_branch_that_is_only_inactive_dropout(t):
     def f(x):
         return torch.cond(x.sum() < 1e9, lambda x: F.dropout(x, 0.1, False), torch.neg, (x,)) + 1

@@ -1,9 +1,12 @@
 """Every pattern over rows that the data choose, of which there may be one or none."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedk.lowering.runtime.platform import FallbackWarning
 from support.formulas import attention, gated_mlp, rmsnorm, rotary
 from support.tables import each
 from support.tensors import F64
@@ -41,6 +44,9 @@ def routed(rows, w, labels):
 )
 @pytest.mark.parametrize("grad", [False, True])
 def test_rows_chosen_by_data(t, row, grad):
+    if row is over_keys and grad and torch.__version__ < (2, 13):
+        warnings.simplefilter("ignore", FallbackWarning)  # Inductor cannot compile its gradient.
+
     def f(x, w, labels):
         keep = labels >= 0
         return row(x[keep], w, labels[keep])
