@@ -93,21 +93,22 @@ def _is_only_taken_apart(node: fx.Node) -> bool:
 
 def _guard_by_attributes(weights: dict[Any, Any]) -> None:
     """One guard for each of the weights, which are given by source, replaces a dozen."""
+    tests = {source: _Test.of(weight) for source, weight in weights.items()}
 
     def is_replaced(guard: Any) -> bool:
         source = guard.originating_source
         if isinstance(source, SubclassAttrListSource):
             return source.base in weights
         if isinstance(source, AttrSource) and source.base in weights:
-            return source.member in weights[source.base].__tensor_flatten__()[0]
+            return source.member in tests[source.base].parts
         return source in weights and guard.create_fn is GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH
 
     guards = TracingContext.get().guards_context.dynamo_guards
     guards.inner = OrderedSet(guard for guard in guards if not is_replaced(guard))
-    for source, weight in weights.items():
+    for source, test in tests.items():
         # Dynamo skips the guards of a parameter that is still in place, unless one looks inside.
         inside = AttrSource(source, "__dict__")
-        guards.add(inside.make_guard(partial(_add_test, test=_Test.of(weight))))
+        guards.add(inside.make_guard(partial(_add_test, test=test)))
 
 
 def _add_test(builder: Any, guard: Any, test: _Test) -> None:

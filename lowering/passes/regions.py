@@ -24,7 +24,7 @@ from fusedk.lowering.kernels.table import is_anchor
 from fusedk.lowering.ops.definition import OPS
 from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.passes.footprint import Footprint
-from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result
+from fusedk.lowering.passes.op_nodes import device_of, is_joinable, is_result, stream_of
 
 _NEARBY = 6  # A layer's other gradients may stand between a GEMM and its epilogue.
 _CACHE_LENGTHS: WeakKeyDictionary[fx.Graph, frozenset[Any]] = WeakKeyDictionary()
@@ -156,8 +156,11 @@ def key_of(node: fx.Node) -> Any:
         layers = (reader for reader in readers_of(node) if reader.target in OPS)
         operands += [operand for layer in layers for operand in layer.all_input_nodes]
     tensors = [value_of(n) for n in operands if is_tensor(n)]
-    stream = node.meta.get("custom", {}).get("stream")
-    return tensors[0].device, stream, changing_symbols(tensors) - _cache_lengths(node.graph)
+    return (
+        tensors[0].device,
+        stream_of(node),
+        changing_symbols(tensors) - _cache_lengths(node.graph),
+    )
 
 
 def _cache_lengths(graph: fx.Graph) -> frozenset[Any]:
