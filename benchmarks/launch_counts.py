@@ -10,12 +10,11 @@ its steps and any backward pass. The exit status is 1 if any differ.
 import argparse
 import fnmatch
 import importlib
-import multiprocessing
 import os
-import signal
 import sys
 import traceback
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +52,8 @@ def reported(job: Any) -> Counter[str]:
     return counts
 
 
-def compare(name: str, workload: Any, seconds: int) -> None:
+def compare(name: str, workload: Any, _await_turn: Any) -> None:
     """It ends its process, with 0 if the counts agree."""
-    signal.alarm(seconds)
     try:
         compile_ = importlib.import_module("measure").Compile
         torch.manual_seed(0)
@@ -93,18 +91,12 @@ def main() -> int:
     if unknown := [pattern for pattern in args.names if not fnmatch.filter(known, pattern)]:
         parser.error(f"no workload is called {', '.join(unknown)}")
     chosen = {name: known[name] for each in args.names for name in fnmatch.filter(known, each)}
-    fork, failures = multiprocessing.get_context("fork"), 0
-    for batch in importlib.import_module("measure").batches(chosen, args.gib, os.cpu_count() or 1):
-        processes = [
-            fork.Process(target=compare, args=(*item, args.wait)) for item in batch.items()
-        ]
-        for process in processes:
-            process.start()
-        for name, process in zip(batch, processes, strict=True):
-            process.join()
-            failures += process.exitcode != 0
-            if process.exitcode not in (0, 1):
-                print(f"{name:24} ended with status {process.exitcode}")
+    pool, failures = importlib.import_module("pool"), 0
+    tasks = [pool.Task(name, partial(compare, name, x), x.gib) for name, x in chosen.items()]
+    for name, status in pool.run(tasks, args.gib, args.wait):
+        failures += status != 0
+        if status not in (0, 1):
+            print(f"{name:24} ended with status {status}")
     print(f"{len(chosen) - failures} of {len(chosen)} agree")
     return int(failures > 0)
 

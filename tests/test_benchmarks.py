@@ -27,3 +27,15 @@ def test_the_manual_has_a_title_for_each_field_workload():
     groups = tomllib.loads((FOLDER / "field" / "titles.toml").read_text("utf-8"))
     titled = [name for group in groups.values() for name in group["workloads"]]
     assert sorted(printed_by(code, FOLDER / "field").split()) == sorted(titled)
+
+
+def test_the_pool_keeps_to_its_memory_and_ends_a_task_that_hangs():
+    code = """if True:
+        import os, time, pool
+        def timed(await_turn):
+            await_turn()
+            os._exit(7)
+        tasks = [pool.Task("small", timed, 4), pool.Task("large", lambda _: time.sleep(600), 6)]
+        print(*pool.run(tasks, gib=10, seconds=2))
+    """
+    assert printed_by(code, FOLDER / "field") == "('large', -9) ('small', 7)\n"

@@ -4,11 +4,11 @@
     python benchmarks/field/measure.py workloads 'decode-*' flux --contenders fusedk --profile
 
 A workload has one process, in which its contenders share the weights. As many workloads as fit in
-memory compile side by side; then each is timed alone, its contenders taking turns. Latency-bound
-workloads give `inductor` and `fusedk` CUDA graphs. In those marked `optimize`, `fusedk` goes
-through `fusedk.optimize`; `fusedk-plain` is always the bare backend. `error` is the median over
-rows of the relative distance from eager. `first_call_s` is only a guide, as the processes slow one
-another: `yardstick.py` measures it, and peak memory, properly.
+memory compile side by side. Each is timed while the others are paused, its contenders taking turns.
+Latency-bound workloads give `inductor` and `fusedk` CUDA graphs. In those marked `optimize`,
+`fusedk` goes through `fusedk.optimize`; `fusedk-plain` is always the bare backend. `error` is the
+median over rows of the relative distance from eager. `first_call_s` is only a guide, as the
+processes slow one another: `yardstick.py` measures it, and peak memory, properly.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import copy
 import fnmatch
 import importlib
 import json
-import multiprocessing
 import os
 import signal
 import statistics
@@ -24,11 +23,13 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pool
 import torch
 
 # The modules of workloads also import from the folder above.
@@ -121,7 +122,9 @@ def time_in_turns(jobs: dict[str, Job]) -> dict[str, list[tuple[float, float]]]:
     return {contender: rounds[1:] for contender, rounds in times.items()}
 
 
-def contend(name: str, workload: Workload, args: Any, folder: str, ready: Any, go: Any) -> None:
+def contend(
+    name: str, workload: Workload, args: Any, folder: str, await_turn: Callable[[], None]
+) -> None:
     keep_caches_at(os.path.join(folder, name))
     plain_differs = workload.graphs or workload.optimize
     chosen = [
@@ -130,8 +133,9 @@ def contend(name: str, workload: Workload, args: Any, folder: str, ready: Any, g
     hardware = torch.cuda.get_device_name()
     rows = {c: {"workload": name, "contender": c, "hardware": hardware} for c in chosen}
     jobs, results = {}, {}
-    signal.signal(signal.SIGALRM, late)
-    signal.alarm(args.wait)
+    # The timer counts this process's own time, so that it rests while another is timed.
+    signal.signal(signal.SIGPROF, late)
+    signal.setitimer(signal.ITIMER_PROF, args.wait)
     try:
         for contender in chosen:
             try:
@@ -140,11 +144,10 @@ def contend(name: str, workload: Workload, args: Any, folder: str, ready: Any, g
                 print(name, contender, traceback.format_exc(), file=sys.stderr)
                 message = " ".join(str(error).split())[:200]
                 rows[contender]["failure"] = f"{type(error).__name__}: {message}"
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
     except Late:
         pass
-    ready.set()
-    go.wait()
+    await_turn()
     times = time_in_turns(jobs)
     for contender, row in rows.items():
         if contender not in jobs:
@@ -163,50 +166,19 @@ def contend(name: str, workload: Workload, args: Any, folder: str, ready: Any, g
     os._exit(0)
 
 
-def race(workloads: dict[str, Workload], args: Any) -> list[Row]:
-    fork = multiprocessing.get_context("fork")
-    ready, go = ({name: fork.Event() for name in workloads} for _ in range(2))
-    rows = []
+def race(workloads: dict[str, Workload], args: Any) -> Iterator[list[Row]]:
+    """Yields each workload's rows."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        processes = {
-            n: fork.Process(target=contend, args=(n, w, args, folder, ready[n], go[n]))
-            for n, w in workloads.items()
-        }
-        for process in processes.values():
-            process.start()
-        deadline = time.monotonic() + args.wait + 10
-        for name, process in processes.items():
-            while process.is_alive() and time.monotonic() < deadline and not ready[name].wait(0.5):
-                pass
-            if not ready[name].is_set():
-                process.kill()
-        for name, process in processes.items():
-            if ready[name].is_set():
-                go[name].set()
-            process.join(40)
-            process.kill()
-            if os.path.exists(path := os.path.join(folder, f"{name}.json")):
-                with open(path) as saved:
-                    rows += json.load(saved)
+        tasks = [
+            pool.Task(name, partial(contend, name, workload, args, folder), workload.gib)
+            for name, workload in workloads.items()
+        ]
+        for name, _ in pool.run(tasks, args.gib, 2 * args.wait):
+            if (path := Path(folder, f"{name}.json")).exists():
+                yield json.loads(path.read_bytes())
             else:
                 failure = "the process ended or hung"
-                rows.append({"workload": name, "contender": "all", "failure": failure})
-    return rows
-
-
-def batches(workloads: dict[str, Workload], gib: float, most: int) -> list[dict[str, Workload]]:
-    """Pack the workloads, the largest first. Each process needs a further GiB."""
-    packed: list[dict[str, Workload]] = []
-    for name, workload in sorted(workloads.items(), key=lambda item: -item[1].gib):
-        fits = (
-            b
-            for b in packed
-            if len(b) < most and sum(w.gib + 1 for w in b.values()) + workload.gib + 1 <= gib
-        )
-        if (batch := next(fits, None)) is None:
-            packed.append(batch := {})
-        batch[name] = workload
-    return packed
+                yield [{"workload": name, "contender": "all", "failure": failure}]
 
 
 def summary(row: Row) -> str:
@@ -224,8 +196,8 @@ def main() -> int:
     parser.add_argument(
         "--contenders", type=lambda text: text.split(","), default=["eager", "fusedk", "inductor"]
     )
-    parser.add_argument("--wait", type=int, default=120, help="seconds that a batch may compile")
-    parser.add_argument("--gib", type=float, default=76, help="GPU memory that a batch may use")
+    parser.add_argument("--wait", type=int, default=225, help="seconds that a workload may compile")
+    parser.add_argument("--gib", type=float, default=76, help="the GPU memory to fill")
     parser.add_argument("--profile", action="store_true", help="also record the busiest kernels")
     parser.add_argument("--json", help="write every figure to this file")
     args = parser.parse_args()
@@ -241,13 +213,9 @@ def main() -> int:
         n: w for n, w in known.items() if any(fnmatch.fnmatch(n, pattern) for pattern in args.names)
     }
     rows = []
-    for batch in batches(chosen, args.gib, os.cpu_count() or 1):
-        start = time.monotonic()
-        rows += (new := race(batch, args))
-        for name in batch:
-            cells = (summary(row) for row in new if row["workload"] == name)
-            print(f"{name:24}", "; ".join(cells), flush=True)
-        print(f"-- {time.monotonic() - start:.0f} s", flush=True)
+    for new in race(chosen, args):
+        rows += new
+        print(f"{new[0]['workload']:24}", "; ".join(map(summary, new)), flush=True)
         if args.json:
             with open(args.json, "w") as out:
                 json.dump(rows, out, indent=1)
