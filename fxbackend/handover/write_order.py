@@ -65,7 +65,7 @@ def _lower_after_readers(graph: GraphLowering, target: Any, args: Any, kwargs: A
     return _lower_call(graph, target, args, kwargs)
 
 
-def _overwrite_where_it_lies(target: Any, values: Any, unsafe_alias: bool = False) -> Any:
+def _overwrite_where_it_lies(target: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
     """Write into a temporary that may have views, which all have a fixed layout.
 
     Inductor would make the temporary's name stand for the new values. Views that were taken
@@ -75,7 +75,7 @@ def _overwrite_where_it_lies(target: Any, values: Any, unsafe_alias: bool = Fals
     stored = storage.data if isinstance(storage, ir.StorageBox) else None
     is_temporary = isinstance(stored, ir.OperationBuffer) and not isinstance(stored, ir.NopKernel)
     if not (is_temporary and isinstance(stored.maybe_get_layout(), ir.FixedLayout)):  # type: ignore[union-attr]
-        return _overwrite(target, values, unsafe_alias)
+        return _overwrite(target, values, *args, **kwargs)
     ir.MutationLayoutSHOULDREMOVE.realize_into(values, storage)  # type: ignore[arg-type]
     return target
 
