@@ -34,6 +34,7 @@ from fusedk.handover.allocation import late_allocation
 from fusedk.handover.bounds_checks import indices_declared_before_checks
 from fusedk.handover.copies import copy_what_is_overwritten, snapshot_inputs
 from fusedk.handover.direct_calls import direct_calls
+from fusedk.handover.embeddings import scatter_embedding_gradients
 from fusedk.handover.kept_rewrites import apply_sound_rewrites
 from fusedk.handover.layouts import addressed_values_kept, offsets_kept, outputs_kept_apart
 from fusedk.handover.second_derivatives import refusing_second_derivatives
@@ -65,6 +66,8 @@ def hand_over(
 
     def compile_inner(part: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         """A backward graph gets here at the first backward pass, long after `hand_over`."""
+        if rewrites and kwargs.get("is_backward"):
+            scatter_embedding_gradients(part)
         copy_what_is_overwritten(part)
         # Inductor's key leaves out which saved tensors the code is free to overwrite.
         donated = get_donated_idxs() if kwargs.get("is_backward") else None

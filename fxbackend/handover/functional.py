@@ -26,6 +26,7 @@ LIBRARY.impl("snapshot", torch.clone, "CompositeExplicitAutograd")
 SNAPSHOT = torch.ops.fusedk.snapshot.default
 register_lowering(SNAPSHOT, type_promotion_kind=None)(lowerings[aten.clone.default])
 
+CAST = torch.ops.prims.convert_element_type.default
 _WRITING_CALL = torch.ops.higher_order.auto_functionalized_v2
 _SCATTERS = {
     aten.index_put.default,

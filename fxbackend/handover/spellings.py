@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from fusedk.handover.functional import (
+    CAST,
     SNAPSHOT,
     base_of,
     insert_call,
@@ -20,13 +21,12 @@ from fusedk.lowering.ops.definition import LIBRARY
 LIBRARY.define("resolved(Tensor x) -> Tensor", tags=[torch.Tag.flexible_layout])
 LIBRARY.impl("resolved", torch.clone, "CompositeExplicitAutograd")
 _RESOLVED = torch.ops.fusedk.resolved.default
-_CAST = torch.ops.prims.convert_element_type.default
 _REDUCTIONS = {aten.sum.dim_IntList, aten.prod.dim_int, aten.amax.default, aten.amin.default}
 _EXTREMES = {aten.amax.default, aten.amin.default, aten.max.default, aten.min.default}
 _EXTREMES |= {aten.max.dim, aten.min.dim}
 _COMPARISONS = {getattr(aten, name).Tensor for name in ("eq", "ne", "ge", "gt", "le", "lt")}
 # What may stand between a value and its extreme, or its comparison with that.
-_EXACT = {_CAST, SNAPSHOT, aten.abs.default, aten.neg.default, aten.clone.default, operator.getitem}
+_EXACT = {CAST, SNAPSHOT, aten.abs.default, aten.neg.default, aten.clone.default, operator.getitem}
 
 
 def respell_for_inductor(graph: fx.Graph) -> None:
@@ -78,7 +78,7 @@ def _spell_alpha(node: fx.Node) -> None:
     if alpha == 1 or not (is_tensor(right) and value_of(node).is_floating_point()):
         return
     if value_of(right).dtype != value_of(node).dtype:
-        right = insert_call(node, node, _CAST, right, value_of(node).dtype)
+        right = insert_call(node, node, CAST, right, value_of(node).dtype)
     node.args, node.kwargs = (left, insert_call(node, node, aten.mul.Tensor, right, alpha)), {}
 
 
