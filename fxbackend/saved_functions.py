@@ -30,6 +30,7 @@ from fusedk.lowering.torch_internals import (
     aot_compile_types,
     inductor_cache_folder,
     inductor_sources_in,
+    without_remote_autotune_cache,
 )
 from fusedk.processors import processors
 
@@ -79,7 +80,8 @@ class SavedFunction(_TYPES.SerializableCallable):  # type: ignore[misc, name-def
             for name in definers:
                 import_module(name)
                 define_overloads(policy)
-            compiled = pickle.loads(code)
+            with without_remote_autotune_cache():
+                compiled = pickle.loads(code)
         return cls(compiled, compiled, devices, policy)
 
 

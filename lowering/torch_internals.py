@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from types import CodeType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
@@ -323,6 +324,13 @@ def aot_compile_pickler() -> Any:
     from torch._dynamo.aot_compile import AOTCompilePickler
 
     return AOTCompilePickler
+
+
+def without_remote_autotune_cache() -> AbstractContextManager[Any]:
+    """Inductor would hash Triton and build its driver with a C compiler, for that cache's key."""
+    from torch._inductor.runtime import autotune_cache
+
+    return patch.object(autotune_cache, "inductor_meta_from_config", dict, create=True)
 
 
 def inductor_sources_in(entry: Any) -> list[str]:
