@@ -4,7 +4,7 @@ import fusedk.lowering.regions.dispatch
 import fusedk.lowering.training
 import fusedk.lowering.tuning.verdicts  # noqa: F401
 from fusedk.lowering import library
-from fusedk.lowering.kernels.entries import load_entries
+from fusedk.lowering.kernels.table import load_entries
 from fusedk.lowering.library.fp8.gemm import gapped_gemm, scaled_einsum, scaled_gemm
 from fusedk.lowering.library.fp8.grouped import (
     scaled_grouped_gemm,

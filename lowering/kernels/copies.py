@@ -1,44 +1,24 @@
 """Plans for the kernels that only copy: rows, tiles, and floats as their bfloat16 terms."""
 
-import math
-from collections.abc import Sequence
-from itertools import combinations
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.cache_layouts import slot_params
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    as_rows,
+    ceil_div,
+    viewed_as_matrix,
+    widest_vector,
+)
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
-from fusedk.lowering.ops.overlap import overlap
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.torch_internals import storage_of
 
 _THREADS = 128
 _SIDE = 64
 _LINE_BYTES = 128
-
-
-def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
-    """Where each of a write's values would go in slot 0, and the position of its slot."""
-    cache, axis, shape = write["cache"], write["axis"], write["values"].shape
-    supported(cache.shape[axis] > 0, "the cache has no slots")
-    along_axis = [-1 if i == axis % cache.ndim else 1 for i in range(cache.ndim)]
-    return cache.narrow(axis, 0, 1).expand(shape), write["positions"].view(along_axis).expand(shape)
-
-
-def check_writes_are_apart(writes: Sequence[Step | None]) -> None:
-    """Refuse cache writes that may overlap, since in one launch they would have no order."""
-    caches = [write["cache"] for write in writes if write]
-    supported(not any(overlap(*pair) for pair in combinations(caches, 2)), "two writes may overlap")
-
-
-def slot_params(write: Step | None) -> dict[str, Any]:
-    if write is None:
-        return {"slots": 0, "slot_stride": 0, "wrap": 0}
-    cache, axis = write["cache"], write["axis"]
-    return {"slots": cache.shape[axis], "slot_stride": cache.stride(axis), "wrap": write["wrap"]}
 
 
 def plan_copy(
@@ -132,14 +112,6 @@ def _plan_aligned(x: Tensor, launches: list[Launch]) -> Tensor:
         Launch("portable/align_rows", constants, params, blocks, threads, auxiliary=True)
     )
     return copy
-
-
-def viewed_as_matrix(x: Tensor, name: str) -> Tensor:
-    """`x` with one leading axis."""
-    try:
-        return x.view(math.prod(x.shape[:-1]), x.shape[-1])
-    except (RuntimeError, ValueError):
-        raise Unsupported(f"the rows of {name} are not evenly spaced") from None
 
 
 def as_matrix(x: Tensor, launches: list[Launch]) -> Tensor:

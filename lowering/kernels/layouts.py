@@ -26,6 +26,10 @@ def power_of_two_above(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def token_count(x: Tensor) -> int:
+    return math.prod(x.shape[:-1])
+
+
 def _leading_strides(x: Tensor) -> list[int]:
     """The strides before the last, of the axes that have more than one element."""
     return [stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
@@ -66,6 +70,14 @@ def fits_tma(x: Tensor) -> bool:
 def strided(x: Tensor | None, names: Sequence[str]) -> dict[str, Any]:
     """A kernel's struct of a pointer and named strides."""
     return {"data": x} | dict(zip(names, x.stride() if x is not None else repeat(0), strict=False))
+
+
+def viewed_as_matrix(x: Tensor, name: str) -> Tensor:
+    """`x` with one leading axis."""
+    try:
+        return x.view(math.prod(x.shape[:-1]), x.shape[-1])
+    except (RuntimeError, ValueError):
+        raise Unsupported(f"the rows of {name} are not evenly spaced") from None
 
 
 def viewed_alike(x: Tensor, base: Tensor, view: Tensor) -> Tensor:

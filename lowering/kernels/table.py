@@ -4,9 +4,12 @@ A problem is a `Step`, which is one call of an op, or a part of one such as a `G
 has entries too, and competes under the policy `auto`.
 """
 
+import importlib
+import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Generic, Literal, TypeVar
 
 from fusedk.lowering.architectures.architecture import Architecture
@@ -84,6 +87,12 @@ def enter(kinds: Sequence[object], *entries: Entry) -> None:
     """Add entries for these ops, or classes of problem. Among equals the first wins."""
     for kind in kinds:
         _ENTRIES[kind] += entries
+
+
+def load_entries(package: ModuleType) -> None:
+    """Fill the table by importing each module of `package`, which makes its own entries."""
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 
 
 def is_anchor(op: object) -> bool:

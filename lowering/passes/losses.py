@@ -10,7 +10,7 @@ from fusedk.lowering.graph.building import add_call
 from fusedk.lowering.graph.effects import erase_unused
 from fusedk.lowering.graph.nodes import VALUE, aten, named_arguments, value_of
 from fusedk.lowering.graph.sites import fused_sites
-from fusedk.lowering.kernels.losses import MANY_CLASSES
+from fusedk.lowering.kernels.loss.cross_entropy import MANY_CLASSES
 from fusedk.lowering.kernels.records import Launch, Step, main_kernel
 from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.passes.op_nodes import (

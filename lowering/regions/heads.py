@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.copies import slot_targets
-from fusedk.lowering.kernels.gemm.gemv import token_count
-from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
+from fusedk.lowering.kernels.cache_layouts import slot_targets
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
+from fusedk.lowering.kernels.layouts import token_count
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.kernels.rotary.plans import broadcast_tables
 from fusedk.lowering.ops.rotary_options import RotaryOptions

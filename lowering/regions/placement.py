@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.concatenation import slices_of
 from fusedk.lowering.kernels.layouts import covers, in_memory_order, shaped_like
+from fusedk.lowering.kernels.pointwise.concatenation import slices_of
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions.dataflow import Dataflow

@@ -10,8 +10,8 @@ from torch import Tensor
 from fusedk.lowering import kernels
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.cache.writes import with_reports
-from fusedk.lowering.kernels.entries import load_entries
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, StockCall, supported
+from fusedk.lowering.kernels.table import load_entries
 from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.regions import contests
 from fusedk.lowering.regions.adapters import merge_adapters

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import check_writes_are_apart, plan_copy, slot_targets
+from fusedk.lowering.kernels.cache_layouts import check_writes_are_apart, slot_targets
+from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import RopeSteps, plan_rotations

@@ -1,4 +1,4 @@
-"""Plans for cpu/experts.h and cpu/routing.h."""
+"""Plans for the experts' layers of cpu/experts.h, and for the weighted sum of their results."""
 
 import math
 from typing import Any
@@ -14,10 +14,8 @@ from fusedk.lowering.kernels.cpu.gemv import (
     staged_tokens,
 )
 from fusedk.lowering.kernels.cpu.operands import (
-    dtype_code,
     launch,
     launch_over_rows,
-    row_of,
     rows_of,
 )
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
@@ -25,7 +23,6 @@ from fusedk.lowering.kernels.gemm.formats import Weight
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
-from fusedk.lowering.ops.expert_choice import choice_numbers, score_dtype
 from fusedk.lowering.ops.routing import OUT_OF_RANGE
 from fusedk.lowering.runtime.platform import Device
 
@@ -88,28 +85,6 @@ def plan_experts(step: Step, device: Device) -> list[Launch]:
     return [*layers, launch_over_rows("combine_rows", rows, math.prod(sizes.values()), sizes)]
 
 
-def plan_top_k(step: Step, device: Device) -> list[Launch]:
-    weights, ids = step.results
-    width = step["scores"].shape[-1]
-    rows = rows_of(scores=step["scores"], weights=weights, ids=ids)
-    params = {"width": width, "k": step["k"], "normalise": step["normalise"]}
-    return [launch_over_rows("top_k", rows, width, params)]
-
-
-def plan_choice(step: Step, device: Device) -> list[Launch]:
-    shares, bias, (weights, ids) = step["shares"], step["bias"], step.results
-    names = ("k", "groups", "kept_groups", "group_terms", "normalise")
-    params = {
-        "bias": row_of(bias),
-        "score_dtype": dtype_code(score_dtype(shares, bias)),
-        "width": shares.shape[-1],
-        **{name: step[name] for name in names},
-        **choice_numbers(step.arguments),
-    }
-    rows = rows_of(shares=shares, weights=weights, ids=ids)
-    return [launch_over_rows("choose_experts", rows, shares.shape[-1], params)]
-
-
 def _stock_cost(step: Step, device: Device) -> float:
     weight = step["up_weight" if step.op is ops.experts else "weight"]
     supported(step["ids"].numel() > FEW_TOKENS * len(weight), "an expert has few rows")
@@ -120,5 +95,3 @@ def _stock_cost(step: Step, device: Device) -> float:
 _STOCK = Stock("torch's product is faster for many rows an expert", _stock_cost, on_cpus)
 enter([ops.experts], Kernel(plan_experts, runs_on=on_cpus, anchors=True), _STOCK)
 enter([ops.chosen_linear], Kernel(plan_chosen_linear, runs_on=on_cpus, anchors=True), _STOCK)
-enter([ops.top_k_routing], Kernel(plan_top_k, runs_on=on_cpus))
-enter([ops.choose_experts], Kernel(plan_choice, runs_on=on_cpus))

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.cpu.norm import norm_params
 from fusedk.lowering.kernels.cpu.operands import launch, rows_of
-from fusedk.lowering.kernels.cpu.rows import norm_params
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
 from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
-from fusedk.lowering.kernels.gemm.gemv import token_count
-from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.kernels.layouts import ceil_div, token_count
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.products import ACTIVATIONS

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params
+from fusedk.lowering.kernels.cache_layouts import check_writes_are_apart, slot_params
 from fusedk.lowering.kernels.gemm.formats import shared
-from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.layouts import is_vectorised, strided
 from fusedk.lowering.kernels.records import Step, supported
 

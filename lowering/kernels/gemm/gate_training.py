@@ -7,11 +7,10 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.copies import viewed_as_matrix
 from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.gemm import linear
 from fusedk.lowering.kernels.gemm.problem import GatePair, as_matrices
-from fusedk.lowering.kernels.layouts import is_vectorised
+from fusedk.lowering.kernels.layouts import is_vectorised, viewed_as_matrix
 from fusedk.lowering.kernels.pointwise.gate import plan_gate
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma

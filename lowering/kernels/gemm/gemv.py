@@ -1,6 +1,5 @@
 """Plans for portable/few_rows.cu: its input and its weights."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +27,7 @@ from fusedk.lowering.kernels.layouts import (
     ceil_div,
     is_vectorised,
     power_of_two_above,
+    token_count,
 )
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import with_only_mma
@@ -49,10 +49,6 @@ class Output:
     early: Sequence[Tensor | None]
     cluster: int = 1
     may_persist: bool = False  # Whether a block can finish one set of rows after another.
-
-
-def token_count(x: Tensor) -> int:
-    return math.prod(x.shape[:-1])
 
 
 def _vector(given: Input, weights: Sequence[Weight]) -> int:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.gemm.expert_choices import DENSE, Chosen
 from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
-from fusedk.lowering.kernels.gemm.gemv import Output, token_count
+from fusedk.lowering.kernels.gemm.gemv import Output
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.weight_rows import weight_constants
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised, token_count
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
 

@@ -1,7 +1,6 @@
 """The query, key and value projections as one launch, with all that each head then goes through."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,14 +8,21 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
-from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params, viewed_as_matrix
+from fusedk.lowering.kernels.cache_layouts import check_writes_are_apart, slot_params
 from fusedk.lowering.kernels.gemm import adapters
 from fusedk.lowering.kernels.gemm.formats import layer_of
-from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv, token_count
+from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv
 from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed, plan_columns
 from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.gemm.weight_rows import layer_params
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, strided
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    ceil_div,
+    strided,
+    token_count,
+    viewed_as_matrix,
+)
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotation_constants
@@ -24,18 +30,6 @@ from fusedk.lowering.runtime.platform import Device
 
 MOST_SEGMENTS = 4
 _LARGEST_CLUSTER = 8
-
-
-@dataclass
-class HeadSegment:
-    """Some heads of one linear layer. Tensors are [outer token, inner token, head, channel]."""
-
-    linear: Step
-    source: Tensor  # In the layer's result.
-    y: Tensor
-    stages: dict[Any, Step] = field(default_factory=dict)
-    tables: Sequence[Tensor | None] = (None, None)
-    positions: Tensor | None = None
 
 
 def _whole(linear: Step, like: Sequence[int]) -> HeadSegment:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.gemm.formats import shared
-from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.layouts import is_vectorised, strided
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Step, supported

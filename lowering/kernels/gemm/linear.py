@@ -7,13 +7,13 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.copies import as_matrix
 from fusedk.lowering.kernels.epilogue_params import as_sequences
 from fusedk.lowering.kernels.gemm import gemv_layer, narrow, vendor
 from fusedk.lowering.kernels.gemm.cache_slots import CacheSlots
 from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of, with_outputs
-from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.gemm.problem import (
     Gemm,
     as_matrices,
@@ -23,7 +23,7 @@ from fusedk.lowering.kernels.gemm.problem import (
 )
 from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, fits_tma, is_vectorised
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, fits_tma, is_vectorised, viewed_as_matrix
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported

@@ -10,13 +10,20 @@ from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.expression.ir import Expression
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.copies import as_matrix, as_terms, viewed_as_matrix
+from fusedk.lowering.kernels.copies import as_matrix, as_terms
 from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.gemm import gemv, vendor
 from fusedk.lowering.kernels.gemm.formats import shared
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.problem import Gemm, as_matrices
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised, row_stride
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    ceil_div,
+    is_vectorised,
+    row_stride,
+    token_count,
+    viewed_as_matrix,
+)
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_type, norm_kind
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
@@ -28,7 +35,7 @@ _THREADS, _BLOCK_TOKENS, _MOST_TOKENS = 256, 4, 64
 def has_few_rows(step: Step) -> bool:
     x, down = step["x"], step["down"]
     aligned = all(is_vectorised(t, VECTOR_BYTES // x.itemsize) for t in (x, down))
-    return gemv.token_count(x) <= _MOST_TOKENS and aligned
+    return token_count(x) <= _MOST_TOKENS and aligned
 
 
 def plan_few_rows(steps: Sequence[Step], norm: Step | None = None) -> Launch:
@@ -39,7 +46,7 @@ def plan_few_rows(steps: Sequence[Step], norm: Step | None = None) -> Launch:
     supported(given.is_aligned(VECTOR_BYTES // x.itemsize), "the norm's rows are not aligned")
     supported(norm is None or norm.op is ops.rms_norm, "its scale cannot wait")
     supported(0 < x.shape[-1] < 2**30, "the rows are empty or too long")
-    tokens = gemv.token_count(x)
+    tokens = token_count(x)
     *first_blocks, blocks = accumulate(map(len, downs), initial=0)
     block_tokens = 1 if tokens <= _BLOCK_TOKENS else _BLOCK_TOKENS
     constants: dict[str, Constant] = {
@@ -104,7 +111,7 @@ def _plan_sum(step: Step, device: Device) -> list[Launch]:
 
 def _cost(step: Step, device: Device) -> float:
     rows, costs = step.arguments.get("x", step.result), device.architecture.costs
-    if gemv.token_count(rows) <= gemv.MOST_TOKENS:
+    if token_count(rows) <= gemv.MOST_TOKENS:
         return costs.gemv
     # Between several float32 adapters, the sum is float32.
     suits = device.architecture.wgmma and any(

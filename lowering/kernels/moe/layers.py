@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.copies import as_matrix
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue, activation_of
 from fusedk.lowering.kernels.gemm import narrow, vendor
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
@@ -19,6 +19,7 @@ from fusedk.lowering.kernels.gemm.formats import Layer, Weight, epilogue_of
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import expanding_gemm_of, gemm_of
+from fusedk.lowering.kernels.layouts import viewed_as_matrix
 from fusedk.lowering.kernels.moe.routing import (
     Routes,
     plan_gather_rows,

@@ -1,4 +1,4 @@
-"""Plans for the kernels that choose experts, and that move tokens to them and back."""
+"""Plans for the kernels that sort tokens by expert, scatter their rows, and gather rows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,16 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import viewed_as_matrix
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, per_assignment
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, strided, widest_vector
+from fusedk.lowering.kernels.layouts import (
+    as_rows,
+    ceil_div,
+    strided,
+    viewed_as_matrix,
+    widest_vector,
+)
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
-from fusedk.lowering.ops.expert_choice import choice_numbers, score_dtype
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
@@ -35,49 +39,6 @@ class Routes:
         tables = {"offsets": self.offsets, "rank": self.rank}
         supported(all(x is None or x.is_contiguous() for x in tables.values()), "a table has gaps")
         return {"choices": self.choices.params, **tables, "rows": self.choices.ids.numel()}
-
-
-def plan_top_k(step: Step, device: Device) -> list[Launch]:
-    scores, (weights, ids) = step["scores"], step.result
-    experts = scores.shape[-1]
-    supported(experts <= MOST_EXPERTS, f"there are over {MOST_EXPERTS} experts")
-    rank, params = as_rows(scores=scores, weights=weights, ids=ids)
-    threads = 32 * ceil_div(experts, 32)
-    constants: dict[str, Constant] = {
-        "T": scores.dtype,
-        "Out": weights.dtype,
-        "Id": ids.dtype,
-        "EXPERTS": experts,
-        "K": step["k"],
-        "NORMALISES": step["normalise"],
-        "RANK": rank,
-        "THREADS": threads,
-    }
-    return [Launch("portable/top_k", constants, params, params["shape"]["rows"], threads)]
-
-
-def plan_choice(step: Step, device: Device) -> list[Launch]:
-    shares, bias, (weights, ids) = step["shares"], step["bias"], step.result
-    experts = shares.shape[-1]
-    supported(experts <= MOST_EXPERTS, f"there are over {MOST_EXPERTS} experts")
-    rank, params = as_rows(shares=shares, weights=weights, ids=ids)
-    params |= {"bias": strided(bias, ["step"])} | choice_numbers(step.arguments)
-    threads = 32 * ceil_div(experts, 32)
-    constants: dict[str, Constant] = {
-        "T": shares.dtype,
-        "Bias": (shares if bias is None else bias).dtype,
-        "Score": score_dtype(shares, bias),
-        "Out": weights.dtype,
-        "EXPERTS": experts,
-        "K": step["k"],
-        "GROUPS": step["groups"],
-        "KEPT_GROUPS": step["kept_groups"],
-        "GROUP_TERMS": step["group_terms"],
-        "NORMALISES": step["normalise"],
-        "RANK": rank,
-        "THREADS": threads,
-    }
-    return [Launch("portable/choose_experts", constants, params, params["shape"]["rows"], threads)]
 
 
 def route(choices: Choices, launches: list[Launch], *tables: Tensor) -> Routes:
@@ -233,8 +194,6 @@ def _plan_padding(step: Step, device: Device) -> list[Launch]:
 
 enter([ops.pad_routes], Kernel(_plan_padding))
 enter([ops.sum_picked_rows], Kernel(_plan_picked))
-enter([ops.top_k_routing], Kernel(plan_top_k))
-enter([ops.choose_experts], Kernel(plan_choice))
 enter([ops.routing_metadata], Kernel(plan_metadata))
 enter([ops.scatter_tokens], Kernel(plan_scatter))
 enter([ops.combine_experts], Kernel(plan_combine))

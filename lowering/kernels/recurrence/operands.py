@@ -20,6 +20,17 @@ def dtype_of(x: Tensor | None, otherwise: torch.dtype = torch.float32) -> torch.
     return otherwise if x is None else x.dtype
 
 
+def tensors_of(step: Step) -> dict[str, Tensor | None]:
+    """The step's tensors that have four axes, in the order that its kernels take them."""
+    gates = {name: step[name] for name in ("log_decay", "beta")}
+    return {
+        **{name: step[name] for name in ("query", "key", "value")},
+        **{name: x if x.ndim == 4 else x[..., None] for name, x in gates.items()},
+        "first_state": step["state"],
+        **dict(zip(("output", "last_state"), step.results, strict=True)),
+    }
+
+
 def head_constants(step: Step) -> dict[str, Constant]:
     key_heads, key_width = step["key"].shape[-2:]
     heads, width = step["value"].shape[-2:]

@@ -11,6 +11,7 @@ from fusedk.lowering.kernels.recurrence.operands import (
     scale_and_eps,
     sequence_constants,
     sequence_params,
+    tensors_of,
 )
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
@@ -18,17 +19,6 @@ from fusedk.lowering.runtime.platform import Device
 THREADS, _BLOCK_COLUMNS = 128, 32
 _MOST_KEY_WIDTH = 256
 _STAGED_CHANNELS = 2048  # With three floats each, they fit any GPU's shared memory.
-
-
-def tensors_of(step: Step) -> dict[str, Tensor | None]:
-    """The step's tensors that have four axes, in the order that its kernels take them."""
-    gates = {name: step[name] for name in ("log_decay", "beta")}
-    return {
-        **{name: step[name] for name in ("query", "key", "value")},
-        **{name: x if x.ndim == 4 else x[..., None] for name, x in gates.items()},
-        "first_state": step["state"],
-        **dict(zip(("output", "last_state"), step.results, strict=True)),
-    }
 
 
 def blocks_for(state: Tensor) -> int:

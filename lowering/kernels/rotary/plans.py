@@ -7,9 +7,8 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import check_writes_are_apart
+from fusedk.lowering.kernels.cache_layouts import Slots, check_writes_are_apart
 from fusedk.lowering.kernels.layouts import viewed_alike
-from fusedk.lowering.kernels.pages import Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.launch import RopeSegment, plan_segments
 from fusedk.lowering.kernels.table import Kernel, enter

@@ -8,14 +8,14 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Header
 from fusedk.lowering.kernels.attention import decode, scores
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
-from fusedk.lowering.kernels.pages import (
+from fusedk.lowering.kernels.cache_layouts import (
     Slots,
     head_stride,
     moved_by_vectors,
     page_constants,
     page_strides,
 )
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.rotary.launch import RopeSegment, Sections, plan_segments
 from fusedk.lowering.kernels.table import Kernel, enter

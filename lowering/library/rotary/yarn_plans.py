@@ -10,8 +10,9 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.gemm import linear
-from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment, plan_heads
+from fusedk.lowering.kernels.gemm.gemv_heads import plan_heads
 from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import RopeSteps, broadcast_tables, plan_rotations

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels import chunked_loss
+from fusedk.lowering.kernels.loss import chunked as chunked_loss
 from fusedk.lowering.ops import losses
 from support.accuracy import FLOATS, check, check_gradients, distance, misaligned
 from support.tensors import BF16

@@ -3,8 +3,7 @@
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.cpu.operands import launch, row_of
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.recurrence.operands import scale_and_eps
-from fusedk.lowering.kernels.recurrence.tokens import tensors_of
+from fusedk.lowering.kernels.recurrence.operands import scale_and_eps, tensors_of
 from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
 from fusedk.lowering.runtime.platform import Device
 

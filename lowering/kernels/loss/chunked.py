@@ -16,7 +16,7 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.gemm.problem import Bound, Gemm, as_matrices
 from fusedk.lowering.kernels.layouts import ceil_div, fits_tma, strided
-from fusedk.lowering.kernels.losses import plan_cross_entropy
+from fusedk.lowering.kernels.loss.cross_entropy import plan_cross_entropy
 from fusedk.lowering.kernels.moe.routing import plan_picked_rows
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma

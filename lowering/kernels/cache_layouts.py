@@ -1,16 +1,40 @@
-"""Describing caches to the kernels that use portable/pages.h."""
+"""Describing a KV cache to kernels: the slots that a write fills, and portable/pages.h."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
 
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import slot_targets
 from fusedk.lowering.kernels.layouts import viewed_alike
 from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.ops.overlap import overlap
 from fusedk.lowering.ops.pages import Pages
 
 NO_STRIDES = dict.fromkeys(("page", "slot", "run", "channel"), 0)
+
+
+def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
+    """Where each of a write's values would go in slot 0, and the position of its slot."""
+    cache, axis, shape = write["cache"], write["axis"], write["values"].shape
+    supported(cache.shape[axis] > 0, "the cache has no slots")
+    along_axis = [-1 if i == axis % cache.ndim else 1 for i in range(cache.ndim)]
+    return cache.narrow(axis, 0, 1).expand(shape), write["positions"].view(along_axis).expand(shape)
+
+
+def check_writes_are_apart(writes: Sequence[Step | None]) -> None:
+    """Refuse cache writes that may overlap, since in one launch they would have no order."""
+    caches = [write["cache"] for write in writes if write]
+    supported(not any(overlap(*pair) for pair in combinations(caches, 2)), "two writes may overlap")
+
+
+def slot_params(write: Step | None) -> dict[str, Any]:
+    if write is None:
+        return {"slots": 0, "slot_stride": 0, "wrap": 0}
+    cache, axis = write["cache"], write["axis"]
+    return {"slots": cache.shape[axis], "slot_stride": cache.stride(axis), "wrap": write["wrap"]}
 
 
 def page_constants(pages: Pages) -> dict[str, Constant]:

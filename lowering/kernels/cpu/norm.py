@@ -1,4 +1,4 @@
-"""Plans for cpu/norm.h and cpu/rotary.h."""
+"""Plans for cpu/norm.h."""
 
 from typing import Any
 
@@ -10,9 +10,7 @@ from fusedk.lowering.expression.ir import Expression
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch_over_rows, row_of, rows_of
 from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.kernels.rotary.plans import broadcast_tables, rotated_width
 from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
-from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions
 from fusedk.lowering.runtime.platform import Device
 
 
@@ -50,22 +48,5 @@ def _plan_rows(x: Tensor, addend: Tensor | None, norm: Step | None, y: Tensor) -
     return [launch_over_rows("norm_rows", rows_of(x=x, addend=addend, y=y), y.shape[-1], params)]
 
 
-def plan_rotary(step: Step, device: Device) -> list[Launch]:
-    supported(
-        RotaryOptions.of(step.arguments).is_plain, "the CPU's kernel does only plain rotations"
-    )
-    cos, sin = broadcast_tables(step)
-    width, rotated = step.result.shape[-1], rotated_width(step)
-    params = {
-        "width": width,
-        "pairs": rotated // 2,
-        "adjacent": PAIRINGS[step["pairing"]],
-        "full_tables": cos.shape[-1] == rotated,
-    }
-    rows = rows_of(x=step["x"], cos=cos, sin=sin, y=step.result)
-    return [launch_over_rows("rotary", rows, width, params)]
-
-
 enter([ops.add, ops.map_expression], Kernel(plan_add, runs_on=on_cpus))
 enter([ops.rms_norm, ops.layer_norm], Kernel(plan_norm, runs_on=on_cpus))
-enter([ops.rotary], Kernel(plan_rotary, runs_on=on_cpus))
