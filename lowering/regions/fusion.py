@@ -11,7 +11,6 @@ from fusedk.lowering.kernels.cache import writes
 from fusedk.lowering.kernels.cpu.gemv import LAYERS, plan_gemvs
 from fusedk.lowering.kernels.gemm import gemv_heads, gemv_layer, linear, low_rank, tiled
 from fusedk.lowering.kernels.gemm.formats import layer_of
-from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.layouts import is_same_view
@@ -126,7 +125,7 @@ def _norm_in_gemm(rows: NormRows, flow: Dataflow, device: Device) -> Attempts:
 def _norm_in_gemv(rows: NormRows, step: Step, flow: Dataflow, device: Device) -> Attempts:
     """A norm that the GEMV cannot apply on the way, as it does a plain one that only it reads."""
     siblings, y = _siblings(step, flow), rows.norm.result
-    on_the_way = _sole_norm(siblings, flow) and not is_transposed(layer_of(step).weights[0])
+    on_the_way = _sole_norm(siblings, flow) and not layer_of(step).weights[0].is_transposed
     if _is_same_matrix(step["x"], y) and (rows.first or not on_the_way):
         stored = len(flow.uses(y) or ()) != len(siblings)
         given = Input(step["x"], rows=rows, stores_rows=stored)

@@ -23,7 +23,11 @@ def _format_of(weight: Weight | None) -> str:
 
 def check_one_format(weights: Sequence[Weight]) -> None:
     """The weights of a launch multiply the same rows, which each format arranges in its own way."""
-    shared(((_format_of(w), w.packing, w.zero_point) for w in weights), "how they are stored")
+    formats = (
+        None if w.scales is None else (_format_of(w), w.narrow.packing, w.narrow.zero_point)
+        for w in weights
+    )
+    shared(formats, "how they are stored")
 
 
 def matrix_of(weight: Weight) -> Tensor:
@@ -51,10 +55,10 @@ def _quantisation_of(weight: Weight | None) -> dict[str, Any]:
     supported(depth >= _LEAST_BLOCK, f"a scale serves under {_LEAST_BLOCK} weights")
     supported(narrow.shape[-1] % 8 == 0, "the weight's rows are no multiple of 8 long")
     shifts = (side.bit_length() - 1 for side in (rows, depth))
-    order = (weight.packing is None, weight.packing == "high_nibbles_first")
+    order = (narrow.packing is None, narrow.packing == "high_nibbles_first")
     return {
-        "grids": [_grid_of(weight.scales), _grid_of(weight.zeros)],
-        "numbers": [*shifts, weight.zero_point, weight.adds_zeros, *order],
+        "grids": [_grid_of(narrow.scales), _grid_of(narrow.zeros)],
+        "numbers": [*shifts, narrow.zero_point, narrow.adds_zeros, *order],
     }
 
 

@@ -1,7 +1,7 @@
 """A layer's weights as they are stored, and what follows their GEMM."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -36,34 +36,42 @@ def extents_of(x: Scaled | NarrowWeight) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Weight:
-    """A weight [N, K], perhaps for each expert. With `scales` it is a `NarrowWeight`."""
+    """A layer's weight [N, K], or one for each expert, with its bias and its low-rank adapters."""
 
-    data: Tensor
+    stored: Tensor | NarrowWeight
     bias: Tensor | None = None
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    zero_point: int = 0
-    packing: str | None = None
-    adds_zeros: bool = False
-    outer_scales: Tensor | None = None
-    scale_codes: Tensor | None = None
-    scale_offset: Tensor | None = None
     adapters: Adapters = ()
 
     @staticmethod
     def of(arguments: Mapping[str, Any], prefix: str = "") -> "Weight":
         bias, adapters = arguments.get(f"{prefix}bias"), arguments.get(f"{prefix}adapters", ())
         if arguments.get(f"{prefix}scales") is None:
-            return Weight(arguments[f"{prefix}weight"], bias, adapters=adapters)
-        return Weight(bias=bias, adapters=adapters, **vars(NarrowWeight.of(arguments, prefix)))
+            return Weight(arguments[f"{prefix}weight"], bias, adapters)
+        return Weight(NarrowWeight.of(arguments, prefix), bias, adapters)
+
+    @property
+    def data(self) -> Tensor:
+        return self.stored.data if isinstance(self.stored, NarrowWeight) else self.stored
+
+    @property
+    def scales(self) -> Tensor | None:
+        """The scales of a narrow weight. A plain weight has none."""
+        return self.stored.scales if isinstance(self.stored, NarrowWeight) else None
 
     @property
     def narrow(self) -> NarrowWeight:
-        return NarrowWeight(*(getattr(self, field.name) for field in fields(NarrowWeight)))
+        assert isinstance(self.stored, NarrowWeight)
+        return self.stored
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.data, *(getattr(self, name) for name in PARTS[1:])
+        return self.data, *(getattr(self.stored, name, None) for name in PARTS[1:])
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the weight is stored as K x N, so that K is not contiguous."""
+        matrix = self.matrix
+        return matrix.stride(-1) != 1 and matrix.shape[-1] > 1
 
     @property
     def is_mxfp4(self) -> bool:
@@ -71,11 +79,10 @@ class Weight:
 
     @property
     def scaled(self) -> Scaled:
-        assert self.scales is not None
         supported(self.narrow.is_symmetric, "its numbers are packed or shifted")
         if not self.is_mxfp4:
-            return as_scaled("scales", self.data, self.scales)
-        return Scaled(self.matrix.view(FP4), self.scales, -1, (1, mxfp4.BLOCK))
+            return as_scaled("scales", self.data, self.narrow.scales)
+        return Scaled(self.matrix.view(FP4), self.narrow.scales, -1, (1, mxfp4.BLOCK))
 
     @property
     def outputs(self) -> int:
@@ -89,7 +96,7 @@ class Weight:
         aligned = is_vectorised(self.data, VECTOR_BYTES // self.data.itemsize)
         supported(aligned, "the weights are strided or not aligned")
         words = reinterpreted(self.data, torch.int32)
-        if self.packing == "tiles":  # A row has all the tiles of eight of the weight's.
+        if self.narrow.packing == "tiles":  # A row has all the tiles of eight of the weight's.
             supported(words[0].is_contiguous(), "the tiles have gaps")
             return words.flatten(1)
         if not self.is_mxfp4:
@@ -99,10 +106,11 @@ class Weight:
         return words.as_strided(shape, (*words.stride()[:-2], 1))
 
     def unpacked(self, gate: str) -> list["Weight"]:
-        """The gate's rows and the up projection's, of weights for each expert."""
+        """Split the experts' fused weights into the gate's rows and the up projection's."""
         given = (self.data, self.bias, self.scales)
         parts = [(None, None) if x is None else unpacked(x, gate, 1) for x in given]
-        return [Weight(*part) for part in zip(*parts, strict=True)]
+        names = ("weight", "bias", "scales")
+        return [Weight.of(dict(zip(names, part, strict=True))) for part in zip(*parts, strict=True)]
 
 
 def shared(values: Iterable[T], what: str) -> T:

@@ -31,11 +31,6 @@ class Strip:
     stages: int = 4
 
 
-def is_transposed(weight: Weight) -> bool:
-    matrix = weight.matrix
-    return matrix.stride(-1) != 1 and matrix.shape[-1] > 1
-
-
 def _default(depth: int, vectors: int, chosen: bool, device: Device) -> Strip:
     """The widest strips that give each multiprocessor one, with warps to hold most of a strip."""
     wide = (n for n in (8, 4) if chosen or vectors >= 0.9 * n * device.multiprocessors)

@@ -12,7 +12,7 @@ from fusedk.lowering.kernels.cache_layouts import check_writes_are_apart, slot_p
 from fusedk.lowering.kernels.gemm import adapters
 from fusedk.lowering.kernels.gemm.formats import layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv
-from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed, plan_columns
+from fusedk.lowering.kernels.gemm.gemv_columns import plan_columns
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.gemm.weight_rows import layer_params
@@ -98,7 +98,7 @@ def plan_heads(
         )
 
     weights = [layer_of(step).weights[0] for step in linears]
-    if not is_transposed(weights[0]):
+    if not weights[0].is_transposed:
         return plan_gemv(given, weights, epilogue, device, width // 2 if norms else 0)
     # A thread loads a vector of neighbouring columns, which must lie in one head.
     starts = (n for s in segments for n in (width, s.source.stride(2), s.source.storage_offset()))

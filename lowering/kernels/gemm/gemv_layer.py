@@ -58,7 +58,7 @@ def _plan(
     given: Input, layer: Layer, y: Tensor, epilogue: Epilogue, chosen: Chosen, device: Device
 ) -> Launch:
     output = partial(_output, layer, y, epilogue)
-    if gemv_columns.is_transposed(layer.weights[0]):
+    if layer.weights[0].is_transposed:
         pairing = len(layer.parts) == 2, layer.interleaved
         return gemv_columns.plan_columns(given, layer.weights, output, device, chosen, *pairing)
     return plan_gemv(given, layer.parts, output, device, chosen=chosen)
@@ -82,5 +82,5 @@ def plan_chosen(
 
 
 def cost(step: Step, device: Device) -> float:
-    transposed = gemv_columns.is_transposed(layer_of(step).weights[0])
+    transposed = layer_of(step).weights[0].is_transposed
     return (gemv_columns.cost if transposed else gemv.cost)(step, device)

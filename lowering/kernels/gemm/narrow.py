@@ -43,7 +43,7 @@ def described(
 def tensor_maps(weights: Sequence[Weight], tile_columns: int) -> list[TensorMap]:
     """A box is a run of one warp's rows, or of one row of tiles, in lines of 128 bytes."""
     matrices = [reinterpreted(x.matrix, torch.int16) for x in weights]
-    if weights and weights[0].packing == "tiles":
+    if weights and weights[0].narrow.packing == "tiles":
         return [TensorMap(x.unflatten(1, (-1, 64)), TILE_ROWS) for x in matrices]
     return [TensorMap(x, tile_columns // 4) for x in matrices]
 

@@ -38,7 +38,7 @@ def as_stored(x: Tensor) -> Tensor:
 
 
 def _step_unit(gemm: Gemm, tile_k: int) -> int:
-    if gemm.narrow and gemm.narrow[0].packing == "tiles":
+    if gemm.narrow and gemm.narrow[0].narrow.packing == "tiles":
         return TILE_DEPTH // tile_k
     return TERMS if gemm.is_split else 1
 

@@ -12,16 +12,17 @@ from fusedk.lowering.kernels.gemm.formats import WHOLE, Weight, bias_dtype, exte
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.codebooks import CODEBOOKS
-from fusedk.lowering.ops.narrow_weights import HIGH_FIRST, TILE_ROWS
+from fusedk.lowering.ops.narrow_weights import HIGH_FIRST, TILE_ROWS, NarrowWeight
 from fusedk.lowering.shapes import same_strides
 from fusedk.lowering.torch_internals import storage_of
 
 
 def layer_params(weight: Weight, first_row: int = 0) -> dict[str, Any]:
     """The `Layer` of portable/few_rows/layer.h."""
-    matrix, bias, scales, zeros = weight.matrix, weight.bias, weight.scales, weight.zeros
+    matrix, bias = weight.matrix, weight.bias
+    _, scales, zeros, outer_scales, scale_codes, scale_offset = weight.tensors
     if scales is not None:
-        _check_scales(weight)
+        _check_scales(weight.narrow)
     if first_row:
         supported(scales is None or weight.narrow.is_by_rows, "its parts are packed together")
         matrix, bias = matrix[first_row:], None if bias is None else bias[first_row:]
@@ -37,16 +38,12 @@ def layer_params(weight: Weight, first_row: int = 0) -> dict[str, Any]:
         "zeros": zeros,
         "scale_stride": 0 if scales is None else scales.stride(-2),
         "scale_step": 0 if scales is None else scales.stride(-1),
-        "outer": {
-            "scales": weight.outer_scales,
-            "codes": weight.scale_codes,
-            "offset": weight.scale_offset,
-        },
+        "outer": {"scales": outer_scales, "codes": scale_codes, "offset": scale_offset},
     }
 
 
-def _check_scales(weight: Weight) -> None:
-    scales, zeros = weight.narrow.scales, weight.zeros
+def _check_scales(weight: NarrowWeight) -> None:
+    scales, zeros = weight.scales, weight.zeros
     supported(zeros is None or same_strides(zeros, scales), "the zeros lie unlike the scales")
     in_rows = scales.stride(-1) == 1 or scales.shape[-1] == 1
     supported(in_rows or weight.packing == "tiles", "a row's scales are strided")
@@ -60,9 +57,10 @@ def kind_of(weight: Weight) -> str:
     """Which of the headers reads the weight."""
     if weight.scales is None:
         return "plain"
-    if weight.packing in (*CODEBOOKS, "tiles"):
-        return "tiled" if weight.packing == "tiles" else "codebook"
-    return "mxfp4" if weight.is_mxfp4 else "byte" if weight.narrow.is_symmetric else "integer"
+    narrow = weight.narrow
+    if narrow.packing in (*CODEBOOKS, "tiles"):
+        return "tiled" if narrow.packing == "tiles" else "codebook"
+    return "mxfp4" if narrow.is_mxfp4 else "byte" if narrow.is_symmetric else "integer"
 
 
 def numbers_in_a_vector(weight: Weight) -> int:
@@ -79,7 +77,8 @@ def _codebook(packing: str | None) -> Function:
 
 
 def _format(weight: Weight) -> dict[str, Constant]:
-    rows, depth = (WHOLE, WHOLE) if weight.scales is None else extents_of(weight.narrow)
+    narrow = None if weight.scales is None else weight.narrow
+    rows, depth = extents_of(narrow) if narrow else (WHOLE, WHOLE)
     kind = kind_of(weight)
     least = numbers_in_a_vector(weight) // (2 if kind == "codebook" else 1)
     supported(depth >= least, f"a scale serves under {least} weights")
@@ -87,29 +86,29 @@ def _format(weight: Weight) -> dict[str, Constant]:
         "FK_WEIGHTS": Header(f"portable/few_rows/{kind}_weights.h"),
         "W": weight.matrix.dtype,
         "Format": weight.data.dtype,
-        "Scale": torch.float32 if weight.scales is None else weight.scales.dtype,
-        "Zero": torch.float32 if weight.zeros is None else weight.zeros.dtype,
+        "Scale": narrow.scales.dtype if narrow else torch.float32,
+        "Zero": narrow.zeros.dtype if narrow and narrow.zeros is not None else torch.float32,
         "SCALE_ROWS": rows,
         "SCALE_K": depth,
         "TILE_ROWS": TILE_ROWS if kind == "tiled" else 1,
     }
+    if narrow is None or kind in ("mxfp4", "byte"):
+        return constants
     if kind == "codebook":
         return constants | {
-            "HIGH_FIRST": weight.packing in HIGH_FIRST,
-            "OUTER_SCALES": weight.outer_scales is not None,
-            "CODED_SCALES": weight.scale_codes is not None,
-            "codebook": _codebook(weight.packing),
+            "HIGH_FIRST": narrow.packing in HIGH_FIRST,
+            "OUTER_SCALES": narrow.outer_scales is not None,
+            "CODED_SCALES": narrow.scale_codes is not None,
+            "codebook": _codebook(narrow.packing),
         }
-    is_float = weight.zeros is None or weight.zeros.is_floating_point()
+    is_float = narrow.zeros is None or narrow.zeros.is_floating_point()
     supported(is_float or kind != "tiled", "the tiles' zeros are integers")
-    if kind not in ("integer", "tiled"):
-        return constants
     return constants | {
-        "HIGH_FIRST": weight.packing in HIGH_FIRST,
-        "ZERO_POINT": weight.zero_point,
-        "HAS_ZEROS": weight.zeros is not None,
-        "ADDS_ZEROS": weight.adds_zeros,
-        **({"ZIPPED": _are_zipped(weight.narrow.scales, weight.zeros)} if kind == "tiled" else {}),
+        "HIGH_FIRST": narrow.packing in HIGH_FIRST,
+        "ZERO_POINT": narrow.zero_point,
+        "HAS_ZEROS": narrow.zeros is not None,
+        "ADDS_ZEROS": narrow.adds_zeros,
+        **({"ZIPPED": _are_zipped(narrow.scales, narrow.zeros)} if kind == "tiled" else {}),
     }
 
 

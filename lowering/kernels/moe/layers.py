@@ -31,6 +31,7 @@ from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.ops.blocks import Scaled
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
 from fusedk.lowering.runtime.platform import Device, Unsupported
@@ -118,7 +119,7 @@ def _in_fp8(
 
     def weight(given: Weight) -> Weight:
         stored = quantised(given.data, WEIGHT_BLOCK)
-        return Weight(stored.data, given.bias, stored.scales)
+        return Weight(NarrowWeight(stored.data, stored.scales), given.bias)
 
     return quantised(x, ROW_BLOCK), replace(layer, weights=list(map(weight, layer.weights)))
 
