@@ -1,7 +1,7 @@
 """Describing strided tensors to kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +14,7 @@ from fusedk.lowering.shapes import axis_order, inverse_order, same_layout
 from fusedk.lowering.torch_internals import storage_of
 
 VECTOR_BYTES = 16
+REGROUPED = "the rows are regrouped between two steps"
 _CACHED_ELEMENTS = 2**18
 
 
@@ -24,6 +25,11 @@ def ceil_div(a: int, b: int) -> int:
 def power_of_two_above(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()
+
+
+def bit_mask(flags: Iterable[object]) -> int:
+    """The integer whose bit `i` is set if flag `i` is true."""
+    return sum(1 << index for index, flag in enumerate(flags) if flag)
 
 
 def token_count(x: Tensor) -> int:
@@ -72,12 +78,17 @@ def strided(x: Tensor | None, names: Sequence[str]) -> dict[str, Any]:
     return {"data": x} | dict(zip(names, x.stride() if x is not None else repeat(0), strict=False))
 
 
-def viewed_as_matrix(x: Tensor, name: str) -> Tensor:
-    """`x` with one leading axis."""
+def viewed(x: Tensor, shape: Sequence[int], refusal: str) -> Tensor:
+    """View `x` in this shape, or refuse the problem if its strides do not allow that."""
     try:
-        return x.view(math.prod(x.shape[:-1]), x.shape[-1])
+        return x.view(shape)
     except (RuntimeError, ValueError):
-        raise Unsupported(f"the rows of {name} are not evenly spaced") from None
+        raise Unsupported(refusal) from None
+
+
+def viewed_as_matrix(x: Tensor, name: str) -> Tensor:
+    """View `x` with its leading axes merged into one. A refusal calls it `name`."""
+    return viewed(x, (token_count(x), x.shape[-1]), f"the rows of {name} are not evenly spaced")
 
 
 def viewed_alike(x: Tensor, base: Tensor, view: Tensor) -> Tensor:
@@ -86,7 +97,7 @@ def viewed_alike(x: Tensor, base: Tensor, view: Tensor) -> Tensor:
     axes = list(zip(view.shape[:-1], view.stride(), strict=False))
     ends = [(t.numel(), t.storage_offset(), t.shape[-1], t.stride(-1)) for t in (base, view)]
     permuted = ends[0] == ends[1] and all(axis[0] == 1 or axis in strides for axis in axes)
-    supported(permuted, "the rows are regrouped between two steps")
+    supported(permuted, REGROUPED)
     return x.as_strided(view.shape, [*(strides.get(axis, 0) for axis in axes), x.stride(-1)])
 
 
@@ -134,10 +145,7 @@ def in_memory_order(x: Tensor, leader: Tensor) -> Tensor:
 def shaped_like(x: Tensor, leader: Tensor) -> Tensor:
     """The inverse of `in_memory_order`, for `x` with any shape that has as many elements."""
     order = axis_order(leader)
-    try:
-        return x.view(leader.permute(order).shape).permute(inverse_order(order))
-    except (RuntimeError, ValueError):
-        raise Unsupported("the rows are regrouped between two steps") from None
+    return viewed(x, leader.permute(order).shape, REGROUPED).permute(inverse_order(order))
 
 
 def is_same_view(a: Tensor, b: Tensor) -> bool:

@@ -28,6 +28,12 @@ def supported(condition: Any, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def check_runs(choice: Choice[Any]) -> None:
+    """Refuse the problem if the configuration chosen for it breaks one of its kernel's rules."""
+    if (reason := choice.reason(choice.config)) is not None:
+        raise Unsupported(reason)
+
+
 @dataclass(eq=False)
 class Step:
     """One call of an op."""
@@ -124,7 +130,7 @@ class Launch:
     waits_first: bool = False  # The next kernel starts only once this one's wait is over.
     choice: Choice[Any] | None = None  # What chose its parameters, if they can be tuned.
     auxiliary: bool = False  # It copies, sorts, summarises or merges for another.
-    steps: Sequence[Step] = field(default=())
+    steps: Sequence[Step] = ()
     dependent: bool = False  # A programmatic dependent launch (PDL), which may start early.
 
     def __post_init__(self) -> None:

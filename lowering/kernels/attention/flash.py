@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
@@ -164,7 +163,7 @@ def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
 
     params = scores.score_params(step)
     factor, fill = params["cap"] or params["scale"], params["masked_score"]
-    hides = fill <= (-6e4 if query.dtype == torch.float16 else -1e9)
+    hides = fill <= scores.hiding_score(query.dtype)
     constants = scores.score_constants(step) | scores.result_constants(step)
     constants |= tile_constants(step, tiling.queries, tiling.keys) | {
         "KEY_WIDTH": key_width,

@@ -160,6 +160,11 @@ def score_params(step: Step) -> dict[str, Any]:
     }
 
 
+def hiding_score(dtype: torch.dtype) -> float:
+    """The highest masked score that counts as hiding its key from the softmax."""
+    return -6e4 if dtype == torch.float16 else -1e9
+
+
 def result_constants(step: Step) -> dict[str, Constant]:
     return {
         "T": step["query"].dtype,

@@ -74,8 +74,8 @@ def plan_pair(steps: Sequence[Step], device: Device) -> Launch:
 
 def plan_claims(steps: Sequence[Step]) -> Launch:
     claims = [{"length": s["length"], "positions": s.result, "count": s["count"]} for s in steps]
-    constants = {"CACHES": len(steps), "THREADS": 32}
-    return Launch("portable/claim_slots", {**constants}, {"claims": claims}, len(steps), 32)
+    constants: dict[str, Constant] = {"CACHES": len(steps), "THREADS": 32}
+    return Launch("portable/claim_slots", constants, {"claims": claims}, len(steps), 32)
 
 
 def with_reports(launches: Sequence[Launch]) -> list[Launch]:

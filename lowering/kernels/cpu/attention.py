@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.attention.scores import mask_and_bias, score_params
+from fusedk.lowering.kernels.attention.scores import hiding_score, mask_and_bias, score_params
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch, row_of
 from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -34,7 +34,7 @@ def _score_params(step: Step) -> dict[str, Any]:
     return score_params(step) | {
         "mask": _heads_of(mask),
         "bias": _heads_of(bias),
-        "hidden": -6e4 if dtype == torch.float16 else -1e9,
+        "hidden": hiding_score(dtype),
         "causal": step["causal"],
         "low_rounding": dtype_code(dtype if rounds else torch.float32),
     }

@@ -2,6 +2,7 @@
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.cpu.operands import launch_over_rows, rows_of
+from fusedk.lowering.kernels.loss.cross_entropy import loss_numbers
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.table import Kernel, enter, on_cpus
 from fusedk.lowering.runtime.platform import Device
@@ -17,10 +18,7 @@ def plan_cross_entropy(step: Step, device: Device) -> list[Launch]:
         "ignore_index": step["ignore_index"],
         "in_place": bool(step.op.writes),
         "capped": step["cap"] is not None,
-        "smoothing": float(step["smoothing"]),
-        "scale": float(step["scale"]),
-        "cap": float(step["cap"] or 0),
-        "gain": float(step.arguments.get("gain", 1)),
+        **loss_numbers(step),
     }
     return [launch_over_rows("cross_entropy", rows, classes, params)]
 

@@ -9,11 +9,11 @@ from fusedk.lowering.kernels.cpu.norm import norm_params
 from fusedk.lowering.kernels.cpu.operands import launch, rows_of
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
 from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
-from fusedk.lowering.kernels.layouts import ceil_div, token_count
+from fusedk.lowering.kernels.layouts import REGROUPED, ceil_div, token_count, viewed
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.products import ACTIVATIONS
-from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.runtime.platform import Device
 
 _MOST_LAYERS = 4
 FEW_TOKENS = 16
@@ -39,10 +39,7 @@ def staged_tokens(tokens: int, depth: int) -> int:
 
 def _by_token(y: Tensor, x: Tensor) -> Tensor:
     """`y` with the leading axes of `x`, which has as many rows."""
-    try:
-        return y.view(*x.shape[:-1], y.shape[-1])
-    except (RuntimeError, ValueError):
-        raise Unsupported("the rows are regrouped between two steps") from None
+    return viewed(y, (*x.shape[:-1], y.shape[-1]), REGROUPED)
 
 
 def plan_gemvs(steps: Sequence[Step], norm: Step | None = None) -> Launch:

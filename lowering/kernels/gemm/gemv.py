@@ -29,7 +29,7 @@ from fusedk.lowering.kernels.layouts import (
     power_of_two_above,
     token_count,
 )
-from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.records import Launch, Step, check_runs, supported
 from fusedk.lowering.kernels.table import with_only_mma
 from fusedk.lowering.runtime.platform import Device
 
@@ -103,8 +103,7 @@ def plan_gemv(
     problem = GemvProblem(block_tokens, depth, pairs, vector, tensor_cores, *options)
     choice = choice_of(problem, {"rows": x.dtype, "weights": len(weights)}, device)
     tiling = choice.config
-    reason = choice.reason(tiling)
-    supported(reason is None, str(reason))
+    check_runs(choice)
     fold, padded_tokens = folded(problem, tiling)
     output, threads = output_for(8 * tiling.tiles), 32 * tiling.warps
     constants, rows = given.described(tokens, block_tokens, threads, output.blocks, device)

@@ -10,7 +10,7 @@ from fusedk.lowering.kernels.gemm.gemv import Output
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.weight_rows import weight_constants
 from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised, token_count
-from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.records import Launch, Step, check_runs, supported
 from fusedk.lowering.runtime.platform import Device
 
 _SPACE = {
@@ -87,8 +87,7 @@ def plan_columns(
     supported(given.norm is None, "it takes a norm only as whole rows")
     choice = _choice(given, weights, chosen, gated, device)
     strip, matrices = choice.config, [weight.matrix for weight in weights]
-    reason = choice.reason(strip)
-    supported(reason is None, str(reason))
+    check_runs(choice)
     strides = [matrix.stride(-1) for matrix in matrices]
     supported(not neighbours or len(set(strides)) == 1, "the weights lie differently")
     output = output_for(strip.lanes * VECTOR_BYTES // matrices[0].itemsize // 2)

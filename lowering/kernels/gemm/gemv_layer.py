@@ -13,7 +13,7 @@ from fusedk.lowering.kernels.gemm.formats import Layer, epilogue_of, layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.weight_rows import layer_params
-from fusedk.lowering.kernels.layouts import ceil_div, row_stride
+from fusedk.lowering.kernels.layouts import bit_mask, ceil_div, row_stride
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.runtime.platform import Device
 
@@ -29,7 +29,7 @@ def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Ou
         "Out": y.dtype,
         "GATED": len(parts) == 2,
         "INTERLEAVED": layer.interleaved,
-        "BIASES": sum(1 << index for index, part in enumerate(both) if part.bias is not None),
+        "BIASES": bit_mask(part.bias is not None for part in both),
     }
     params = {
         "layers": list(map(layer_params, both)),

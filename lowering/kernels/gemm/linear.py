@@ -23,7 +23,13 @@ from fusedk.lowering.kernels.gemm.problem import (
 )
 from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, fits_tma, is_vectorised, viewed_as_matrix
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    fits_tma,
+    is_vectorised,
+    viewed,
+    viewed_as_matrix,
+)
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -31,7 +37,7 @@ from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus
 from fusedk.lowering.ops.blocks import FP8, Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.runtime.platform import Device
 
 _LEAST_SEQUENCE_ROWS = 64
 
@@ -59,10 +65,8 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
     supported(rows >= _LEAST_SEQUENCE_ROWS, "the result's sequences would leave tiles empty")
 
     def batched(y: Tensor) -> Tensor:
-        try:
-            return y.view(sequences, 1, 1, rows, -1)
-        except (RuntimeError, ValueError):
-            raise Unsupported("the tensors' rows come in different sequences") from None
+        shape = sequences, 1, 1, rows, -1
+        return viewed(y, shape, "the tensors' rows come in different sequences")
 
     layer = replace(layer_of(step), weights=[w for part in steps for w in layer_of(part).weights])
     epilogue = epilogue_of(step, step.arguments.get("residual"))
@@ -182,14 +186,10 @@ def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
     )
     arguments = step.arguments if is_whole else with_outputs(step, slice(start, start + count))
     shape = *step.result.shape[:-1], count
-    try:  # What goes to a cache is never stored as a matrix.
-        result = (
-            step.result.new_empty(shape)
-            if ops.cache_write in segment.stages
-            else segment.y.view(shape)
-        )
-    except (RuntimeError, ValueError):
-        raise Unsupported("the heads are stored in another order") from None
+    if ops.cache_write in segment.stages:  # What goes to a cache is never stored as a matrix.
+        result = step.result.new_empty(shape)
+    else:
+        result = viewed(segment.y, shape, "the heads are stored in another order")
     return replace(segment, linear=Step(step.op, arguments, result))
 
 
@@ -218,13 +218,7 @@ def _plain_cost(step: Step, device: Device) -> float:
 GEMV = Kernel(
     gemv_layer.plan_layer, gemv_layer.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
 )
-TILED = Kernel(
-    _plan_alone,
-    _tiled_cost,
-    anchors=True,
-    takes_epilogue=True,
-    stores_anywhere=True,
-)
+TILED = Kernel(_plan_alone, _tiled_cost, anchors=True, takes_epilogue=True, stores_anywhere=True)
 _SLOWER = "the vendor's product is faster for these sizes, strides and dtypes"
 enter([ops.linear, ops.gated_linear, ops.scaled_linear], GEMV, TILED, Stock(_SLOWER, vendor.cost))
 enter([ops.linear], Stock(vendor.LARGE_AND_PLAIN, _plain_cost, on_untimed_gpus))

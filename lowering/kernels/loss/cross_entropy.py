@@ -12,6 +12,16 @@ from fusedk.lowering.runtime.platform import Device
 MANY_CLASSES = 1024  # With fewer, a block for each row has too little to do.
 
 
+def loss_numbers(step: Step) -> dict[str, float]:
+    """The options that the GPU's kernel and the CPU's both take as floats."""
+    return {
+        "smoothing": float(step["smoothing"]),
+        "scale": float(step["scale"]),
+        "cap": float(step["cap"] or 0),
+        "gain": float(step.arguments.get("gain", 1)),
+    }
+
+
 def plan_cross_entropy(step: Step, device: Device, bound: Tensor | None = None) -> list[Launch]:
     logits, (losses, *kept) = step["logits"], step.results
     classes = logits.shape[-1]
@@ -41,10 +51,7 @@ def plan_cross_entropy(step: Step, device: Device, bound: Tensor | None = None) 
         "misalignment": logits.storage_offset() % vector,
         "classes": classes,
         "ignore_index": step["ignore_index"],
-        "smoothing": float(step["smoothing"]),
-        "scale": float(step["scale"]),
-        "cap": float(step["cap"] or 0),
-        "gain": float(step.arguments.get("gain", 1)),
+        **loss_numbers(step),
     }
     return [Launch("portable/cross_entropy", constants, params, losses.numel(), threads)]
 

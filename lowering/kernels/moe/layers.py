@@ -27,7 +27,7 @@ from fusedk.lowering.kernels.moe.routing import (
     plan_sorting,
     route,
 )
-from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
+from fusedk.lowering.kernels.pointwise.quantise import Quantising, plan_pass
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.ops.blocks import Scaled
@@ -114,7 +114,7 @@ def _in_fp8(
 ) -> tuple[Scaled, Layer]:
     def quantised(x: Tensor, block: tuple[int, int]) -> Scaled:
         values, scales = ops.quantise.layout(ops.quantise.bind(x, block))
-        launches.extend(plan_quantised(x, values, scales, block, device))
+        launches.extend(plan_pass(x, Quantising(values, scales, block), device))
         return Scaled(values, scales, block=block)
 
     def weight(given: Weight) -> Weight:

@@ -84,24 +84,15 @@ def in_passes(
 
 def plan_quantise(step: Step, device: Device) -> list[Launch]:
     gate = step.arguments.get("up"), step.arguments.get("activation")
-    return in_passes(lambda to: _plan(step["x"], to, device, *gate), Quantising.of(step), device)
+    return in_passes(
+        lambda to: plan_pass(step["x"], to, device, *gate), Quantising.of(step), device
+    )
 
 
-def plan_quantised(
-    x: Tensor,
-    values: Tensor,
-    scales: Tensor,
-    block: Sequence[int],
-    device: Device,
-    power_of_two: bool = False,
-) -> list[Launch]:
-    """Plan `quantise` into given tensors, of any strides. `values` of uint8 are fp4."""
-    return _plan(x, Quantising(values, scales, block, power_of_two), device)
-
-
-def _plan(
+def plan_pass(
     x: Tensor, to: Quantising, device: Device, up: Tensor | None = None, activation: Any = None
 ) -> list[Launch]:
+    """Plan one pass that quantises `x`, or `activation(x) * up`, into tensors of any strides."""
     if not x.numel():
         return []
     if to.block[0] == 1:
@@ -166,4 +157,4 @@ def _plan_tiles(x: Tensor, to: Quantising) -> Launch:
     return Launch("portable/quantise_tiles", constants, params, tiles, _THREADS, auxiliary=True)
 
 
-enter([ops.quantise, ops.quantise_rows], Kernel(plan_quantise))
+enter(QUANTISERS, Kernel(plan_quantise))

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.cache_layouts import NO_STRIDES, Slots
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_above, widest_vector
+from fusedk.lowering.kernels.layouts import (
+    as_rows,
+    bit_mask,
+    ceil_div,
+    power_of_two_above,
+    widest_vector,
+)
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions, per_row
@@ -164,9 +170,9 @@ def plan_segments(
         blocks += ceil_div(layout["shape"]["rows"] * row_threads, _THREADS)
     constants |= {
         "SEGMENTS": len(segments),
-        "NORMALISED": _bits([s.norm for s in segments]),
-        "ROPE": _bits([s.rope and s.takes_rope for s in segments]),
-        "CACHED": _bits([s.slots for s in segments]),
+        "NORMALISED": bit_mask([s.norm for s in segments]),
+        "ROPE": bit_mask([s.rope and s.takes_rope for s in segments]),
+        "CACHED": bit_mask([s.slots for s in segments]),
         "RANK": rank,
         "VECTOR": vector,
         "TEAM": team,
@@ -174,10 +180,6 @@ def plan_segments(
         "THREADS": _THREADS,
     }
     return Launch("portable/rotary", _DEFAULTS | constants, {"segments": params}, blocks, _THREADS)
-
-
-def _bits(flags: Sequence[object]) -> int:
-    return sum(1 << index for index, flag in enumerate(flags) if flag)
 
 
 def _shared_axis(rows: dict[str, Tensor | None]) -> tuple[int, int]:

@@ -126,7 +126,3 @@ def _divisor(value: int) -> dict[str, int]:
     """The multiplier and shift that divide by `value`, exactly for dividends under 2**31."""
     shift = 31 + (value - 1).bit_length()
     return {"value": value, "multiplier": ceil_div(2**shift, value), "shift": shift}
-
-
-def bits(flags: Iterable[bool]) -> int:
-    return sum(flag << index for index, flag in enumerate(flags))

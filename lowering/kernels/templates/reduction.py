@@ -8,13 +8,17 @@ import torch
 
 from fusedk.lowering.codegen.source import Enumerator
 from fusedk.lowering.expression.ir import IDENTITY
-from fusedk.lowering.kernels.layouts import ceil_div, distinct_elements, power_of_two_above
+from fusedk.lowering.kernels.layouts import (
+    bit_mask,
+    ceil_div,
+    distinct_elements,
+    power_of_two_above,
+)
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import (
     Axes,
     TemplateProblem,
-    bits,
     describe_operands,
     template_function,
 )
@@ -122,7 +126,7 @@ class _Reduce(ThreadMapping):
             "COLUMNS": self.along_y,
             "PADDING": self._padding,
             "AT_ONCE": self.loads_at_once(config),
-            "STREAMED_INPUTS": bits(
+            "STREAMED_INPUTS": bit_mask(
                 config.fetch == "strided" and distinct_elements(x) == x.numel()
                 for x in problem.inputs
             ),

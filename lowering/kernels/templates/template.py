@@ -14,7 +14,7 @@ from fusedk.lowering.configs.choice import (
     Rules,
     Space,
 )
-from fusedk.lowering.kernels.records import Launch, supported
+from fusedk.lowering.kernels.records import Launch, check_runs
 from fusedk.lowering.kernels.templates.configs import Config
 from fusedk.lowering.runtime.platform import Device
 
@@ -98,8 +98,7 @@ class Template(ABC, Generic[C]):
 
     def plan(self, device: Device) -> list[Launch]:
         choice = self.choice(device)
-        reason = choice.reason(choice.config)
-        supported(reason is None, str(reason))
+        check_runs(choice)
         launches = self.launches(choice.config, device)
         launches[0].choice = choice
         return launches
