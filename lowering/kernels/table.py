@@ -18,7 +18,7 @@ from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
 P = TypeVar("P")
-Family = Literal["hopper", "ampere", "portable"]  # The folder of a kernel's source.
+Variant = Literal["hopper", "ampere", "portable"]  # The folder of a kernel's source in csrc/.
 
 
 def on_gpus(architecture: Architecture) -> bool:

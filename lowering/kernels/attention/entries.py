@@ -83,16 +83,16 @@ _attention = partial(Kernel, anchors=True, stores_anywhere=True)
 enter(_INFERENCE, _attention(_plan_decode, _decode_cost))
 enter(
     [*_INFERENCE, ops.attention_for_backward],
-    _attention(partial(flash.plan_attention, family="hopper"), _wgmma_cost, with_wgmma),
-    _attention(partial(flash.plan_attention, family="ampere"), _mma_cost, with_mma),
-    _attention(partial(flash.plan_attention, family="portable"), _portable_cost),
+    _attention(partial(flash.plan_attention, variant="hopper"), _wgmma_cost, with_wgmma),
+    _attention(partial(flash.plan_attention, variant="ampere"), _mma_cost, with_mma),
+    _attention(partial(flash.plan_attention, variant="portable"), _portable_cost),
     Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),
     Stock("the vendor's attention is faster for these sizes and dtypes", _stock_cost),
 )
 enter(
     [ops.attention_gradients],
-    _attention(partial(gradients.plan_gradients, family="hopper"), _wgmma_cost, with_wgmma),
-    _attention(partial(gradients.plan_gradients, family="ampere"), _mma_cost, with_mma),
-    _attention(partial(gradients.plan_gradients, family="portable"), _portable_cost),
+    _attention(partial(gradients.plan_gradients, variant="hopper"), _wgmma_cost, with_wgmma),
+    _attention(partial(gradients.plan_gradients, variant="ampere"), _mma_cost, with_mma),
+    _attention(partial(gradients.plan_gradients, variant="portable"), _portable_cost),
     Stock("stock ops are faster for float32 gradients", _stock_cost),
 )

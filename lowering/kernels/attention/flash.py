@@ -22,7 +22,7 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
-from fusedk.lowering.kernels.table import Family
+from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.torch_internals import storage_of
 
@@ -146,16 +146,16 @@ def jobs_of(
     }
 
 
-def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
+def plan_attention(step: Step, device: Device, variant: Variant) -> list[Launch]:
     scores.check_sizes(step)
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
     key_heads, keys = value.shape[1:3]
-    choice = _choice(step, device) if family == "hopper" else None
-    untuned = _ampere_tiling(step, device) if family == "ampere" else Tiling(64, 32)
+    choice = _choice(step, device) if variant == "hopper" else None
+    untuned = _ampere_tiling(step, device) if variant == "ampere" else Tiling(64, 32)
     tiling = choice.config if choice else untuned
     launches: list[Launch] = []
-    is_staged = family == "hopper" and _stages_bias(step)
+    is_staged = variant == "hopper" and _stages_bias(step)
     step = _with_readable_bias(step, is_staged, launches)
     is_training = step.op is ops.attention_for_backward
     keeps_wide = is_training and step["wide_softmax"]
@@ -188,7 +188,7 @@ def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
     }
     jobs = batch * heads * ceil_div(queries, tiling.queries)
     supported(jobs < 2**30, "there are too many queries")
-    attend = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[family]
+    attend = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[variant]
     launch = attend(step, constants, problem, tiling, jobs, device)
     launch.choice = choice
     return [*launches, launch]

@@ -32,7 +32,7 @@ from fusedk.lowering.kernels.layouts import (
 from fusedk.lowering.kernels.pointwise.elementwise import plan_elementwise
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
-from fusedk.lowering.kernels.table import Family
+from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.runtime.platform import Device
 
 _WIDEST_ON_WARPGROUPS = 128  # Beyond it, the gradients of keys and values do not fit in registers.
@@ -86,8 +86,8 @@ def fit_in_registers(step: Step) -> bool:
     return scores.widest_head(step) <= _WIDEST_ON_WARPGROUPS
 
 
-def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
-    hopper = family == "hopper"
+def plan_gradients(step: Step, device: Device, variant: Variant) -> list[Launch]:
+    hopper = variant == "hopper"
     scores.check_sizes(step)
     query, key, value, incoming = (step[name] for name in ("query", "key", "value", "incoming"))
     of_query, of_key, of_value, _, of_bias = step.results
@@ -99,7 +99,7 @@ def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
     if step["of_bias"]:  # The tiles that are hidden are never visited.
         launches += plan_elementwise(Step(ops.fill, ops.fill.bind(of_bias, 0), of_bias), device)
     choices = {side: _choice(step, side, device) if hopper else None for side in (True, False)}
-    has_room = family == "ampere" and scores.widest_head(step) <= 64 and query.itemsize == 2
+    has_room = variant == "ampere" and scores.widest_head(step) <= 64 and query.itemsize == 2
     plain = Tiling(64, 64 if has_room else 32)
     by_keys, by_queries = (x.config if x else plain for x in choices.values())
     pairs = _query_terms(step, incoming, by_keys.other, launches)
@@ -143,7 +143,7 @@ def plan_gradients(step: Step, device: Device, family: Family) -> list[Launch]:
             "keys": key.shape[2],
         }
         sides = [(query, incoming), (key, value)][:: -1 if of_keys else 1]
-        plan = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[family]
+        plan = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[variant]
         launches.append(plan(sides, constants, problem, tiling, device))
         launches[-1].choice = choices[of_keys]
     for terms, total in zip(shares, (of_key, of_value), strict=True):

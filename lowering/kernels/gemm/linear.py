@@ -18,8 +18,8 @@ from fusedk.lowering.kernels.gemm.problem import (
     Gemm,
     as_matrices,
     expanding_gemm_of,
-    folded,
     gemm_of,
+    with_epilogue_inlined,
 )
 from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
@@ -148,7 +148,7 @@ def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
     values, scales = (viewed_as_matrix(x, "the result") for x in (to.values, to.scales))
     blocks = tuple(to.block) == ROW_BLOCK and values.shape[1] % ROW_BLOCK[1] == 0
     stored = values.dtype == FP8 and is_vectorised(values, VECTOR_BYTES) and to.given_scale is None
-    plain = folded(gemm).epilogue.is_empty and step.result.dtype == gemm.a.dtype
+    plain = with_epilogue_inlined(gemm).epilogue.is_empty and step.result.dtype == gemm.a.dtype
     supported(
         blocks and stored and plain and not to.shares_scale,
         "the blocks are not those of the product's tiles",

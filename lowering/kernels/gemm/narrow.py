@@ -17,6 +17,7 @@ from fusedk.lowering.kernels.gemm.weight_rows import (
 )
 from fusedk.lowering.kernels.layouts import fits_tma, reinterpreted
 from fusedk.lowering.kernels.records import TensorMap
+from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.ops.narrow_weights import TILE_ROWS
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
@@ -25,14 +26,14 @@ _SLOWNESS = {"byte": 4, "codebook": 8}
 
 
 def described(
-    weights: Sequence[Weight], family: str = "hopper"
+    weights: Sequence[Weight], variant: Variant = "hopper"
 ) -> tuple[dict[str, Constant], dict[str, Any]]:
     """The constants and the `NarrowWeights`. With no weights, the GEMM copies its own."""
     if not weights:
-        return {"NARROW_WEIGHTS": Header(f"{family}/gemm/wide_weights.h")}, {"unused": 0}
+        return {"NARROW_WEIGHTS": Header(f"{variant}/gemm/wide_weights.h")}, {"unused": 0}
     of_format = weight_constants(weights)
     of_format |= {"VECTOR": numbers_in_a_vector(weights[0]), "TENSOR_CORES": False}
-    header = Header(f"{family}/gemm/narrow_weights.h")
+    header = Header(f"{variant}/gemm/narrow_weights.h")
     scales = [weight.narrow.scales for weight in weights]
     return {"NARROW_WEIGHTS": header, "narrow": Namespace(of_format)}, {
         "layers": list(map(layer_params, weights)),

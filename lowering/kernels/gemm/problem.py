@@ -132,7 +132,7 @@ class Gemm:
         return self.a.shape[2] * ceil_div(self.a.shape[4], tile_depth)
 
 
-def folded(gemm: Gemm) -> Gemm:
+def with_epilogue_inlined(gemm: Gemm) -> Gemm:
     """A short epilogue with no tensors joins the activation, which works in the accumulators."""
     epilogue = gemm.epilogue
     if epilogue.is_empty or epilogue.tensors or is_long(epilogue.expression):
@@ -155,7 +155,7 @@ def with_result_kept(gemm: Gemm) -> Gemm:
     if not (alike and aligned and kept.expression.is_identity) or is_long(epilogue.expression):
         return gemm
     activating = replace(gemm, epilogue=replace(epilogue, kept=None))
-    return replace(folded(activating), gate_pair=GatePair([kept.tensor]))
+    return replace(with_epilogue_inlined(activating), gate_pair=GatePair([kept.tensor]))
 
 
 def is_long(expression: Expression) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedk.lowering.kernels.copies import aligned
 from fusedk.lowering.kernels.gemm import mma, skinny, tiles
 from fusedk.lowering.kernels.gemm.groups import Groups, plan_schedule
-from fusedk.lowering.kernels.gemm.problem import Gemm, folded, with_result_kept
+from fusedk.lowering.kernels.gemm.problem import Gemm, with_epilogue_inlined, with_result_kept
 from fusedk.lowering.kernels.gemm.tile_params import (
     AXES,
     as_stored,
@@ -29,7 +29,7 @@ from fusedk.lowering.kernels.layouts import (
     strided,
 )
 from fusedk.lowering.kernels.records import Launch, supported
-from fusedk.lowering.kernels.table import Family, Kernel, enter, with_only_mma, with_wgmma
+from fusedk.lowering.kernels.table import Kernel, Variant, enter, with_only_mma, with_wgmma
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.torch_internals import storage_of
 
@@ -143,12 +143,12 @@ def _plan_grouped(gemm: Gemm, groups: Groups, tiling: Tiling) -> tuple[list[Laun
     return launches, replace(gemm, groups=replace(groups, schedule=made[key].schedule))
 
 
-def _plan(gemm: Gemm, device: Device, family: Family) -> list[Launch]:
-    hopper = family == "hopper"
-    gemm = folded(with_result_kept(gemm) if hopper and not gemm.groups else gemm)
+def _plan(gemm: Gemm, device: Device, variant: Variant) -> list[Launch]:
+    hopper = variant == "hopper"
+    gemm = with_epilogue_inlined(with_result_kept(gemm) if hopper and not gemm.groups else gemm)
     largest = max(n for x in (gemm.a, *gemm.bs) for n in x.shape)
     supported(largest < 2**30, "the matrices are too large")
-    if family == "portable":
+    if variant == "portable":
         shape = shape_of(gemm, _portable_tile_k(gemm))
         choice = tiles.portable_choice(shape, _kind(gemm, shape), device)
     else:
@@ -165,7 +165,7 @@ def _plan(gemm: Gemm, device: Device, family: Family) -> list[Launch]:
         if hopper:
             launch = plan_wgmma(gemm, persistent_layout(gemm, tiling, device), device)
         else:
-            launch = (mma.plan_mma if family == "ampere" else _plan_portable)(gemm, tiling, device)
+            launch = (mma.plan_mma if variant == "ampere" else _plan_portable)(gemm, tiling, device)
         launch.choice = choice
         return launch
 
@@ -228,8 +228,8 @@ def _plan_sum(gemm: Gemm, splits: Sequence[Tensor]) -> Launch:
 
 enter(
     [Gemm],
-    Kernel(partial(_plan, family="hopper"), _wgmma_cost, with_wgmma),
+    Kernel(partial(_plan, variant="hopper"), _wgmma_cost, with_wgmma),
     Kernel(_plan_realigned, _realigned_cost, with_wgmma),
-    Kernel(partial(_plan, family="ampere"), mma.cost, with_only_mma),
-    Kernel(partial(_plan, family="portable"), _portable_cost),
+    Kernel(partial(_plan, variant="ampere"), mma.cost, with_only_mma),
+    Kernel(partial(_plan, variant="portable"), _portable_cost),
 )
