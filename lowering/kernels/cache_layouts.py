@@ -55,7 +55,7 @@ def head_stride(pages: Pages) -> int:
 
 
 def moved_by_vectors(pages: Pages) -> Tensor | None:
-    """The cache, unless it holds shuffled values, whose alignment does not matter."""
+    """The cache if it must be aligned for vectors, or None for shuffled values, which need not."""
     return None if pages.shuffled and pages.of_values else pages.cache
 
 

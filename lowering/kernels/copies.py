@@ -24,6 +24,7 @@ _LINE_BYTES = 128
 def plan_copy(
     source: Tensor, target: Tensor, positions: Tensor | None = None, write: Step | None = None
 ) -> Launch:
+    """Plan a copy of rows. With `positions`, they go to those slots of the cache of `write`."""
     vector = widest_vector([source, target, None if write is None else write["cache"]])
     if positions is not None and positions.stride(-1) and source.shape[-1] > 1:
         # The slots lie along the last axis, so each element is a row of its own.
@@ -50,7 +51,7 @@ def plan_copy(
 
 
 def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
-    """A copy between any two layouts."""
+    """Plan a copy between any two layouts, through tiles if that transposes."""
     axes = [axis for axis, size in enumerate(source.shape) if size > 1]
     down, across = (next((a for a in axes if x.stride(a) == 1), None) for x in (source, target))
     if down is None or across is None:
@@ -75,14 +76,14 @@ def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
 
 
 def dense(x: Tensor, launches: list[Launch]) -> Tensor:
-    """A contiguous tensor, and among `launches` its copying from `x`."""
+    """Add a launch that copies `x` to a contiguous tensor, and return that."""
     copy = x.new_empty(x.shape)
     launches += [plan_rearrangement(x, copy)] if x.numel() else []
     return copy
 
 
 def aligned(x: Tensor, launches: list[Launch], reusable: Reusable) -> Tensor:
-    """A copy whose rows are contiguous and start at whole vectors. What is broadcast stays so."""
+    """Return a copy of `x` with aligned rows, planned unless the list has one. Broadcasts stay."""
     distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:-1])]
     kept = [axis for axis in range(x.ndim - 1) if distinct.shape[axis] > 1]
     rows = distinct.view(*(x.shape[axis] for axis in kept), -1)
@@ -115,7 +116,7 @@ def _plan_aligned(x: Tensor, launches: list[Launch]) -> Tensor:
 
 
 def as_matrix(x: Tensor, launches: list[Launch]) -> Tensor:
-    """An operand with one leading axis, copied if its strides do not allow that."""
+    """View an operand with one leading axis, after a copy if its strides do not allow that."""
     try:
         return viewed_as_matrix(x, "an operand")
     except Unsupported:
@@ -123,7 +124,7 @@ def as_matrix(x: Tensor, launches: list[Launch]) -> Tensor:
 
 
 def as_terms(x: Tensor, launches: list[Launch]) -> Tensor:
-    """Three bfloat16 matrices that add up to a float32 one."""
+    """Add a launch that splits a float32 matrix into three bfloat16 ones that add up to it."""
     rows, width = x.shape
     terms = x.new_empty(3, rows, width + -width % 8, dtype=torch.bfloat16)[..., :width]
     vector = widest_vector([x, terms])

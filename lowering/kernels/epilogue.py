@@ -14,7 +14,7 @@ from fusedk.lowering.ops.mixture import activated
 
 @dataclass(frozen=True, eq=False)
 class Kept:
-    """A value on the way to an epilogue's result, which is stored too."""
+    """An intermediate value of an epilogue, which is stored as well as its result."""
 
     expression: Expression
     tensor: Tensor
@@ -45,7 +45,7 @@ class Epilogue:
         return self.expression.is_identity and self.rounding == torch.float32 and not self.kept
 
     def then(self, later: "Epilogue") -> "Epilogue":
-        """Append `later`, whose `rounding` is that of this epilogue's result. One may keep."""
+        """Append `later`, whose `rounding` is that of this result. Only one may have a `kept`."""
         x, *others = inputs(1 + len(self.inputs) + len(later.inputs))
         own, theirs = others[: len(self.inputs)], others[len(self.inputs) :]
         rounding = later.rounding if self.is_empty else self.rounding
@@ -83,7 +83,7 @@ def activation_of(
     limit: float | None = None,
     up_offset: float = 0.0,
 ) -> Expression:
-    """An op's activation, of one accumulator or of a gate's and its partner's, for this result."""
+    """Trace an op's activation, of one accumulator or a gated pair, for a result of `dtype`."""
 
     def function(first: Tensor, up: Tensor | None = None) -> Tensor:
         if up is None:

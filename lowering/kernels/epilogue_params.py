@@ -45,7 +45,7 @@ def _names(expression: Expression) -> tuple[str, ...]:
 
 @lru_cache(1024)
 def function_of(expression: Expression, rounding: torch.dtype, stored: torch.dtype) -> Function:
-    """The expression of `x`, once that is rounded, and of `inputs`."""
+    """Write the expression as a C++ function of `inputs` and of `x`, which it rounds first."""
     x, *others = inputs(expression.arity)
     whole = Expression.of(expression(x.rounded_to(rounding), *others), expression.arity)
     return as_cpp(whole, "float x, const float* inputs", _names(expression), stored)
@@ -72,6 +72,7 @@ def pair_constants(epilogue: Epilogue, dtype: torch.dtype, vector: int) -> dict[
 
 
 def is_packed(x: Tensor, vector: int) -> bool:
+    """Whether a kernel can load `vector` elements of an input as whole 32-bit words."""
     in_words = x.dtype in FLOATS or (x.dtype == torch.bool and vector % 4 == 0)
     return vector > 1 and in_words and is_vectorised(x, vector)
 

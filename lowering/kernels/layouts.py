@@ -63,7 +63,7 @@ def widest_vector(tensors: Sequence[Tensor | None], divides: int = 0) -> int:
 
 
 def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bytes of aligned rows as wider elements. Torch would also check strides never taken."""
+    """View aligned rows as another dtype. `Tensor.view` would also check strides never taken."""
     strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
     return x.as_strided(x.shape, [*strides[:-1], 1]).view(dtype)
 
@@ -92,7 +92,7 @@ def viewed_as_matrix(x: Tensor, name: str) -> Tensor:
 
 
 def viewed_alike(x: Tensor, base: Tensor, view: Tensor) -> Tensor:
-    """`x`, which has the shape of `base`, with its leading axes permuted as `view` has those."""
+    """Permute the leading axes of `x`, which has the shape of `base`, as `view` permutes `base`."""
     strides = dict(zip(zip(base.shape[:-1], base.stride(), strict=False), x.stride(), strict=False))
     axes = list(zip(view.shape[:-1], view.stride(), strict=False))
     ends = [(t.numel(), t.storage_offset(), t.shape[-1], t.stride(-1)) for t in (base, view)]
@@ -138,7 +138,7 @@ def row_stride(x: Tensor, name: str) -> int:
 
 
 def in_memory_order(x: Tensor, leader: Tensor) -> Tensor:
-    """`x`, which has the shape of `leader`, with its axes in the order that those lie in memory."""
+    """Permute `x`, which has the shape of `leader`, into the order of `leader`'s axes in memory."""
     return x.permute(axis_order(leader))
 
 
@@ -168,7 +168,7 @@ def distinct_elements(x: Tensor) -> int:
 
 
 def check_coalesced(tensors: Sequence[Tensor]) -> None:
-    """Refuse a large transposed tensor, of which a row kernel would move a sector an element."""
+    """Refuse a large strided tensor, since a row kernel would move a sector for each element."""
     for x in tensors:
         is_large = distinct_elements(x) > _CACHED_ELEMENTS
         supported(not is_large or x.stride(-1) <= 1, "a large tensor is transposed or strided")

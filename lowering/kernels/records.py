@@ -20,10 +20,11 @@ from fusedk.lowering.torch_internals import storage_of
 
 # What the launches of a list have computed so far for any step, by the storages that they read.
 Reusable = dict[frozenset[int], dict[Any, Any]]
-STOCK = "stock"  # In the place of a kernel's name.
+STOCK = "stock"  # What a `StockCall` has as its kernel's name.
 
 
 def supported(condition: Any, reason: str) -> None:
+    """Refuse the problem, with this reason, unless the condition holds."""
     if not condition:
         raise Unsupported(reason)
 
@@ -42,7 +43,7 @@ class Step:
     arguments: dict[str, Any]
     result: Any
     reusable: Reusable = field(default_factory=dict)
-    readers: Mapping[int, int] = field(default_factory=dict)  # In its list, of each storage.
+    readers: Mapping[int, int] = field(default_factory=dict)  # How many steps read each storage.
     # What its kernel also does, with tensors in the order that the op's own result has in memory.
     epilogue: Epilogue = NO_EPILOGUE
     stores_slice: bool = False  # Its result is a part of a buffer, which others fill too.
@@ -78,7 +79,7 @@ class Step:
         return [step for part in self.merged for step in part.originals] or [self]
 
     def reads_what_it_writes(self) -> bool:
-        """A kernel's blocks run in no order. Only an addend may be the very result."""
+        """Whether an operand aliases what the op writes, which would race. An addend may be it."""
         return not self.op.refuses_overlap and any(
             storage_of(x) == storage_of(self[written])
             and not (name == "addend" and _coincide(x, self[written]))
@@ -99,7 +100,7 @@ def _coincide(a: Tensor, b: Tensor) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """Up to five axes, which TMA moves a box at a time: 16-bit, or float32 to be read as TF32."""
+    """A TMA descriptor of up to five axes: of 16-bit elements, or of float32 read as TF32."""
 
     WORDS: ClassVar[int] = 16
 

@@ -20,9 +20,8 @@ from fusedk.lowering.runtime.platform import Device
 _MOST_ROWS = 8
 _TILE = 16
 _MERGE_THREADS = 128
-_RESIDENT_WARPS = (
-    16  # On a multiprocessor, as their registers allow. With wide heads, half as many.
-)
+# The warps that a multiprocessor's registers hold. With wide heads it is half as many.
+_RESIDENT_WARPS = 16
 _SPACE = {
     "warps": powers_of_two(1, 16),
     "cluster": powers_of_two(1, 8),

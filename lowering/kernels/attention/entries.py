@@ -10,9 +10,10 @@ from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_mma, with_w
 from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
-_FEW_QUERIES, _DRAFTED = 16, 8  # In all, and of each sequence.
-_SHORT = 64  # Tokens, that would leave most of a larger tile empty.
-_NARROW = 32  # Heads that wgmma pads to twice their width.
+# The decoding kernel takes so many queries in all, or so many speculative ones for each sequence.
+_FEW_QUERIES, _DRAFTED = 16, 8
+_SHORT = 64  # So few tokens would leave most of a larger tile empty.
+_NARROW = 32  # wgmma pads heads of this width to twice that.
 _INFERENCE = (ops.attention, ops.attention_with_expression)
 
 

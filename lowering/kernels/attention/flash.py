@@ -26,7 +26,7 @@ from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.torch_internals import storage_of
 
-_SPARE_REGISTERS = 64  # That a thread on mma.sync needs beside its accumulators.
+_SPARE_REGISTERS = 64  # A thread on mma.sync needs these beside its accumulators.
 _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 
 
@@ -38,7 +38,7 @@ class Tiling:
 
 
 def suits_three_groups(tokens: int) -> bool:
-    """Whether tiles of 192 would be little emptier than those of 128."""
+    """Whether tiles of 192 tokens, for three warpgroups, need little more padding than of 128."""
     return ceil_div(tokens, 192) * 192 < 1.13 * ceil_div(tokens, 128) * 128
 
 
@@ -98,7 +98,7 @@ def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int, int]:
 
 
 def _ampere_tiling(step: Step, device: Device) -> Tiling:
-    """With two strips of queries a warp reads half as much shared memory, where registers allow."""
+    """Choose tiles for mma.sync. Two strips of queries a warp halve its reads of shared memory."""
     queries, width = step["query"].shape[2], step["value"].shape[3]
     if step["query"].itemsize == 4:
         return Tiling(64, 64 if width <= 64 and device.allows_tf32 else 32)
@@ -107,12 +107,12 @@ def _ampere_tiling(step: Step, device: Device) -> Tiling:
 
 
 def mma_row_bytes(x: Tensor) -> int:
-    """What one token takes in a `Tile` of ampere/attention/products.h."""
+    """The bytes that one token takes in a `Tile` of ampere/attention/products.h."""
     return 16 * x.itemsize * ceil_div(x.shape[3], 16) + VECTOR_BYTES
 
 
 def mma_constants(x: Tensor, accumulators: int, device: Device) -> dict[str, Constant]:
-    """The form of floats, and how many blocks of four warps the registers hold."""
+    """The constants for how float32 is multiplied, and how many blocks the registers hold."""
     form = "none" if x.itemsize == 2 else "tf32" if device.allows_tf32 else "split"
     spare = _SPARE_REGISTERS * {"none": 2, "tf32": 3, "split": 6}[form] // 2
     resident = max(512 // (accumulators + spare), 2)
@@ -124,7 +124,7 @@ def result_vector(results: Sequence[Tensor]) -> int:
 
 
 def row_bytes(x: Tensor) -> int:
-    """What one token takes in a `Tile` of hopper/attention/jobs.h."""
+    """The bytes that one token takes in a `Tile` of hopper/attention/jobs.h."""
     return 128 * ceil_div(x.shape[3], 64)
 
 

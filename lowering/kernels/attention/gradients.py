@@ -44,13 +44,15 @@ _SPACE = {"own": (128, 192), "other": (64, 128), "own_stages": (1, 2)}
 
 @dataclass(frozen=True)
 class Tiling:
+    """A block holds `own` keys or queries, and streams the other side `other` at a time."""
+
     own: int
     other: int
     own_stages: int = 1
 
 
 def choose_tiling(of_keys: bool, width: int, keys: int, is_crowded: bool) -> Tiling:
-    """A third warpgroup hides more, but has no registers to spare for dropout or a bias."""
+    """Choose tiles. A third warpgroup hides latency, but leaves dropout or a bias no registers."""
     if of_keys and width <= 64:
         return Tiling(192 if flash.suits_three_groups(keys) and not is_crowded else 128, 64, 2)
     if of_keys:
@@ -76,9 +78,8 @@ def _choice(step: Step, of_keys: bool, device: Device) -> Choice[Tiling]:
 
 def _stages(tiling: Tiling, row: int, of_keys: bool, device: Device) -> int:
     """How many stages of the streamed side fit, if its tokens take `row` bytes each."""
-    room = (
-        device.architecture.most_shared_bytes - 512 - tiling.own_stages * tiling.own * row
-    )  # Less the barriers.
+    room = device.architecture.most_shared_bytes - 512  # Less the barriers.
+    room -= tiling.own_stages * tiling.own * row
     return min(room // (tiling.other * (row + _TERM_BYTES * of_keys)), 6)
 
 
@@ -152,7 +153,7 @@ def plan_gradients(step: Step, device: Device, variant: Variant) -> list[Launch]
 
 
 def _leaves_gpu_idle(step: Step, tiling: Tiling, device: Device) -> bool:
-    """Whether jobs that take all of a key's query heads would be too few."""
+    """Whether one job for all the query heads of a key head would fill at most half the GPU."""
     batch, key_heads, keys = step["key"].shape[:3]
     jobs = batch * key_heads * ceil_div(keys, tiling.own)
     return bool(
@@ -257,7 +258,7 @@ def _plan_ampere(
     tiling: Tiling,
     device: Device,
 ) -> Launch:
-    """It takes what the portable kernel takes."""
+    """Plan the mma.sync kernel, which has the portable kernel's parameters and grid."""
     own, launch = sides[0], _plan_portable(sides, constants, problem, tiling, device)
     room = (tiling.own + 2 * tiling.other) * sum(map(flash.mma_row_bytes, own))
     supported(

@@ -25,7 +25,7 @@ def _einsum(equation: str, operands: list[Tensor], result: Tensor, device: Devic
 
 
 def _as_attention(step: Step, absorbed: Tensor) -> Step:
-    """The part between the einsums, as far as its scores and its result go."""
+    """The step between the einsums as plain attention, which describes its scores and result."""
     options = {name: step[name] for name in ("mask", "bias", "scale", "causal", "masked_score")}
     options |= {name: step[name] for name in ("nan_if_empty", "round_scores")}
     arguments = ops.attention.bind(absorbed, step["latent"], step["latent"], **options)
@@ -33,7 +33,7 @@ def _as_attention(step: Step, absorbed: Tensor) -> Step:
 
 
 def _splits(units: int, keys: int, device: Device) -> int:
-    """As many as fill two blocks of each multiprocessor."""
+    """Split the keys a power of two ways, for up to two blocks on each multiprocessor."""
     filling, tiles = 2 * device.multiprocessors // units, ceil_div(keys, _KEYS)
     return 1 << (max(min(filling, tiles // _LEAST_TILES, _MOST_SPLITS), 1).bit_length() - 1)
 

@@ -1,4 +1,4 @@
-"""What all attention kernels are told: portable/attention/scores.h and partial.h."""
+"""Describing scores and results to attention kernels: portable/attention/scores.h and partial.h."""
 
 import math
 from typing import Any

@@ -52,6 +52,7 @@ def _distinct(step: Step) -> list[int]:
 
 
 def _words(step: Step, *shape: int) -> Tensor:
+    """Allocate 32-bit words of this shape for each distinct mask, broadcast to all heads."""
     room: Tensor = step["query"].new_empty(*_distinct(step), *shape, dtype=torch.int32)
     return room.expand(*step["query"].shape[:2], -1, -1)
 
@@ -90,7 +91,7 @@ def summary_of(
         "bits": heads_of(bits),
         "counter": _words(step, 1, 1),
     }
-    # Few of many lengths would have a use for a kernel that reads vectors.
+    # Where lengths vary, few are whole vectors, so a second kernel would not repay compiling.
     in_vectors = mask is not None and is_vectorised(mask, 16) and not device.tokens_vary
     constants["MASK_VECTOR"] = 16 if in_vectors else 1
     distinct = _distinct(step)

@@ -63,7 +63,7 @@ def _plan_rolls(steps: Sequence[Step]) -> Launch:
 
 
 def plan_pair(steps: Sequence[Step], device: Device) -> Launch:
-    """Two writes, or two rolls, of caches that lie alike."""
+    """Plan two writes, or two rolls, of caches with equal layouts as one launch."""
     check_writes_are_apart(steps)
     kinds = {(x["axis"], x["cache"].dtype, x["cache"].shape, x["cache"].stride()) for x in steps}
     supported(len(kinds) == 1 and steps[0]["cache"].numel(), "the caches differ, or are empty")
@@ -79,7 +79,7 @@ def plan_claims(steps: Sequence[Step]) -> Launch:
 
 
 def with_reports(launches: Sequence[Launch]) -> list[Launch]:
-    """The launches, with those that report the cache positions that they have only noted."""
+    """Insert launches that stop the program if an earlier one noted a bad cache position."""
     noting, reported = [x for x in launches if x.has_strayed is not None], list(launches)
     for first in range(0, len(noting), MOST_CLAIMS):
         group = noting[first : first + MOST_CLAIMS]

@@ -17,7 +17,7 @@ from fusedk.lowering.runtime.platform import Device
 
 _MOST_LAYERS = 4
 FEW_TOKENS = 16
-# Multiplications, that take as long as parting a list. Over a short sum, torch is faster even so.
+# So many multiplications take as long as splitting a launch list. With a short K torch still wins.
 _SMALL, _LONG_SUM = 2**21, 128
 _STAGED_ELEMENTS = 64 * 1024  # The tokens of a unit stay in a second-level cache.
 
@@ -27,7 +27,7 @@ def activation_code(activation: str | None) -> int:
 
 
 def output_blocking(tokens: int, weights: Sequence[Weight]) -> tuple[int, int]:
-    """The outputs of a unit, and the most that a thread does at once."""
+    """Choose how many outputs a unit of work has, and the most that a thread does at once."""
     transposed = any(weight.data.stride(-1) != 1 < weight.data.shape[-1] for weight in weights)
     # Up to four tokens share one pass over the weights. More must find them in a cache.
     return 64 if transposed else 16, 1536 if tokens <= 4 else 192 if transposed else 48
@@ -38,7 +38,7 @@ def staged_tokens(tokens: int, depth: int) -> int:
 
 
 def _by_token(y: Tensor, x: Tensor) -> Tensor:
-    """`y` with the leading axes of `x`, which has as many rows."""
+    """View `y` with the leading axes of `x`, which has as many rows."""
     return viewed(y, (*x.shape[:-1], y.shape[-1]), REGROUPED)
 
 

@@ -33,7 +33,7 @@ def dtype_code(dtype: torch.dtype) -> int:
 
 
 def row_of(x: Tensor | None) -> dict[str, Any]:
-    """The first row of `x`."""
+    """Describe the first row of `x` to a kernel."""
     if x is None:
         return {"data": None, "dtype": 0, "step": 0}
     step = x.stride(-1) if x.shape[-1] > 1 else 1
@@ -41,7 +41,7 @@ def row_of(x: Tensor | None) -> dict[str, Any]:
 
 
 def rows_of(**tensors: Tensor | None) -> dict[str, Any]:
-    """The `Shape`, and the `Rows` of each, for tensors with equal leading axes."""
+    """Describe tensors with equal leading axes as one `Shape`, and the `Rows` of each."""
     rank, params = as_rows(_RANK, **tensors)
     supported(rank == _RANK, f"the rows lie along more than {_RANK} separate axes")
     return {"shape": params["shape"]} | {

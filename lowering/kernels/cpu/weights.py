@@ -22,7 +22,7 @@ def _format_of(weight: Weight | None) -> str:
 
 
 def check_one_format(weights: Sequence[Weight]) -> None:
-    """The weights of a launch multiply the same rows, which each format arranges in its own way."""
+    """Refuse weights of several formats, since each format has the shared rows arranged its way."""
     formats = (
         None if w.scales is None else (_format_of(w), w.narrow.packing, w.narrow.zero_point)
         for w in weights

@@ -20,7 +20,7 @@ def for_outputs(adapters: Adapters, outputs: slice) -> Adapters:
 
 
 def described(of_weights: Sequence[Adapters]) -> tuple[dict[str, Constant], list[dict[str, Any]]]:
-    """The constants, and the `Adapters` of each weight."""
+    """Describe the adapters as a kernel's constants, and an `Adapters` struct for each weight."""
     adapters, most = [x for each in of_weights for x in each], max(map(len, of_weights))
     dtypes = {x["up"].dtype for x in adapters} or {torch.float32}
     supported(len(dtypes) == 1, "the adapters have several dtypes")

@@ -106,9 +106,8 @@ class Contraction:
         ]
         *folds, depth = self._runs(summed, operands) or [[]]
         *more_rows, rows = self._runs([n for n in kept if n not in b.strides], operands) or [[]]
-        *more_columns, columns = self._runs([n for n in kept if n not in a.strides], operands) or [
-            []
-        ]
+        only_in_b = [n for n in kept if n not in a.strides]
+        *more_columns, columns = self._runs(only_in_b, operands) or [[]]
         shared = self._runs([n for n in kept if n in a.strides and n in b.strides], operands)
         batches = [*shared, *more_rows, *more_columns]
         if len(batches) > 2 or len(folds) > 1:
@@ -151,7 +150,7 @@ class Contraction:
                 self.parts.append(plan_rearrangement(source, target))
 
     def _add_template(self, a: Operand, b: Operand, y: Operand, summed: list[str]) -> bool:
-        """A tile gains nothing without a sum, or where one side is a vector."""
+        """Add the pair as a template, if it has no sum or one side is a vector, and say if so."""
         kept = y.outermost_first()
         has_matrices = all(y.strides.keys() - x.strides.keys() for x in (a, b))
         result = y.view([[label] for label in kept], self.sizes)
@@ -195,7 +194,7 @@ def plan_einsum(step: Step, device: Device) -> list[Launch]:
 
 
 def _cost(step: Step, device: Device) -> float:
-    """An einsum costs as much as its slowest GEMM."""
+    """The cost of an einsum is that of its slowest GEMM."""
     if not step.epilogue.is_empty:
         last = Contraction(Step(step.op, step.arguments, step.op.layout(step.arguments))).parts[-1]
         supported(isinstance(last, Gemm), "an einsum with a vector or no sum takes no epilogue")

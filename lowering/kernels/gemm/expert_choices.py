@@ -1,4 +1,4 @@
-"""Which expert's weights each row meets."""
+"""Describing to kernels which expert's weights multiply each row."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from fusedk.lowering.codegen.source import Constant, Enumerator
 from fusedk.lowering.kernels.layouts import strided
 from fusedk.lowering.kernels.records import supported
 
-_MOST_CHOICES = 32  # For one token. A thread holds a vector for each.
+_MOST_CHOICES = 32  # The most experts of one token, since a thread holds a vector for each.
 
 
 def per_assignment(x: Tensor | None) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Choices:
 class Chosen:
     """Which expert's weights each row of a result reads in place: portable/few_rows/expert.h.
 
-    In the form `offsets`, those stand in the place of the ids.
+    In the form `offsets`, `choices.ids` holds the first row of each expert.
     """
 
     form: str = "none"
@@ -73,7 +73,7 @@ class Chosen:
         return self.choices.params if self.choices else {"ids": per_assignment(None), "experts": 0}
 
     def early(self, *tensors: Tensor | None) -> list[Tensor | None]:
-        """What the kernel reads before it waits, if it asks for these as soon as it can."""
+        """What the kernel reads before it waits: these and the ids, unless it must wait first."""
         return [] if self.waits_first else [*tensors, self.params["ids"]["data"]]
 
 

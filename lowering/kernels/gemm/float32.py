@@ -45,12 +45,12 @@ def _plan_tf32(gemm: Gemm, device: Device) -> list[Launch]:
 
 
 def _distinct(x: Tensor) -> Tensor:
-    """Without the batches that it is broadcast over."""
+    """Narrow the batch axes that `x` is broadcast over to one element."""
     return x[tuple(slice(None if stride else 1) for stride in x.stride()[:2])]
 
 
 def _terms_of(x: Tensor, run: int, launches: list[Launch]) -> Tensor:
-    """Add a launch of ampere/split_terms.cu, and return its result. K stays where it lies."""
+    """Add a launch of ampere/split_terms.cu, and return its result, transposed if `x` is."""
     across, source = is_transposed(x), as_stored(_distinct(x))
     rows, columns = source.shape[3:]
     padded_rows = ceil_div(rows, run) * run if across else rows

@@ -114,6 +114,7 @@ class Weight:
 
 
 def shared(values: Iterable[T], what: str) -> T:
+    """Return the value that all layers have, or refuse the problem if they differ in it."""
     first, *others = values
     supported(all(other == first for other in others), f"the layers differ in {what}")
     return first
@@ -179,7 +180,7 @@ def rounding_of(step: Step) -> torch.dtype:
 
 
 def epilogue_of(step: Step, residual: Tensor | None, groups: int = 1) -> Epilogue:
-    """A layer's residual and then its step's epilogue, with tensors as a `Gemm` has them."""
+    """The epilogue that adds a residual and then does the step's own, in the axes of a `Gemm`."""
     whole = Epilogue.adding(residual, rounding_of(step))
     whole = whole if step.epilogue.is_empty else whole.then(step.epilogue)
     columns = step.result.shape[-1]

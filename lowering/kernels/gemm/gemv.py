@@ -34,7 +34,7 @@ from fusedk.lowering.kernels.table import with_only_mma
 from fusedk.lowering.runtime.platform import Device
 
 MOST_TOKENS = 16
-# Of a block, where there is mma.sync and no skinny GEMM. Narrow weights repay two such blocks.
+# A block takes this many with mma.sync and no skinny GEMM. Narrow weights repay two such blocks.
 _MOST_MMA_TOKENS = 32
 _NIBBLES = 2 * VECTOR_BYTES  # In a vector.
 
@@ -72,6 +72,7 @@ def _suits_tensor_cores(x: Tensor, norm: Step | None, weight: Weight, vector: in
 
 
 def _takes_more(x: Tensor, weights: Sequence[Weight], device: Device) -> bool:
+    """Whether a block may take over `MOST_TOKENS` tokens, which needs mma.sync without wgmma."""
     suits = _suits_tensor_cores(x, None, weights[0], numbers_in_a_vector(weights[0]))
     return suits and x.itemsize == 2 and with_only_mma(device.architecture)
 
@@ -84,7 +85,7 @@ def plan_gemv(
     head_pairs: int = 0,
     chosen: Chosen = DENSE,
 ) -> Launch:
-    """Plan the input times `weights`. `output_for` is told a block's pairs."""
+    """Plan the input times `weights`. `output_for` is given the pairs of weight rows in a block."""
     x, norm = given.source, given.norm
     tokens, depth = token_count(x) * chosen.sharers, x.shape[-1]
     supported(0 < depth < 2**30, "the rows are empty or too long")

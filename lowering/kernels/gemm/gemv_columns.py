@@ -26,13 +26,13 @@ _MOST_TOKENS, _MOST_REPEATED_BYTES = 4, 2**24
 @dataclass(frozen=True)
 class Strip:
     warps: int
-    lanes: int  # Across it.
+    lanes: int  # The lanes side by side across the strip.
     resident_blocks: int
     stages: int = 4
 
 
 def _default(depth: int, vectors: int, chosen: bool, device: Device) -> Strip:
-    """The widest strips that give each multiprocessor one, with warps to hold most of a strip."""
+    """Choose the widest strips that give each multiprocessor one, and warps to hold most of one."""
     wide = (n for n in (8, 4) if chosen or vectors >= 0.9 * n * device.multiprocessors)
     lanes = next(wide, 2)
     crowded = chosen or vectors > 2 * lanes * device.multiprocessors
@@ -82,7 +82,7 @@ def plan_columns(
     gated: bool = False,
     neighbours: bool = False,
 ) -> Launch:
-    """As `plan_gemv`. The epilogue pairs `neighbours`, or else the first weight with the last."""
+    """Plan a GEMV whose epilogue pairs `neighbours`, or else the first weight with the last."""
     _check(given, weights)
     supported(given.norm is None, "it takes a norm only as whole rows")
     choice = _choice(given, weights, chosen, gated, device)

@@ -1,4 +1,4 @@
-"""The query, key and value projections as one launch, with all that each head then goes through."""
+"""The query, key and value projections as one GEMV, with the heads' norm, RoPE and cache write."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +37,8 @@ def _whole(linear: Step, like: Sequence[int]) -> HeadSegment:
     supported(linear.result.shape[-1] % like[-1] == 0, "the layers' heads differ in width")
     shape = (*like[:2], linear.result.shape[-1] // like[-1], like[-1])
     y = viewed_as_matrix(linear.result, "the result").view(shape)
-    return HeadSegment(
-        linear, y.new_empty(shape), y
-    )  # The source tells only the rows of the weight.
+    # The source serves only to tell which rows of the weight each head has.
+    return HeadSegment(linear, y.new_empty(shape), y)
 
 
 def plan_heads(

@@ -24,7 +24,7 @@ _MOST_WAVES = 4  # With more blocks, a norm in each of them costs more than a la
 
 @dataclass(frozen=True)
 class Input:
-    """The rows `x`, and what gives them in the same launch: a plain `norm`, or whole `rows`."""
+    """The rows `x`, and any plain `norm` or fused `rows` that the launch computes them with."""
 
     x: Tensor
     norm: Step | None = None

@@ -16,7 +16,8 @@ _SPACE = {
     "stages": (1, 2, 3, 4, 6, 8),
     "resident_blocks": (1, 2, 3, 4, 6),
 }
-_RESIDENT_WARPS, _WARP_REGISTERS = 48, 2048  # Of a multiprocessor, the latter for one lane.
+# A multiprocessor holds so many warps, and has so many registers for each of the 32 lanes.
+_RESIDENT_WARPS, _WARP_REGISTERS = 48, 2048
 _OTHER_REGISTERS = 32  # Besides a batch of weights.
 
 
@@ -44,7 +45,7 @@ class Tiling:
 
 
 def choose_tiling(problem: GemvProblem, device: Device) -> Tiling:
-    """Choose by a fit to timings of consecutive layers, where the next needs room to start."""
+    """Choose a tiling, by a fit to timings of consecutive layers that overlap their launches."""
     stages = ceil_div(problem.depth, 4 * problem.vector)
     best = _preferred_tiling(problem, stages, device)
     tiles = max(best.tiles, _fewest_tiles(problem, device))
@@ -99,7 +100,7 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
 
 
 def _should_persist(problem: GemvProblem) -> bool:
-    """With narrow weights, starting a block takes as long as streaming its rows."""
+    """Whether blocks persist: with narrow weights, starting one costs as much as its rows."""
     is_narrow = problem.nibbles or (problem.vector == VECTOR_BYTES and problem.tokens <= 4)
     return is_narrow and problem.tensor_cores and not (problem.chosen or problem.head_pairs)
 

@@ -83,9 +83,9 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
 
 
 def as_gemm(steps: Sequence[Step], device: Device | None = None) -> tuple[Gemm, list[Launch]]:
-    """Layers with one input as one GEMM, and the copies that must come first.
+    """Describe layers with one input as one GEMM, and plan the copies that must come first.
 
-    Narrow weights are among those, unless the GEMM of this `device` expands them itself.
+    Those also expand narrow weights, unless the GEMM of this `device` does that itself.
     """
     weights = [weight for step in steps for weight in layer_of(step).weights]
     if any(weight.adapters for weight in weights):
@@ -129,7 +129,7 @@ def _plan_alone(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_with_sums(step: Step, summed: Tensor, sums: Tensor, device: Device) -> list[Launch]:
-    """A layer that also sums each row of `summed`, which is its `x` or its weight.
+    """Plan a layer that also sums each row of `summed`, which is its `x` or its weight.
 
     Those are the gradients of a weight and of its bias.
     """
@@ -143,7 +143,7 @@ def plan_with_sums(step: Step, summed: Tensor, sums: Tensor, device: Device) -> 
 
 
 def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
-    """A layer whose result is only stored in fp8, with a scale for each 128 of a row."""
+    """Plan a layer whose result is stored only in fp8, with a scale for each 128 of a row."""
     gemm, copies = as_gemm([step])
     values, scales = (viewed_as_matrix(x, "the result") for x in (to.values, to.scales))
     blocks = tuple(to.block) == ROW_BLOCK and values.shape[1] % ROW_BLOCK[1] == 0
@@ -210,7 +210,7 @@ def _tiled_cost(step: Step, device: Device) -> float:
 
 
 def _plain_cost(step: Step, device: Device) -> float:
-    """A layer is plain if one call of the vendor's library does all of it."""
+    """The vendor's cost for a layer that one call of its library does whole."""
     supported(not step["activation"] and step.epilogue.is_empty, "the layer is not plain")
     return vendor.cost_if_large(step.result.numel() * step["x"].shape[-1], device)
 

@@ -39,7 +39,7 @@ def has_few_rows(step: Step) -> bool:
 
 
 def plan_few_rows(steps: Sequence[Step], norm: Step | None = None) -> Launch:
-    """Projections of the same rows, which an RMS `norm` may give."""
+    """Plan the down projections of the same few rows as one launch, with any RMS `norm` first."""
     given = Input(steps[0]["x"], norm)
     x, downs = given.source, [step["down"] for step in steps]
     supported(all(map(has_few_rows, steps)), "there are many rows, or they are not aligned")
@@ -83,7 +83,7 @@ def plan_few_rows(steps: Sequence[Step], norm: Step | None = None) -> Launch:
 
 
 def plan_tiled(steps: Sequence[Step], device: Device) -> list[Launch]:
-    """As one GEMM. Beside bfloat16 rows, a float32 weight is the sum of three folds."""
+    """Plan the down projections as one GEMM. A float32 weight becomes three bfloat16 terms."""
     launches: list[Launch] = []
     x, dtype = as_matrix(steps[0]["x"], launches), shared((s["down"].dtype for s in steps), "dtype")
     supported(x.dtype in (dtype, torch.bfloat16), "only bfloat16 rows meet float32 weights")
@@ -98,7 +98,7 @@ def _plan_projection(step: Step, device: Device) -> list[Launch]:
 
 
 def _plan_sum(step: Step, device: Device) -> list[Launch]:
-    """As a layer of its own, whose epilogue adds `y`."""
+    """Plan the up projection as a linear layer whose epilogue scales it and adds `y`."""
     low, scale, dtype = step["low"], float(step["scale"]), step["dtype"]
     total = Expression.building(
         lambda x, y: replace((x * scale).rounded_to(low.dtype) + y, dtype=dtype), 2

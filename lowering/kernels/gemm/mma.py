@@ -24,7 +24,7 @@ from fusedk.lowering.runtime.platform import Device
 SLICE = 16  # The elements that one mma sums.
 _WARP_COLUMNS, _LEAST_WARPS = 64, 4
 _LEAST_STAGES, _MOST_STAGES = 3, 5
-_WARPS_OF_ALL_REGISTERS = 8  # That fill a multiprocessor.
+_WARPS_OF_ALL_REGISTERS = 8  # So many take all of a multiprocessor's registers.
 
 
 def cost(gemm: Gemm, device: Device) -> float:
@@ -38,7 +38,7 @@ def cost(gemm: Gemm, device: Device) -> float:
 
 
 def shape_for(gemm: Gemm) -> tiles.Shape:
-    """Only a later launch can add up its split-K partials."""
+    """The GEMM's shape for mma.sync, where only a later launch can add up split-K partials."""
     shape = shape_of(gemm, tiles.TILE_K)
     may_split = shape.may_split and not (gemm.interleaved or gemm.rotation)
     return replace(shape, may_sum_apart=may_split, may_split=may_split, step_unit=1)

@@ -28,7 +28,7 @@ _SLOWNESS = {"byte": 4, "codebook": 8}
 def described(
     weights: Sequence[Weight], variant: Variant = "hopper"
 ) -> tuple[dict[str, Constant], dict[str, Any]]:
-    """The constants and the `NarrowWeights`. With no weights, the GEMM copies its own."""
+    """Describe the weights as constants and `NarrowWeights`. With none, the GEMM's are 16-bit."""
     if not weights:
         return {"NARROW_WEIGHTS": Header(f"{variant}/gemm/wide_weights.h")}, {"unused": 0}
     of_format = weight_constants(weights)
@@ -42,7 +42,7 @@ def described(
 
 
 def tensor_maps(weights: Sequence[Weight], tile_columns: int) -> list[TensorMap]:
-    """A box is a run of one warp's rows, or of one row of tiles, in lines of 128 bytes."""
+    """Describe the weights to TMA. A box is 128 bytes of one warp's rows, or of a row of tiles."""
     matrices = [reinterpreted(x.matrix, torch.int16) for x in weights]
     if weights and weights[0].narrow.packing == "tiles":
         return [TensorMap(x.unflatten(1, (-1, 64)), TILE_ROWS) for x in matrices]
@@ -50,7 +50,7 @@ def tensor_maps(weights: Sequence[Weight], tile_columns: int) -> list[TensorMap]
 
 
 def pays_to_expand(x: Tensor, weights: Sequence[Weight], rows: int, device: Device) -> bool:
-    """Whether the GEMM should read these as they are stored, if each meets so many rows of `x`."""
+    """Whether the GEMM should expand these weights itself, if each multiplies so many `rows`."""
     is_narrow = all(weight.scales is not None for weight in weights)
     if not (is_narrow and fits_tma(x) and device.architecture.tensor_cores):
         return False

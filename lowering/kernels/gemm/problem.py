@@ -57,7 +57,7 @@ class Floats:
 
 @dataclass(frozen=True)
 class GatePair:
-    """What an activation or a gate is taken of: stored, or read for a gate's `gradients`."""
+    """The inputs of an activation or a gate: stored for backward, or read for its `gradients`."""
 
     kept: Sequence[Tensor]
     gradients: Sequence[Tensor] = ()
@@ -65,7 +65,7 @@ class GatePair:
 
 @dataclass(frozen=True)
 class Bound:
-    """How much of M or K matters. Up to the end of that K step, `a` must be zeros."""
+    """A count on the device that cuts M or K short. Until that K step ends, `a` must be zeros."""
 
     axis: Literal["rows", "depth"]
     count: Tensor
@@ -133,7 +133,7 @@ class Gemm:
 
 
 def with_epilogue_inlined(gemm: Gemm) -> Gemm:
-    """A short epilogue with no tensors joins the activation, which works in the accumulators."""
+    """Move a short epilogue with no tensors into the activation, which runs on the accumulators."""
     epilogue = gemm.epilogue
     if epilogue.is_empty or epilogue.tensors or is_long(epilogue.expression):
         return gemm
@@ -145,7 +145,7 @@ def with_epilogue_inlined(gemm: Gemm) -> Gemm:
 
 
 def with_result_kept(gemm: Gemm) -> Gemm:
-    """If an epilogue only keeps the result and activates it, both leave from the accumulators."""
+    """Turn an epilogue that only keeps the result and activates it into a `GatePair`."""
     epilogue, y = gemm.epilogue, gemm.ys[0]
     kept = epilogue.kept
     if not kept or epilogue.inputs or gemm.gated or gemm.narrow or not gemm.activation.is_identity:

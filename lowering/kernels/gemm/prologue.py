@@ -38,7 +38,7 @@ class Prologue:
 
 
 class ScaledLast(NormRows):
-    """An RMS norm whose result only the GEMM reads, and which is never stored."""
+    """An RMS norm that is never stored: the GEMM applies its scale to the accumulators."""
 
 
 _NO_PROLOGUE = Prologue({"PROLOGUE": Header("hopper/gemm/no_prologue.h")}, {"unused": 0})

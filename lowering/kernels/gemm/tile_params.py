@@ -29,7 +29,7 @@ TERMS = 3  # Of a split float.
 
 
 def is_transposed(x: Tensor) -> bool:
-    """Whether the operand lies in memory across the summed axis."""
+    """Whether the operand is contiguous along M or N, and not along K."""
     return x.stride(-2) == 1 and x.stride(-1) != 1 and x.shape[-2] > 1
 
 

@@ -67,7 +67,7 @@ class Tiling:
 _PORTABLE_TILE = Tiling(64, 64)
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _BARRIER_BYTES, _RUN_BYTES_IN_FLIGHT = 416, 2**16
-_LONG_SPLIT = 24  # K steps, that repay storing their partials.
+_LONG_SPLIT = 24  # A split of so many K steps repays storing its partials.
 _SPACE = {
     "rows": (64, 128, 256),
     "columns": (64, 128, 192, 256),
@@ -181,7 +181,7 @@ def _split(shape: Shape, tile: Tiling, device: Device) -> list[Tiling]:
 
 
 def _summing_cycles(shape: Shape, tiling: Tiling, device: Device) -> tuple[float, float]:
-    """What adding up split-K partials costs within the launch, and in another."""
+    """The cycles to add up split-K partials within the GEMM's launch, and in a second launch."""
     model = device.architecture.gemm
     partial_bytes = 4 * min(tiling.rows, shape.rows) * tiling.columns
     each = max(partial_bytes / model.l2_bytes_per_cycle, model.l2_latency_cycles)

@@ -13,7 +13,7 @@ from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.shapes import axis_order
 
 LARGE_AND_PLAIN = "a large plain product stays with the vendor"
-# Multiplications. Up to here a GEMM takes about as long as a launch, so it stays in its list.
+# Up to so many multiplications a GEMM takes about as long as a launch, so it stays in its list.
 SMALL = 2**25
 
 

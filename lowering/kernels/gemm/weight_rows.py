@@ -69,7 +69,8 @@ def numbers_in_a_vector(weight: Weight) -> int:
 
 
 def _codebook(packing: str | None) -> Function:
-    """Masks, since platforms spell an array of constants differently, and choices would branch."""
+    """Write a codebook's lookup in masks: platforms spell constant arrays differently."""
+    # A chain of conditionals would branch.
     numbers = struct.unpack("16I", struct.pack("16f", *CODEBOOKS[packing]))
     masked = (f"((0u - (code == {code})) & {bits:#x}u)" for code, bits in enumerate(numbers))
     body = (f"return bits_as_float({' | '.join(masked)});",)

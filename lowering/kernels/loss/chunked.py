@@ -25,7 +25,7 @@ from fusedk.lowering.runtime.platform import Device
 
 _MOST_CHUNKS = 64
 _OPTIONS = ("ignore_index", "smoothing", "scale", "cap")
-# With so many tokens and classes, moving the tokens costs under 2% where none is ignored. The
+# From this many tokens and classes on, moving the tokens costs under 2% where none is ignored. The
 # weight's gradient must also have tiles enough without split-K.
 _LEAST_TOKENS, _LEAST_CLASSES, _LEAST_WEIGHTS = 1024, 2**14, 2**21
 _THREADS = 1024
@@ -42,6 +42,7 @@ class _Compacted:
 
 
 def _skips_ignored(step: Step) -> bool:
+    """Whether to compact the tokens first, so that the GEMMs skip those that are ignored."""
     _, of_weight, of_bias = step["wanted"]
     weight = step["weight"]
     is_large = len(weight) >= _LEAST_CLASSES and weight.numel() >= _LEAST_WEIGHTS

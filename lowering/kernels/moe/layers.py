@@ -40,7 +40,7 @@ from fusedk.lowering.runtime.platform import Device, Unsupported
 # unless ours runs on warpgroups.
 _MANY_ROWS = 128
 _MOST_ROWS_TO_DEQUANTISE = 64  # With more, writing MXFP4 weights out for the warpgroups pays.
-_ALWAYS_FEW = 8  # Assignments. One token has no more in most models.
+_ALWAYS_FEW = 8  # So few assignments are never sorted. Most models give a token no more.
 
 
 def _first_layer(step: Step, prefix: str = "") -> Layer:

@@ -23,7 +23,7 @@ from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
-_FEW_ASSIGNMENTS = 1024  # Each block can read them all.
+_FEW_ASSIGNMENTS = 1024  # With no more, each block can read them all.
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def plan_scatter_rows(x: Tensor, routes: Routes, y: Tensor) -> Launch:
 
 
 def plan_sorting(x: Tensor, routes: Routes, y: Tensor, scheduling: Launch) -> Launch:
-    """One launch that gives the routes, scatters `x` to `y`, and does `scheduling` too."""
+    """Plan one launch that finds the routes, scatters `x` to `y`, and does `scheduling` too."""
     supported(routes.choices.ids.numel() <= _FEW_ASSIGNMENTS, "there are too many assignments")
     rank, params = as_rows(x=x)
     constants = _vectors(x, y)[0] | routes.choices.constants | scheduling.constants
@@ -118,7 +118,7 @@ def plan_gather_rows(
     by_id: bool = False,
     early_routes: bool = False,
 ) -> Launch:
-    """With `early_routes`, they are read while the launch before still runs."""
+    """Plan `y` as the sum of each token's rows of `z`. `early_routes` are read before the wait."""
     supported(len(z), "there are no rows to take")
     constants, blocks = _vectors(y, z, residual)
     constants |= routes.choices.constants | {
@@ -166,6 +166,7 @@ def plan_picked_rows(
     weights: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Launch:
+    """Plan `y` as the sum of the rows of `table` that `ids` name, skipping ids outside it."""
     routes = Routes(Choices(ids, len(table), "skip"))
     return plan_gather_rows(table, routes, y, weights, residual, by_id=True)
 

@@ -16,7 +16,7 @@ from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_THREADS = MOST_THREADS // 2  # On a multiprocessor, so that each has 128 registers.
-_HELD_BYTES = 192  # Of a row's tensors and its sums, that a thread should have at most.
+_HELD_BYTES = 192  # The most that a thread should hold of a row's tensors and sums.
 
 
 def plan_norm_gradients(

@@ -37,7 +37,7 @@ def epilogue_of(norm: Step) -> Epilogue:
 
 
 def first_stage(step: Step) -> tuple[Tensor, Step | None, Epilogue]:
-    """The rows that a norm or a pointwise step starts from, the norm, and what follows that."""
+    """Split a step before a norm into the rows it reads, any norm of those, and an epilogue."""
     if not is_pointwise(step):
         supported(step.epilogue.kept is None, "the first of two norms stores only its result")
         return step["x"], step, epilogue_of(step)
@@ -102,7 +102,7 @@ class NormRows:
 
     @property
     def held_bytes(self) -> int:
-        """For each channel, the most that is in registers at once."""
+        """The most bytes of each channel that are in registers at once."""
         x, _, before = self._start
         return max(x.itemsize + sum(t.itemsize for t in before.inputs), self.norm["x"].itemsize)
 
@@ -112,7 +112,7 @@ class NormRows:
     def described(
         self, team: int, stores_norm: bool = True, **beside: Tensor | None
     ) -> tuple[dict[str, Constant], dict[str, Any], dict[str, Any]]:
-        """The constants, the `NormRows`, and the `Rows` of other tensors with as many rows."""
+        """Return the constants, the `NormRows` struct, and the `Rows` of each tensor `beside`."""
         (x, first_norm, before), after, norm = self._start, self._after, self.norm
         tensors = {"x": x, **self._stored} | ({} if stores_norm else {"y": None})
         for name, epilogue in (("first_inputs", before), ("inputs", after)):

@@ -8,16 +8,16 @@ from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
 from fusedk.lowering.runtime.platform import Device
 
 MOST_THREADS = 1024
-MOST_VALUES = 32  # That one thread holds.
+MOST_VALUES = 32  # The most values of a row that one thread holds.
 
 
 @dataclass(frozen=True)
 class Team:
-    threads: int  # That share a row.
+    threads: int  # So many share a row.
 
 
 def choose_team(vectors: int, rows: int, device: Device) -> int:
-    """Threads per row. With few rows only latency counts; with many, each needs loads in flight."""
+    """Choose the threads for a row. Few rows want low latency, and many want loads in flight."""
     items = 1 if rows < 2 * device.multiprocessors else 4
     return min(power_of_two_above(ceil_div(vectors, items)), MOST_THREADS)
 

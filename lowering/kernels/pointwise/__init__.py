@@ -1,1 +1,1 @@
-"""Passes that work element by element, or block by block."""
+"""Passes that work element by element or block by block, and concatenation."""

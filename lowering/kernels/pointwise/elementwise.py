@@ -13,7 +13,7 @@ _THREADS = 256
 
 
 def plan_elementwise(step: Step, device: Device) -> list[Launch]:
-    """An `add`, a `multiply` or a `fill`."""
+    """Plan an `add`, a `multiply` or a `fill`."""
     given = {"result": step.result} | ({} if step.op is ops.fill else step.operands)
     tensors = [torch.atleast_1d(x) for x in given.values()]
     vector = widest_vector(tensors) if step.result.element_size() > 1 else 1

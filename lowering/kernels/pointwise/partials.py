@@ -14,6 +14,7 @@ _THREADS = 256
 def plan_sum_of_partials(
     stored: Sequence[Tensor], results: Sequence[Tensor], splits: int, pieces: int
 ) -> Launch:
+    """Plan adding up two tensors of partials, each [splits, pieces, size] to [splits, size]."""
     lanes = min(power_of_two_above(ceil_div(pieces, 16)), 32)
     sizes = [x.numel() // splits for x in results]
     blocks = [ceil_div(size * lanes, _THREADS) for size in sizes]

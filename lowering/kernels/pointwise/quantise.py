@@ -72,7 +72,7 @@ class Quantising:
 def in_passes(
     plan: Callable[[Quantising], list[Launch]], to: Quantising, device: Device
 ) -> list[Launch]:
-    """Rows that share a scale take two passes, of which the first finds each row's own."""
+    """Plan one pass, or two where rows share a scale: the first then finds each row's own."""
     if not to.shares_scale:
         return plan(to)
     own, largest = to.scales.new_empty(to.scales.shape), to.scales.new_empty(())

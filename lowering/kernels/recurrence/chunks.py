@@ -22,7 +22,7 @@ from fusedk.lowering.kernels.table import Kernel, enter, with_mma
 from fusedk.lowering.runtime.platform import Device
 
 _CHUNK, _MOST_KEY_WIDTH = 64, 128
-_FEW_TOKENS = 16  # So many in turn take less time than a second launch.
+_FEW_TOKENS = 16  # So few take less time one by one than a second launch does.
 _TOO_WIDE = "its chunks do not fit in shared memory"
 # The sizes of the kernels' records, in bytes.
 _BLOCK, _FACTORS = 512, 7 * 4 * _CHUNK
@@ -98,7 +98,7 @@ class _Chunks:
         kept: Tensor | None = None,
         incoming: dict[str, Any] | None = None,
     ) -> None:
-        """Backward, if it is given the `incoming` gradient."""
+        """Add the launch that carries the state through the chunks, or back if given `incoming`."""
         step, room = self.step, self.device.architecture.most_shared_bytes
         sequences, heads = sequence_count(step), step["value"].shape[2]
         most = count_to_choose_for(sequences, self.device) * heads
@@ -150,7 +150,7 @@ def _plan_forward(step: Step, device: Device) -> list[Launch]:
 
 
 def _plan_gradients(step: Step, device: Device) -> list[Launch]:
-    """The forward pass runs again, which costs less than keeping a state for each chunk."""
+    """Plan the gradients. They rerun the forward scan, which costs less than saving its states."""
     chunks = _Chunks(step, device)
     *of_tokens, of_state = step.results
     incoming = chunks.readable("incoming")

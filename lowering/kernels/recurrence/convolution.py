@@ -10,7 +10,8 @@ from fusedk.lowering.kernels.recurrence.operands import four_axes
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
 
-_THREADS, _RUN, _MOST_CHANNELS = 128, 16, 4  # The last two, of a thread, fill its registers.
+_THREADS = 128
+_RUN, _MOST_CHANNELS = 16, 4  # A thread's tokens and channels, which fill its registers.
 
 
 def _plan_many(step: Step, device: Device) -> list[Launch]:

@@ -1,4 +1,4 @@
-"""What all kernels of linear attention are told: the headers of portable/recurrence."""
+"""Describing linear attention to its kernels: the headers of portable/recurrence."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from fusedk.lowering.ops.recurrence import NORM_EPS
 
 
 def four_axes(x: Tensor | None) -> dict[str, Any]:
-    """Axes that it lacks are the last."""
+    """Describe a tensor as a pointer and four strides. Missing last axes have a stride of 0."""
     return {"data": x, "strides": (*(() if x is None else x.stride()), 0, 0, 0, 0)[:4]}
 
 

@@ -37,7 +37,7 @@ def _first_channels(step: Step, convolution: Step) -> list[int]:
 
 
 def plan_step(step: Step, device: Device, convolution: Step | None = None) -> list[Launch]:
-    """With the `convolution` that gives its queries, keys and values, if that is to join it."""
+    """Plan one decoding step, fused with any `convolution` that gives its heads."""
     state = step["state"]
     blocks = blocks_for(state)
     constants = head_constants(step) | window_constants(convolution)

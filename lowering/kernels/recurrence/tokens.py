@@ -22,7 +22,7 @@ _STAGED_CHANNELS = 2048  # With three floats each, they fit any GPU's shared mem
 
 
 def blocks_for(state: Tensor) -> int:
-    """As portable/recurrence/columns.h shares a state out."""
+    """Count the blocks among which portable/recurrence/columns.h divides a state."""
     sequences, heads, key_width, width = state.shape
     supported(state.numel(), "its tensors are empty")
     supported(key_width <= _MOST_KEY_WIDTH, f"the keys are over {_MOST_KEY_WIDTH} wide")

@@ -25,7 +25,7 @@ from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
 _MOST_REPEATS = 4
-_THREADS_TO_FILL = 1024  # Of one multiprocessor. Until there are so many, each has one row.
+_THREADS_TO_FILL = 1024  # A thread has only one row until each multiprocessor has so many.
 _REPEATED = ("x", "y", "first_slot", "copy")
 _DEFAULTS: dict[str, Constant] = {
     **dict.fromkeys(("Cosine", "Sine", "Normalised", "Cached"), torch.float32),
@@ -89,7 +89,7 @@ class RopeSegment:
         return {"column_cos": across.cos, "column_sin": across.sin}
 
     def rows(self) -> dict[str, Tensor | None]:
-        """Every tensor that is found by the row, with the leading axes of `x`."""
+        """Every tensor that the kernel indexes by row, broadcast to the leading axes of `x`."""
         rows: dict[str, Tensor | None] = {"x": self.x, "y": self.y, **self.column_tables}
         rows |= dict.fromkeys(("cos", "sin", "positions", "offsets", "slots", "first_slot", "copy"))
         if rope := self.rope:
@@ -217,7 +217,7 @@ def _first_of_repeats(
 
 
 def _tokens_innermost(rows: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
-    """A shuffled cache has a page's slots side by side, so there a warp takes several tokens."""
+    """Number the rows by token first, since a shuffled cache has a page's slots side by side."""
     if (slots := rows["slots"]) is None:
         return rows
     tokens, heads, _ = slots.shape

@@ -18,9 +18,9 @@ from fusedk.lowering.kernels.templates.thread_mapping import (
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_GROUPS = MOST_THREADS // THREADS
-_GROUPS_TO_FILL = 4  # A multiprocessor.
+_GROUPS_TO_FILL = 4  # So many groups fill a multiprocessor.
 _TILE_WIDTH = 16
-_BYTES_AT_ONCE = 64  # That a thread moves. With more, the last groups end late.
+_BYTES_AT_ONCE = 64  # If a thread moves more at once, the last groups end late.
 _TILED_LOADS = 4
 
 

@@ -76,7 +76,7 @@ class Axes:
 
 
 def packs(vector: int, step: int, starts: Iterable[int]) -> bool:
-    """Whether one instruction can move a vector, given all that its address is a multiple of."""
+    """Whether one instruction can move a vector, given its offset and strides in `starts`."""
     return vector != 3 and step == 1 and math.gcd(*starts) % vector == 0
 
 

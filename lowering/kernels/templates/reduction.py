@@ -33,7 +33,7 @@ from fusedk.lowering.runtime.platform import Device
 
 Reduction = Literal["sum", "max", "min"]
 _UNCHANGED = template_function(IDENTITY)
-_GROUPS_TO_FILL = 4  # A multiprocessor.
+_GROUPS_TO_FILL = 4  # So many groups fill a multiprocessor.
 _LEAST_TRIPS = 4  # Fewer do not pay for combining the threads' totals.
 _LEAST_ROW_THREADS = 4
 _LEAST_TRIPS_TO_SPLIT = 16  # Fewer do not pay for a second launch.
