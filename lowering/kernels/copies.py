@@ -1,17 +1,18 @@
 """Plans for the kernels that only copy: rows, tiles, and floats as their bfloat16 terms."""
 
-import math
-from collections.abc import Sequence
-from itertools import combinations
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.cache_layouts import slot_params
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    as_rows,
+    ceil_div,
+    viewed_as_matrix,
+    widest_vector,
+)
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
-from fusedk.lowering.ops.overlap import overlap
 from fusedk.lowering.runtime.platform import Unsupported
 from fusedk.lowering.torch_internals import storage_of
 
@@ -20,30 +21,10 @@ _SIDE = 64
 _LINE_BYTES = 128
 
 
-def slot_targets(write: Step) -> tuple[Tensor, Tensor]:
-    """Where each of a write's values would go in slot 0, and the position of its slot."""
-    cache, axis, shape = write["cache"], write["axis"], write["values"].shape
-    supported(cache.shape[axis] > 0, "the cache has no slots")
-    along_axis = [-1 if i == axis % cache.ndim else 1 for i in range(cache.ndim)]
-    return cache.narrow(axis, 0, 1).expand(shape), write["positions"].view(along_axis).expand(shape)
-
-
-def check_writes_are_apart(writes: Sequence[Step | None]) -> None:
-    """Refuse cache writes that may overlap, since in one launch they would have no order."""
-    caches = [write["cache"] for write in writes if write]
-    supported(not any(overlap(*pair) for pair in combinations(caches, 2)), "two writes may overlap")
-
-
-def slot_params(write: Step | None) -> dict[str, Any]:
-    if write is None:
-        return {"slots": 0, "slot_stride": 0, "wrap": 0}
-    cache, axis = write["cache"], write["axis"]
-    return {"slots": cache.shape[axis], "slot_stride": cache.stride(axis), "wrap": write["wrap"]}
-
-
 def plan_copy(
     source: Tensor, target: Tensor, positions: Tensor | None = None, write: Step | None = None
 ) -> Launch:
+    """Plan a copy of rows. With `positions`, they go to those slots of the cache of `write`."""
     vector = widest_vector([source, target, None if write is None else write["cache"]])
     if positions is not None and positions.stride(-1) and source.shape[-1] > 1:
         # The slots lie along the last axis, so each element is a row of its own.
@@ -70,7 +51,7 @@ def plan_copy(
 
 
 def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
-    """A copy between any two layouts."""
+    """Plan a copy between any two layouts, through tiles if that transposes."""
     axes = [axis for axis, size in enumerate(source.shape) if size > 1]
     down, across = (next((a for a in axes if x.stride(a) == 1), None) for x in (source, target))
     if down is None or across is None:
@@ -95,14 +76,14 @@ def plan_rearrangement(source: Tensor, target: Tensor) -> Launch:
 
 
 def dense(x: Tensor, launches: list[Launch]) -> Tensor:
-    """A contiguous tensor, and among `launches` its copying from `x`."""
+    """Add a launch that copies `x` to a contiguous tensor, and return that."""
     copy = x.new_empty(x.shape)
     launches += [plan_rearrangement(x, copy)] if x.numel() else []
     return copy
 
 
 def aligned(x: Tensor, launches: list[Launch], reusable: Reusable) -> Tensor:
-    """A copy whose rows are contiguous and start at whole vectors. What is broadcast stays so."""
+    """Return a copy of `x` with aligned rows, planned unless the list has one. Broadcasts stay."""
     distinct = x[tuple(slice(None if stride else 1) for stride in x.stride()[:-1])]
     kept = [axis for axis in range(x.ndim - 1) if distinct.shape[axis] > 1]
     rows = distinct.view(*(x.shape[axis] for axis in kept), -1)
@@ -134,16 +115,8 @@ def _plan_aligned(x: Tensor, launches: list[Launch]) -> Tensor:
     return copy
 
 
-def viewed_as_matrix(x: Tensor, name: str) -> Tensor:
-    """`x` with one leading axis."""
-    try:
-        return x.view(math.prod(x.shape[:-1]), x.shape[-1])
-    except (RuntimeError, ValueError):
-        raise Unsupported(f"the rows of {name} are not evenly spaced") from None
-
-
 def as_matrix(x: Tensor, launches: list[Launch]) -> Tensor:
-    """An operand with one leading axis, copied if its strides do not allow that."""
+    """View an operand with one leading axis, after a copy if its strides do not allow that."""
     try:
         return viewed_as_matrix(x, "an operand")
     except Unsupported:
@@ -151,7 +124,7 @@ def as_matrix(x: Tensor, launches: list[Launch]) -> Tensor:
 
 
 def as_terms(x: Tensor, launches: list[Launch]) -> Tensor:
-    """Three bfloat16 matrices that add up to a float32 one."""
+    """Add a launch that splits a float32 matrix into three bfloat16 ones that add up to it."""
     rows, width = x.shape
     terms = x.new_empty(3, rows, width + -width % 8, dtype=torch.bfloat16)[..., :width]
     vector = widest_vector([x, terms])

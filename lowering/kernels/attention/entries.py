@@ -10,9 +10,10 @@ from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_mma, with_w
 from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
 
-_FEW_QUERIES, _DRAFTED = 16, 8  # In all, and of each sequence.
-_SHORT = 64  # Tokens, that would leave most of a larger tile empty.
-_NARROW = 32  # Heads that wgmma pads to twice their width.
+# The decoding kernel takes so many queries in all, or so many speculative ones for each sequence.
+_FEW_QUERIES, _DRAFTED = 16, 8
+_SHORT = 64  # So few tokens would leave most of a larger tile empty.
+_NARROW = 32  # wgmma pads heads of this width to twice that.
 _INFERENCE = (ops.attention, ops.attention_with_expression)
 
 
@@ -83,16 +84,16 @@ _attention = partial(Kernel, anchors=True, stores_anywhere=True)
 enter(_INFERENCE, _attention(_plan_decode, _decode_cost))
 enter(
     [*_INFERENCE, ops.attention_for_backward],
-    _attention(partial(flash.plan_attention, family="hopper"), _wgmma_cost, with_wgmma),
-    _attention(partial(flash.plan_attention, family="ampere"), _mma_cost, with_mma),
-    _attention(partial(flash.plan_attention, family="portable"), _portable_cost),
+    _attention(partial(flash.plan_attention, variant="hopper"), _wgmma_cost, with_wgmma),
+    _attention(partial(flash.plan_attention, variant="ampere"), _mma_cost, with_mma),
+    _attention(partial(flash.plan_attention, variant="portable"), _portable_cost),
     Stock("the vendor's attention is faster for unaligned heads", _cost_if_unaligned),
     Stock("the vendor's attention is faster for these sizes and dtypes", _stock_cost),
 )
 enter(
     [ops.attention_gradients],
-    _attention(partial(gradients.plan_gradients, family="hopper"), _wgmma_cost, with_wgmma),
-    _attention(partial(gradients.plan_gradients, family="ampere"), _mma_cost, with_mma),
-    _attention(partial(gradients.plan_gradients, family="portable"), _portable_cost),
+    _attention(partial(gradients.plan_gradients, variant="hopper"), _wgmma_cost, with_wgmma),
+    _attention(partial(gradients.plan_gradients, variant="ampere"), _mma_cost, with_mma),
+    _attention(partial(gradients.plan_gradients, variant="portable"), _portable_cost),
     Stock("stock ops are faster for float32 gradients", _stock_cost),
 )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
@@ -23,11 +22,11 @@ from fusedk.lowering.kernels.layouts import (
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
-from fusedk.lowering.kernels.table import Family
+from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.torch_internals import storage_of
 
-_SPARE_REGISTERS = 64  # That a thread on mma.sync needs beside its accumulators.
+_SPARE_REGISTERS = 64  # A thread on mma.sync needs these beside its accumulators.
 _SPACE = {"queries": (128, 192), "keys": (64, 128), "turns": (False, True)}
 
 
@@ -39,7 +38,7 @@ class Tiling:
 
 
 def suits_three_groups(tokens: int) -> bool:
-    """Whether tiles of 192 would be little emptier than those of 128."""
+    """Whether tiles of 192 tokens, for three warpgroups, need little more padding than of 128."""
     return ceil_div(tokens, 192) * 192 < 1.13 * ceil_div(tokens, 128) * 128
 
 
@@ -99,7 +98,7 @@ def _stages(step: Step, tiling: Tiling, device: Device) -> tuple[int, int, int]:
 
 
 def _ampere_tiling(step: Step, device: Device) -> Tiling:
-    """With two strips of queries a warp reads half as much shared memory, where registers allow."""
+    """Choose tiles for mma.sync. Two strips of queries a warp halve its reads of shared memory."""
     queries, width = step["query"].shape[2], step["value"].shape[3]
     if step["query"].itemsize == 4:
         return Tiling(64, 64 if width <= 64 and device.allows_tf32 else 32)
@@ -108,12 +107,12 @@ def _ampere_tiling(step: Step, device: Device) -> Tiling:
 
 
 def mma_row_bytes(x: Tensor) -> int:
-    """What one token takes in a `Tile` of ampere/attention/products.h."""
+    """The bytes that one token takes in a `Tile` of ampere/attention/products.h."""
     return 16 * x.itemsize * ceil_div(x.shape[3], 16) + VECTOR_BYTES
 
 
 def mma_constants(x: Tensor, accumulators: int, device: Device) -> dict[str, Constant]:
-    """The form of floats, and how many blocks of four warps the registers hold."""
+    """The constants for how float32 is multiplied, and how many blocks the registers hold."""
     form = "none" if x.itemsize == 2 else "tf32" if device.allows_tf32 else "split"
     spare = _SPARE_REGISTERS * {"none": 2, "tf32": 3, "split": 6}[form] // 2
     resident = max(512 // (accumulators + spare), 2)
@@ -125,7 +124,7 @@ def result_vector(results: Sequence[Tensor]) -> int:
 
 
 def row_bytes(x: Tensor) -> int:
-    """What one token takes in a `Tile` of hopper/attention/jobs.h."""
+    """The bytes that one token takes in a `Tile` of hopper/attention/jobs.h."""
     return 128 * ceil_div(x.shape[3], 64)
 
 
@@ -147,16 +146,16 @@ def jobs_of(
     }
 
 
-def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
+def plan_attention(step: Step, device: Device, variant: Variant) -> list[Launch]:
     scores.check_sizes(step)
     query, value = step["query"], step["value"]
     batch, heads, queries, key_width = query.shape
     key_heads, keys = value.shape[1:3]
-    choice = _choice(step, device) if family == "hopper" else None
-    untuned = _ampere_tiling(step, device) if family == "ampere" else Tiling(64, 32)
+    choice = _choice(step, device) if variant == "hopper" else None
+    untuned = _ampere_tiling(step, device) if variant == "ampere" else Tiling(64, 32)
     tiling = choice.config if choice else untuned
     launches: list[Launch] = []
-    is_staged = family == "hopper" and _stages_bias(step)
+    is_staged = variant == "hopper" and _stages_bias(step)
     step = _with_readable_bias(step, is_staged, launches)
     is_training = step.op is ops.attention_for_backward
     keeps_wide = is_training and step["wide_softmax"]
@@ -164,7 +163,7 @@ def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
 
     params = scores.score_params(step)
     factor, fill = params["cap"] or params["scale"], params["masked_score"]
-    hides = fill <= (-6e4 if query.dtype == torch.float16 else -1e9)
+    hides = fill <= scores.hiding_score(query.dtype)
     constants = scores.score_constants(step) | scores.result_constants(step)
     constants |= tile_constants(step, tiling.queries, tiling.keys) | {
         "KEY_WIDTH": key_width,
@@ -189,7 +188,7 @@ def plan_attention(step: Step, device: Device, family: Family) -> list[Launch]:
     }
     jobs = batch * heads * ceil_div(queries, tiling.queries)
     supported(jobs < 2**30, "there are too many queries")
-    attend = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[family]
+    attend = {"hopper": _plan_hopper, "ampere": _plan_ampere, "portable": _plan_portable}[variant]
     launch = attend(step, constants, problem, tiling, jobs, device)
     launch.choice = choice
     return [*launches, launch]

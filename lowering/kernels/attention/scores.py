@@ -1,4 +1,4 @@
-"""What all attention kernels are told: portable/attention/scores.h and partial.h."""
+"""Describing scores and results to attention kernels: portable/attention/scores.h and partial.h."""
 
 import math
 from typing import Any
@@ -158,6 +158,11 @@ def score_params(step: Step) -> dict[str, Any]:
         "cap": float(step["soft_cap"] or 0),
         "masked_score": -math.inf if fill is None else float(fill),
     }
+
+
+def hiding_score(dtype: torch.dtype) -> float:
+    """The highest masked score that counts as hiding its key from the softmax."""
+    return -6e4 if dtype == torch.float16 else -1e9
 
 
 def result_constants(step: Step) -> dict[str, Constant]:

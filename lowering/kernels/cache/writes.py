@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.copies import check_writes_are_apart, plan_copy, slot_targets
+from fusedk.lowering.kernels.cache_layouts import check_writes_are_apart, slot_targets
+from fusedk.lowering.kernels.copies import plan_copy
 from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import RopeSteps, plan_rotations
@@ -62,7 +63,7 @@ def _plan_rolls(steps: Sequence[Step]) -> Launch:
 
 
 def plan_pair(steps: Sequence[Step], device: Device) -> Launch:
-    """Two writes, or two rolls, of caches that lie alike."""
+    """Plan two writes, or two rolls, of caches with equal layouts as one launch."""
     check_writes_are_apart(steps)
     kinds = {(x["axis"], x["cache"].dtype, x["cache"].shape, x["cache"].stride()) for x in steps}
     supported(len(kinds) == 1 and steps[0]["cache"].numel(), "the caches differ, or are empty")
@@ -73,12 +74,12 @@ def plan_pair(steps: Sequence[Step], device: Device) -> Launch:
 
 def plan_claims(steps: Sequence[Step]) -> Launch:
     claims = [{"length": s["length"], "positions": s.result, "count": s["count"]} for s in steps]
-    constants = {"CACHES": len(steps), "THREADS": 32}
-    return Launch("portable/claim_slots", {**constants}, {"claims": claims}, len(steps), 32)
+    constants: dict[str, Constant] = {"CACHES": len(steps), "THREADS": 32}
+    return Launch("portable/claim_slots", constants, {"claims": claims}, len(steps), 32)
 
 
 def with_reports(launches: Sequence[Launch]) -> list[Launch]:
-    """The launches, with those that report the cache positions that they have only noted."""
+    """Insert launches that stop the program if an earlier one noted a bad cache position."""
     noting, reported = [x for x in launches if x.has_strayed is not None], list(launches)
     for first in range(0, len(noting), MOST_CLAIMS):
         group = noting[first : first + MOST_CLAIMS]

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.cpu.norm import norm_params
 from fusedk.lowering.kernels.cpu.operands import launch, rows_of
-from fusedk.lowering.kernels.cpu.rows import norm_params
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
 from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
-from fusedk.lowering.kernels.gemm.gemv import token_count
-from fusedk.lowering.kernels.layouts import ceil_div
+from fusedk.lowering.kernels.layouts import REGROUPED, ceil_div, token_count, viewed
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.products import ACTIVATIONS
-from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.runtime.platform import Device
 
 _MOST_LAYERS = 4
 FEW_TOKENS = 16
-# Multiplications, that take as long as parting a list. Over a short sum, torch is faster even so.
+# So many multiplications take as long as splitting a launch list. With a short K torch still wins.
 _SMALL, _LONG_SUM = 2**21, 128
 _STAGED_ELEMENTS = 64 * 1024  # The tokens of a unit stay in a second-level cache.
 
@@ -28,7 +27,7 @@ def activation_code(activation: str | None) -> int:
 
 
 def output_blocking(tokens: int, weights: Sequence[Weight]) -> tuple[int, int]:
-    """The outputs of a unit, and the most that a thread does at once."""
+    """Choose how many outputs a unit of work has, and the most that a thread does at once."""
     transposed = any(weight.data.stride(-1) != 1 < weight.data.shape[-1] for weight in weights)
     # Up to four tokens share one pass over the weights. More must find them in a cache.
     return 64 if transposed else 16, 1536 if tokens <= 4 else 192 if transposed else 48
@@ -39,11 +38,8 @@ def staged_tokens(tokens: int, depth: int) -> int:
 
 
 def _by_token(y: Tensor, x: Tensor) -> Tensor:
-    """`y` with the leading axes of `x`, which has as many rows."""
-    try:
-        return y.view(*x.shape[:-1], y.shape[-1])
-    except (RuntimeError, ValueError):
-        raise Unsupported("the rows are regrouped between two steps") from None
+    """View `y` with the leading axes of `x`, which has as many rows."""
+    return viewed(y, (*x.shape[:-1], y.shape[-1]), REGROUPED)
 
 
 def plan_gemvs(steps: Sequence[Step], norm: Step | None = None) -> Launch:

@@ -1,6 +1,5 @@
 """Plans for portable/few_rows.cu: its input and its weights."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,13 +27,14 @@ from fusedk.lowering.kernels.layouts import (
     ceil_div,
     is_vectorised,
     power_of_two_above,
+    token_count,
 )
-from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.records import Launch, Step, check_runs, supported
 from fusedk.lowering.kernels.table import with_only_mma
 from fusedk.lowering.runtime.platform import Device
 
 MOST_TOKENS = 16
-# Of a block, where there is mma.sync and no skinny GEMM. Narrow weights repay two such blocks.
+# A block takes this many with mma.sync and no skinny GEMM. Narrow weights repay two such blocks.
 _MOST_MMA_TOKENS = 32
 _NIBBLES = 2 * VECTOR_BYTES  # In a vector.
 
@@ -49,10 +49,6 @@ class Output:
     early: Sequence[Tensor | None]
     cluster: int = 1
     may_persist: bool = False  # Whether a block can finish one set of rows after another.
-
-
-def token_count(x: Tensor) -> int:
-    return math.prod(x.shape[:-1])
 
 
 def _vector(given: Input, weights: Sequence[Weight]) -> int:
@@ -76,6 +72,7 @@ def _suits_tensor_cores(x: Tensor, norm: Step | None, weight: Weight, vector: in
 
 
 def _takes_more(x: Tensor, weights: Sequence[Weight], device: Device) -> bool:
+    """Whether a block may take over `MOST_TOKENS` tokens, which needs mma.sync without wgmma."""
     suits = _suits_tensor_cores(x, None, weights[0], numbers_in_a_vector(weights[0]))
     return suits and x.itemsize == 2 and with_only_mma(device.architecture)
 
@@ -88,7 +85,7 @@ def plan_gemv(
     head_pairs: int = 0,
     chosen: Chosen = DENSE,
 ) -> Launch:
-    """Plan the input times `weights`. `output_for` is told a block's pairs."""
+    """Plan the input times `weights`. `output_for` is given the pairs of weight rows in a block."""
     x, norm = given.source, given.norm
     tokens, depth = token_count(x) * chosen.sharers, x.shape[-1]
     supported(0 < depth < 2**30, "the rows are empty or too long")
@@ -107,8 +104,7 @@ def plan_gemv(
     problem = GemvProblem(block_tokens, depth, pairs, vector, tensor_cores, *options)
     choice = choice_of(problem, {"rows": x.dtype, "weights": len(weights)}, device)
     tiling = choice.config
-    reason = choice.reason(tiling)
-    supported(reason is None, str(reason))
+    check_runs(choice)
     fold, padded_tokens = folded(problem, tiling)
     output, threads = output_for(8 * tiling.tiles), 32 * tiling.warps
     constants, rows = given.described(tokens, block_tokens, threads, output.blocks, device)

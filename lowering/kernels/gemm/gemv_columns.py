@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.gemm.expert_choices import DENSE, Chosen
 from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
-from fusedk.lowering.kernels.gemm.gemv import Output, token_count
+from fusedk.lowering.kernels.gemm.gemv import Output
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.weight_rows import weight_constants
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised
-from fusedk.lowering.kernels.records import Launch, Step, supported
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised, token_count
+from fusedk.lowering.kernels.records import Launch, Step, check_runs, supported
 from fusedk.lowering.runtime.platform import Device
 
 _SPACE = {
@@ -26,18 +26,13 @@ _MOST_TOKENS, _MOST_REPEATED_BYTES = 4, 2**24
 @dataclass(frozen=True)
 class Strip:
     warps: int
-    lanes: int  # Across it.
+    lanes: int  # The lanes side by side across the strip.
     resident_blocks: int
     stages: int = 4
 
 
-def is_transposed(weight: Weight) -> bool:
-    matrix = weight.matrix
-    return matrix.stride(-1) != 1 and matrix.shape[-1] > 1
-
-
 def _default(depth: int, vectors: int, chosen: bool, device: Device) -> Strip:
-    """The widest strips that give each multiprocessor one, with warps to hold most of a strip."""
+    """Choose the widest strips that give each multiprocessor one, and warps to hold most of one."""
     wide = (n for n in (8, 4) if chosen or vectors >= 0.9 * n * device.multiprocessors)
     lanes = next(wide, 2)
     crowded = chosen or vectors > 2 * lanes * device.multiprocessors
@@ -87,13 +82,12 @@ def plan_columns(
     gated: bool = False,
     neighbours: bool = False,
 ) -> Launch:
-    """As `plan_gemv`. The epilogue pairs `neighbours`, or else the first weight with the last."""
+    """Plan a GEMV whose epilogue pairs `neighbours`, or else the first weight with the last."""
     _check(given, weights)
     supported(given.norm is None, "it takes a norm only as whole rows")
     choice = _choice(given, weights, chosen, gated, device)
     strip, matrices = choice.config, [weight.matrix for weight in weights]
-    reason = choice.reason(strip)
-    supported(reason is None, str(reason))
+    check_runs(choice)
     strides = [matrix.stride(-1) for matrix in matrices]
     supported(not neighbours or len(set(strides)) == 1, "the weights lie differently")
     output = output_for(strip.lanes * VECTOR_BYTES // matrices[0].itemsize // 2)

@@ -1,7 +1,6 @@
-"""The query, key and value projections as one launch, with all that each head then goes through."""
+"""The query, key and value projections as one GEMV, with the heads' norm, RoPE and cache write."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,14 +8,21 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Header
-from fusedk.lowering.kernels.copies import check_writes_are_apart, slot_params, viewed_as_matrix
+from fusedk.lowering.kernels.cache_layouts import check_writes_are_apart, slot_params
 from fusedk.lowering.kernels.gemm import adapters
 from fusedk.lowering.kernels.gemm.formats import layer_of
-from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv, token_count
-from fusedk.lowering.kernels.gemm.gemv_columns import is_transposed, plan_columns
+from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv
+from fusedk.lowering.kernels.gemm.gemv_columns import plan_columns
 from fusedk.lowering.kernels.gemm.gemv_input import Input
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.gemm.weight_rows import layer_params
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, strided
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    ceil_div,
+    strided,
+    token_count,
+    viewed_as_matrix,
+)
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotation_constants
@@ -26,26 +32,13 @@ MOST_SEGMENTS = 4
 _LARGEST_CLUSTER = 8
 
 
-@dataclass
-class HeadSegment:
-    """Some heads of one linear layer. Tensors are [outer token, inner token, head, channel]."""
-
-    linear: Step
-    source: Tensor  # In the layer's result.
-    y: Tensor
-    stages: dict[Any, Step] = field(default_factory=dict)
-    tables: Sequence[Tensor | None] = (None, None)
-    positions: Tensor | None = None
-
-
 def _whole(linear: Step, like: Sequence[int]) -> HeadSegment:
     """The layer's result as it is, cut into heads only so that it can share the launch."""
     supported(linear.result.shape[-1] % like[-1] == 0, "the layers' heads differ in width")
     shape = (*like[:2], linear.result.shape[-1] // like[-1], like[-1])
     y = viewed_as_matrix(linear.result, "the result").view(shape)
-    return HeadSegment(
-        linear, y.new_empty(shape), y
-    )  # The source tells only the rows of the weight.
+    # The source serves only to tell which rows of the weight each head has.
+    return HeadSegment(linear, y.new_empty(shape), y)
 
 
 def plan_heads(
@@ -104,7 +97,7 @@ def plan_heads(
         )
 
     weights = [layer_of(step).weights[0] for step in linears]
-    if not is_transposed(weights[0]):
+    if not weights[0].is_transposed:
         return plan_gemv(given, weights, epilogue, device, width // 2 if norms else 0)
     # A thread loads a vector of neighbouring columns, which must lie in one head.
     starts = (n for s in segments for n in (width, s.source.stride(2), s.source.storage_offset()))

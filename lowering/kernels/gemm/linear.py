@@ -7,23 +7,29 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.copies import as_matrix
 from fusedk.lowering.kernels.epilogue_params import as_sequences
 from fusedk.lowering.kernels.gemm import gemv_layer, narrow, vendor
 from fusedk.lowering.kernels.gemm.cache_slots import CacheSlots
 from fusedk.lowering.kernels.gemm.formats import epilogue_of, layer_of, rounding_of, with_outputs
-from fusedk.lowering.kernels.gemm.gemv_heads import HeadSegment
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
+from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.gemm.problem import (
     Gemm,
     as_matrices,
     expanding_gemm_of,
-    folded,
     gemm_of,
+    with_epilogue_inlined,
 )
 from fusedk.lowering.kernels.gemm.prologue import ScaledLast
 from fusedk.lowering.kernels.gemm.tiled import MOST_PARTS
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, fits_tma, is_vectorised
+from fusedk.lowering.kernels.layouts import (
+    VECTOR_BYTES,
+    fits_tma,
+    is_vectorised,
+    viewed,
+    viewed_as_matrix,
+)
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Step, supported
@@ -31,7 +37,7 @@ from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus
 from fusedk.lowering.ops.blocks import FP8, Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.runtime.platform import Device
 
 _LEAST_SEQUENCE_ROWS = 64
 
@@ -59,10 +65,8 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
     supported(rows >= _LEAST_SEQUENCE_ROWS, "the result's sequences would leave tiles empty")
 
     def batched(y: Tensor) -> Tensor:
-        try:
-            return y.view(sequences, 1, 1, rows, -1)
-        except (RuntimeError, ValueError):
-            raise Unsupported("the tensors' rows come in different sequences") from None
+        shape = sequences, 1, 1, rows, -1
+        return viewed(y, shape, "the tensors' rows come in different sequences")
 
     layer = replace(layer_of(step), weights=[w for part in steps for w in layer_of(part).weights])
     epilogue = epilogue_of(step, step.arguments.get("residual"))
@@ -79,9 +83,9 @@ def _by_sequence(steps: Sequence[Step]) -> Gemm:
 
 
 def as_gemm(steps: Sequence[Step], device: Device | None = None) -> tuple[Gemm, list[Launch]]:
-    """Layers with one input as one GEMM, and the copies that must come first.
+    """Describe layers with one input as one GEMM, and plan the copies that must come first.
 
-    Narrow weights are among those, unless the GEMM of this `device` expands them itself.
+    Those also expand narrow weights, unless the GEMM of this `device` does that itself.
     """
     weights = [weight for step in steps for weight in layer_of(step).weights]
     if any(weight.adapters for weight in weights):
@@ -125,7 +129,7 @@ def _plan_alone(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_with_sums(step: Step, summed: Tensor, sums: Tensor, device: Device) -> list[Launch]:
-    """A layer that also sums each row of `summed`, which is its `x` or its weight.
+    """Plan a layer that also sums each row of `summed`, which is its `x` or its weight.
 
     Those are the gradients of a weight and of its bias.
     """
@@ -139,12 +143,12 @@ def plan_with_sums(step: Step, summed: Tensor, sums: Tensor, device: Device) -> 
 
 
 def plan_quantising(step: Step, to: Quantising, device: Device) -> list[Launch]:
-    """A layer whose result is only stored in fp8, with a scale for each 128 of a row."""
+    """Plan a layer whose result is stored only in fp8, with a scale for each 128 of a row."""
     gemm, copies = as_gemm([step])
     values, scales = (viewed_as_matrix(x, "the result") for x in (to.values, to.scales))
     blocks = tuple(to.block) == ROW_BLOCK and values.shape[1] % ROW_BLOCK[1] == 0
     stored = values.dtype == FP8 and is_vectorised(values, VECTOR_BYTES) and to.given_scale is None
-    plain = folded(gemm).epilogue.is_empty and step.result.dtype == gemm.a.dtype
+    plain = with_epilogue_inlined(gemm).epilogue.is_empty and step.result.dtype == gemm.a.dtype
     supported(
         blocks and stored and plain and not to.shares_scale,
         "the blocks are not those of the product's tiles",
@@ -182,14 +186,10 @@ def _with_a_layer_of_its_own(segment: HeadSegment) -> HeadSegment:
     )
     arguments = step.arguments if is_whole else with_outputs(step, slice(start, start + count))
     shape = *step.result.shape[:-1], count
-    try:  # What goes to a cache is never stored as a matrix.
-        result = (
-            step.result.new_empty(shape)
-            if ops.cache_write in segment.stages
-            else segment.y.view(shape)
-        )
-    except (RuntimeError, ValueError):
-        raise Unsupported("the heads are stored in another order") from None
+    if ops.cache_write in segment.stages:  # What goes to a cache is never stored as a matrix.
+        result = step.result.new_empty(shape)
+    else:
+        result = viewed(segment.y, shape, "the heads are stored in another order")
     return replace(segment, linear=Step(step.op, arguments, result))
 
 
@@ -210,7 +210,7 @@ def _tiled_cost(step: Step, device: Device) -> float:
 
 
 def _plain_cost(step: Step, device: Device) -> float:
-    """A layer is plain if one call of the vendor's library does all of it."""
+    """The vendor's cost for a layer that one call of its library does whole."""
     supported(not step["activation"] and step.epilogue.is_empty, "the layer is not plain")
     return vendor.cost_if_large(step.result.numel() * step["x"].shape[-1], device)
 
@@ -218,13 +218,7 @@ def _plain_cost(step: Step, device: Device) -> float:
 GEMV = Kernel(
     gemv_layer.plan_layer, gemv_layer.cost, anchors=True, takes_epilogue=True, stores_anywhere=True
 )
-TILED = Kernel(
-    _plan_alone,
-    _tiled_cost,
-    anchors=True,
-    takes_epilogue=True,
-    stores_anywhere=True,
-)
+TILED = Kernel(_plan_alone, _tiled_cost, anchors=True, takes_epilogue=True, stores_anywhere=True)
 _SLOWER = "the vendor's product is faster for these sizes, strides and dtypes"
 enter([ops.linear, ops.gated_linear, ops.scaled_linear], GEMV, TILED, Stock(_SLOWER, vendor.cost))
 enter([ops.linear], Stock(vendor.LARGE_AND_PLAIN, _plain_cost, on_untimed_gpus))

@@ -17,6 +17,7 @@ from fusedk.lowering.kernels.gemm.weight_rows import (
 )
 from fusedk.lowering.kernels.layouts import fits_tma, reinterpreted
 from fusedk.lowering.kernels.records import TensorMap
+from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.ops.narrow_weights import TILE_ROWS
 from fusedk.lowering.runtime.platform import Device, Unsupported
 
@@ -25,14 +26,14 @@ _SLOWNESS = {"byte": 4, "codebook": 8}
 
 
 def described(
-    weights: Sequence[Weight], family: str = "hopper"
+    weights: Sequence[Weight], variant: Variant = "hopper"
 ) -> tuple[dict[str, Constant], dict[str, Any]]:
-    """The constants and the `NarrowWeights`. With no weights, the GEMM copies its own."""
+    """Describe the weights as constants and `NarrowWeights`. With none, the GEMM's are 16-bit."""
     if not weights:
-        return {"NARROW_WEIGHTS": Header(f"{family}/gemm/wide_weights.h")}, {"unused": 0}
+        return {"NARROW_WEIGHTS": Header(f"{variant}/gemm/wide_weights.h")}, {"unused": 0}
     of_format = weight_constants(weights)
     of_format |= {"VECTOR": numbers_in_a_vector(weights[0]), "TENSOR_CORES": False}
-    header = Header(f"{family}/gemm/narrow_weights.h")
+    header = Header(f"{variant}/gemm/narrow_weights.h")
     scales = [weight.narrow.scales for weight in weights]
     return {"NARROW_WEIGHTS": header, "narrow": Namespace(of_format)}, {
         "layers": list(map(layer_params, weights)),
@@ -41,15 +42,15 @@ def described(
 
 
 def tensor_maps(weights: Sequence[Weight], tile_columns: int) -> list[TensorMap]:
-    """A box is a run of one warp's rows, or of one row of tiles, in lines of 128 bytes."""
+    """Describe the weights to TMA. A box is 128 bytes of one warp's rows, or of a row of tiles."""
     matrices = [reinterpreted(x.matrix, torch.int16) for x in weights]
-    if weights and weights[0].packing == "tiles":
+    if weights and weights[0].narrow.packing == "tiles":
         return [TensorMap(x.unflatten(1, (-1, 64)), TILE_ROWS) for x in matrices]
     return [TensorMap(x, tile_columns // 4) for x in matrices]
 
 
 def pays_to_expand(x: Tensor, weights: Sequence[Weight], rows: int, device: Device) -> bool:
-    """Whether the GEMM should read these as they are stored, if each meets so many rows of `x`."""
+    """Whether the GEMM should expand these weights itself, if each multiplies so many `rows`."""
     is_narrow = all(weight.scales is not None for weight in weights)
     if not (is_narrow and fits_tma(x) and device.architecture.tensor_cores):
         return False

@@ -29,7 +29,7 @@ TERMS = 3  # Of a split float.
 
 
 def is_transposed(x: Tensor) -> bool:
-    """Whether the operand lies in memory across the summed axis."""
+    """Whether the operand is contiguous along M or N, and not along K."""
     return x.stride(-2) == 1 and x.stride(-1) != 1 and x.shape[-2] > 1
 
 
@@ -38,7 +38,7 @@ def as_stored(x: Tensor) -> Tensor:
 
 
 def _step_unit(gemm: Gemm, tile_k: int) -> int:
-    if gemm.narrow and gemm.narrow[0].packing == "tiles":
+    if gemm.narrow and gemm.narrow[0].narrow.packing == "tiles":
         return TILE_DEPTH // tile_k
     return TERMS if gemm.is_split else 1
 

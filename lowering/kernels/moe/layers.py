@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.copies import as_matrix, viewed_as_matrix
+from fusedk.lowering.kernels.copies import as_matrix
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue, activation_of
 from fusedk.lowering.kernels.gemm import narrow, vendor
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
@@ -19,6 +19,7 @@ from fusedk.lowering.kernels.gemm.formats import Layer, Weight, epilogue_of
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.problem import expanding_gemm_of, gemm_of
+from fusedk.lowering.kernels.layouts import viewed_as_matrix
 from fusedk.lowering.kernels.moe.routing import (
     Routes,
     plan_gather_rows,
@@ -26,10 +27,11 @@ from fusedk.lowering.kernels.moe.routing import (
     plan_sorting,
     route,
 )
-from fusedk.lowering.kernels.pointwise.quantise import plan_quantised
+from fusedk.lowering.kernels.pointwise.quantise import Quantising, plan_pass
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.ops.blocks import Scaled
+from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
 from fusedk.lowering.runtime.platform import Device, Unsupported
@@ -38,7 +40,7 @@ from fusedk.lowering.runtime.platform import Device, Unsupported
 # unless ours runs on warpgroups.
 _MANY_ROWS = 128
 _MOST_ROWS_TO_DEQUANTISE = 64  # With more, writing MXFP4 weights out for the warpgroups pays.
-_ALWAYS_FEW = 8  # Assignments. One token has no more in most models.
+_ALWAYS_FEW = 8  # So few assignments are never sorted. Most models give a token no more.
 
 
 def _first_layer(step: Step, prefix: str = "") -> Layer:
@@ -112,12 +114,12 @@ def _in_fp8(
 ) -> tuple[Scaled, Layer]:
     def quantised(x: Tensor, block: tuple[int, int]) -> Scaled:
         values, scales = ops.quantise.layout(ops.quantise.bind(x, block))
-        launches.extend(plan_quantised(x, values, scales, block, device))
+        launches.extend(plan_pass(x, Quantising(values, scales, block), device))
         return Scaled(values, scales, block=block)
 
     def weight(given: Weight) -> Weight:
         stored = quantised(given.data, WEIGHT_BLOCK)
-        return Weight(stored.data, given.bias, stored.scales)
+        return Weight(NarrowWeight(stored.data, stored.scales), given.bias)
 
     return quantised(x, ROW_BLOCK), replace(layer, weights=list(map(weight, layer.weights)))
 

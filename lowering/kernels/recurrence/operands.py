@@ -1,4 +1,4 @@
-"""What all kernels of linear attention are told: the headers of portable/recurrence."""
+"""Describing linear attention to its kernels: the headers of portable/recurrence."""
 
 from typing import Any
 
@@ -12,12 +12,23 @@ from fusedk.lowering.ops.recurrence import NORM_EPS
 
 
 def four_axes(x: Tensor | None) -> dict[str, Any]:
-    """Axes that it lacks are the last."""
+    """Describe a tensor as a pointer and four strides. Missing last axes have a stride of 0."""
     return {"data": x, "strides": (*(() if x is None else x.stride()), 0, 0, 0, 0)[:4]}
 
 
 def dtype_of(x: Tensor | None, otherwise: torch.dtype = torch.float32) -> torch.dtype:
     return otherwise if x is None else x.dtype
+
+
+def tensors_of(step: Step) -> dict[str, Tensor | None]:
+    """The step's tensors that have four axes, in the order that its kernels take them."""
+    gates = {name: step[name] for name in ("log_decay", "beta")}
+    return {
+        **{name: step[name] for name in ("query", "key", "value")},
+        **{name: x if x.ndim == 4 else x[..., None] for name, x in gates.items()},
+        "first_state": step["state"],
+        **dict(zip(("output", "last_state"), step.results, strict=True)),
+    }
 
 
 def head_constants(step: Step) -> dict[str, Constant]:

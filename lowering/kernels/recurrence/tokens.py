@@ -11,6 +11,7 @@ from fusedk.lowering.kernels.recurrence.operands import (
     scale_and_eps,
     sequence_constants,
     sequence_params,
+    tensors_of,
 )
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
@@ -20,19 +21,8 @@ _MOST_KEY_WIDTH = 256
 _STAGED_CHANNELS = 2048  # With three floats each, they fit any GPU's shared memory.
 
 
-def tensors_of(step: Step) -> dict[str, Tensor | None]:
-    """The step's tensors that have four axes, in the order that its kernels take them."""
-    gates = {name: step[name] for name in ("log_decay", "beta")}
-    return {
-        **{name: step[name] for name in ("query", "key", "value")},
-        **{name: x if x.ndim == 4 else x[..., None] for name, x in gates.items()},
-        "first_state": step["state"],
-        **dict(zip(("output", "last_state"), step.results, strict=True)),
-    }
-
-
 def blocks_for(state: Tensor) -> int:
-    """As portable/recurrence/columns.h shares a state out."""
+    """Count the blocks among which portable/recurrence/columns.h divides a state."""
     sequences, heads, key_width, width = state.shape
     supported(state.numel(), "its tensors are empty")
     supported(key_width <= _MOST_KEY_WIDTH, f"the keys are over {_MOST_KEY_WIDTH} wide")

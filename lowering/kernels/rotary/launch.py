@@ -10,16 +10,22 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_above, widest_vector
+from fusedk.lowering.kernels.cache_layouts import NO_STRIDES, Slots
+from fusedk.lowering.kernels.layouts import (
+    as_rows,
+    bit_mask,
+    ceil_div,
+    power_of_two_above,
+    widest_vector,
+)
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
-from fusedk.lowering.kernels.pages import NO_STRIDES, Slots
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions, per_row
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
 _MOST_REPEATS = 4
-_THREADS_TO_FILL = 1024  # Of one multiprocessor. Until there are so many, each has one row.
+_THREADS_TO_FILL = 1024  # A thread has only one row until each multiprocessor has so many.
 _REPEATED = ("x", "y", "first_slot", "copy")
 _DEFAULTS: dict[str, Constant] = {
     **dict.fromkeys(("Cosine", "Sine", "Normalised", "Cached"), torch.float32),
@@ -83,7 +89,7 @@ class RopeSegment:
         return {"column_cos": across.cos, "column_sin": across.sin}
 
     def rows(self) -> dict[str, Tensor | None]:
-        """Every tensor that is found by the row, with the leading axes of `x`."""
+        """Every tensor that the kernel indexes by row, broadcast to the leading axes of `x`."""
         rows: dict[str, Tensor | None] = {"x": self.x, "y": self.y, **self.column_tables}
         rows |= dict.fromkeys(("cos", "sin", "positions", "offsets", "slots", "first_slot", "copy"))
         if rope := self.rope:
@@ -164,9 +170,9 @@ def plan_segments(
         blocks += ceil_div(layout["shape"]["rows"] * row_threads, _THREADS)
     constants |= {
         "SEGMENTS": len(segments),
-        "NORMALISED": _bits([s.norm for s in segments]),
-        "ROPE": _bits([s.rope and s.takes_rope for s in segments]),
-        "CACHED": _bits([s.slots for s in segments]),
+        "NORMALISED": bit_mask([s.norm for s in segments]),
+        "ROPE": bit_mask([s.rope and s.takes_rope for s in segments]),
+        "CACHED": bit_mask([s.slots for s in segments]),
         "RANK": rank,
         "VECTOR": vector,
         "TEAM": team,
@@ -174,10 +180,6 @@ def plan_segments(
         "THREADS": _THREADS,
     }
     return Launch("portable/rotary", _DEFAULTS | constants, {"segments": params}, blocks, _THREADS)
-
-
-def _bits(flags: Sequence[object]) -> int:
-    return sum(1 << index for index, flag in enumerate(flags) if flag)
 
 
 def _shared_axis(rows: dict[str, Tensor | None]) -> tuple[int, int]:
@@ -215,7 +217,7 @@ def _first_of_repeats(
 
 
 def _tokens_innermost(rows: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
-    """A shuffled cache has a page's slots side by side, so there a warp takes several tokens."""
+    """Number the rows by token first, since a shuffled cache has a page's slots side by side."""
     if (slots := rows["slots"]) is None:
         return rows
     tokens, heads, _ = slots.shape

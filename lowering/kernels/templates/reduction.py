@@ -8,13 +8,17 @@ import torch
 
 from fusedk.lowering.codegen.source import Enumerator
 from fusedk.lowering.expression.ir import IDENTITY
-from fusedk.lowering.kernels.layouts import ceil_div, distinct_elements, power_of_two_above
+from fusedk.lowering.kernels.layouts import (
+    bit_mask,
+    ceil_div,
+    distinct_elements,
+    power_of_two_above,
+)
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import (
     Axes,
     TemplateProblem,
-    bits,
     describe_operands,
     template_function,
 )
@@ -29,7 +33,7 @@ from fusedk.lowering.runtime.platform import Device
 
 Reduction = Literal["sum", "max", "min"]
 _UNCHANGED = template_function(IDENTITY)
-_GROUPS_TO_FILL = 4  # A multiprocessor.
+_GROUPS_TO_FILL = 4  # So many groups fill a multiprocessor.
 _LEAST_TRIPS = 4  # Fewer do not pay for combining the threads' totals.
 _LEAST_ROW_THREADS = 4
 _LEAST_TRIPS_TO_SPLIT = 16  # Fewer do not pay for a second launch.
@@ -122,7 +126,7 @@ class _Reduce(ThreadMapping):
             "COLUMNS": self.along_y,
             "PADDING": self._padding,
             "AT_ONCE": self.loads_at_once(config),
-            "STREAMED_INPUTS": bits(
+            "STREAMED_INPUTS": bit_mask(
                 config.fetch == "strided" and distinct_elements(x) == x.numel()
                 for x in problem.inputs
             ),
