@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedk.lowering.expression.ir import IDENTITY, Expression, Term, inputs
 from fusedk.lowering.expression.tracing import example_of, trace
-from fusedk.lowering.ops.mixture import activated
+from fusedk.lowering.ops.gates import activated
 
 
 @dataclass(frozen=True, eq=False)

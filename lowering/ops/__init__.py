@@ -10,17 +10,15 @@ from fusedk.lowering.ops.dense import einsum_into, gemm, vendor_gemm
 from fusedk.lowering.ops.elementwise import add, fill, multiply
 from fusedk.lowering.ops.expert_choice import choose_experts
 from fusedk.lowering.ops.expressions import map_expression, reduce_expression
-from fusedk.lowering.ops.gradients import (
+from fusedk.lowering.ops.gates import (
     apply_gate,
     gate_gradients,
     gated_linear_for_backward,
     gradients_through_gate,
-    group_products,
-    norm_gradient,
-    norm_weight_gradients,
 )
 from fusedk.lowering.ops.grouped import (
     group_alignment,
+    group_products,
     grouped_gemm,
     k_grouped_gemm,
     masked_grouped_gemm,
@@ -37,7 +35,7 @@ from fusedk.lowering.ops.losses import (
 )
 from fusedk.lowering.ops.low_rank import add_low_rank, project_down
 from fusedk.lowering.ops.mixture import chosen_linear, expert_linear, experts
-from fusedk.lowering.ops.norm import layer_norm, rms_norm
+from fusedk.lowering.ops.norm import layer_norm, norm_gradient, norm_weight_gradients, rms_norm
 from fusedk.lowering.ops.padded_routes import pad_routes, sum_picked_rows
 from fusedk.lowering.ops.products import accumulate_linear, gated_linear, gated_mlp, linear
 from fusedk.lowering.ops.quantisation import quantise, quantise_rows

@@ -162,3 +162,19 @@ def k_grouped_gemm(
     for group, (start, end) in enumerate(pairwise(accumulate(given, initial=0))):
         product = a[start:end].T.to(out.dtype) @ b[start:end].to(out.dtype)
         out[group] = product if addend is None else product + addend[group]
+
+
+def _group_products_layout(a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
+    expect_tensor("a", a, ["k", "m"])
+    expect_tensor("b", b, [a.shape[0], "n"], [a.dtype])
+    expect_tensor("lengths", lengths, ["groups"], [torch.int32])
+    expect(lengths.shape[0] > 0, "there are no groups")
+    return a.new_empty(lengths.shape[0], a.shape[1], b.shape[1])
+
+
+@op(_group_products_layout, traceable=False)
+def group_products(a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
+    """`k_grouped_gemm`, in the operands' dtype: the gradient of the experts' weights."""
+    out = _group_products_layout(a, b, lengths)
+    k_grouped_gemm.reference(a, b, out, lengths)
+    return out

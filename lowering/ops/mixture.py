@@ -15,8 +15,9 @@ from fusedk.lowering.checks import (
     expect_tensor,
 )
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.gates import activated, gated_width
 from fusedk.lowering.ops.narrow_weights import NarrowWeight
-from fusedk.lowering.ops.products import ACTIVATIONS, weight_dtypes
+from fusedk.lowering.ops.products import weight_dtypes
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK, rounded_to_fp8
 from fusedk.lowering.ops.ragged import ends_reached, has_grouped_kernel, ragged_product
 from fusedk.lowering.ops.routing import (
@@ -28,9 +29,6 @@ from fusedk.lowering.ops.routing import (
 )
 from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.torch_internals import grouped_mm
-
-# Where one weight has its gate's rows: in the first half, or at the even places.
-GATES = (None, "halves", "interleaved")
 
 
 def _outputs(
@@ -57,49 +55,6 @@ def _outputs(
     expect(weight.shape[0] > 0, f"{prefix}weight has no experts")
     expect_tensor(f"{prefix}bias", bias, weight.shape[:2], [bias_dtype])
     return weight.shape[1]
-
-
-def after_gate(
-    rows: Any,
-    gate: str | None,
-    activation: str | None,
-    limit: float | None,
-    up_offset: float,
-    separate: bool = False,
-) -> Any:
-    """Check a gate's options, and return the number of channels that it leaves."""
-    expect_choice("gate", gate, GATES)
-    expect_choice("activation", activation, ACTIVATIONS)
-    expect(not (gate and separate), "gate says that one weight is packed, but gate_weight is given")
-    expect(not gate or rows % 2 == 0, f"a packed gate needs an even number of rows, not {rows}")
-    expect(gate or separate or (limit is None and not up_offset), "a limit or offset needs a gate")
-    expect(limit is None or limit >= 0, f"limit is {limit}, expected 0 or more")
-    return rows // 2 if gate else rows
-
-
-def unpacked(packed: Tensor, gate: str, axis: int) -> tuple[Tensor, ...]:
-    """The gate's part and the up projection's."""
-    axis %= packed.ndim
-    half = packed.shape[axis] // 2
-    if gate == "halves":
-        return packed.narrow(axis, 0, half), packed.narrow(axis, half, half)
-    return torch.unflatten(packed, axis, (half, 2)).unbind(axis + 1)
-
-
-def activated(
-    h: Tensor,
-    gate: str | None,
-    activation: str | None,
-    limit: float | None,
-    up_offset: float,
-    separate_gate: Tensor | None = None,
-) -> Tensor:
-    g, up = unpacked(h, gate, -1) if gate else (separate_gate, h)
-    if g is None:
-        return ACTIVATIONS[activation](h)
-    if limit is not None:
-        g, up = g.clamp(max=limit), up.clamp(-limit, limit)
-    return ACTIVATIONS[activation](g) * (up + up_offset if up_offset else up)
 
 
 def _sorted_linear(
@@ -130,7 +85,7 @@ def _sorted_layout(
     expect_tensor("x", x, ["rows", "channels"])
     rows = _outputs(x, x.shape[1], "experts", weight, bias, scales)
     expect_tensor("offsets", offsets, [weight.shape[0] + 1], [torch.int32])
-    return x.new_empty(x.shape[0], after_gate(rows, **gate))
+    return x.new_empty(x.shape[0], gated_width(rows, **gate))
 
 
 @op(_sorted_layout)
@@ -197,7 +152,7 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
         expect_tensor("gate_weight", separate, up.shape, [up.dtype])
         layer("gate", x.shape[-1], up.shape[0])
     options = (given[name] for name in ("gate", "activation", "limit", "up_offset"))
-    hidden = after_gate(rows, *options, separate is not None)  # type: ignore[call-arg]
+    hidden = gated_width(rows, *options, separate is not None)  # type: ignore[call-arg]
     shape, dtype = (*x.shape[:-1], layer("down", hidden, up.shape[0])), given["dtype"] or x.dtype
     expect_dtype("dtype", dtype)
     expect_tensor("residual", given["residual"], shape, [dtype])

@@ -1,4 +1,4 @@
-"""Normalisation over the last axis."""
+"""RMSNorm and LayerNorm over the last axis, and the ops in which their gradients are written."""
 
 from typing import Any
 
@@ -69,3 +69,54 @@ def layer_norm(
     rows = F.layer_norm(x.float(), x.shape[-1:], eps=eps)
     rows = _weighted(rows, weight, weight_offset, rounding)
     return (rows if bias is None else rows + bias).to(dtype or x.dtype)
+
+
+def _norm_gradient_layout(
+    incoming: Tensor, x: Tensor, weight: Tensor | None = None, **_: Any
+) -> Tensor:
+    expect_rows("x", x)
+    expect_tensor("incoming", incoming, x.shape)
+    expect_tensor("weight", weight, x.shape[-1:])
+    return x.new_empty(x.shape)
+
+
+def _normalised(x: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
+    """The rows before any weight, and what they were scaled by."""
+    rows = x.float()
+    rows = rows - rows.mean(-1, keepdim=True) if centred else rows
+    scale = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)
+    return rows * scale, scale
+
+
+@op(_norm_gradient_layout)
+def norm_gradient(
+    incoming: Tensor,
+    x: Tensor,
+    eps: float,
+    centred: bool,
+    weight: Tensor | None = None,
+    weight_offset: float = 0.0,
+) -> Tensor:
+    """The gradient of `rms_norm`, or if `centred` of `layer_norm`, for `x`."""
+    (rows, scale), incoming = _normalised(x, eps, centred), incoming.float()
+    weighted = incoming if weight is None else incoming * (weight.float() + weight_offset)
+    of_x = weighted - rows * (weighted * rows).mean(-1, keepdim=True)
+    of_x = of_x - weighted.mean(-1, keepdim=True) if centred else of_x
+    return (of_x * scale).to(x.dtype)
+
+
+def _weight_gradients_layout(
+    incoming: Tensor, x: Tensor, of_bias: bool, dtype: torch.dtype, **_: Any
+) -> tuple[Tensor, Tensor]:
+    width = _norm_gradient_layout(incoming, x).shape[-1]
+    return x.new_empty(width, dtype=dtype), x.new_empty(width if of_bias else 0, dtype=dtype)
+
+
+@op(_weight_gradients_layout)
+def norm_weight_gradients(
+    incoming: Tensor, x: Tensor, eps: float, centred: bool, of_bias: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The gradients of a norm's weight and bias. Without `of_bias`, the second is empty."""
+    terms = incoming.float() * _normalised(x, eps, centred)[0], incoming.float()
+    of_weight, sums = (t.sum_to_size(x.shape[-1]).to(dtype, copy=True) for t in terms)
+    return of_weight, sums if of_bias else sums.new_empty(0)

@@ -16,7 +16,7 @@ from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, reinter
 from fusedk.lowering.kernels.records import Step, supported
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.ops.blocks import FP4, Scaled
-from fusedk.lowering.ops.mixture import unpacked
+from fusedk.lowering.ops.gates import split_gate
 from fusedk.lowering.ops.narrow_weights import PARTS, NarrowWeight
 from fusedk.lowering.ops.scaled_layers import as_scaled
 
@@ -101,7 +101,7 @@ class Weight:
     def unpacked(self, gate: str) -> list["Weight"]:
         """The gate's rows and the up projection's, of weights for each expert."""
         given = (self.data, self.bias, self.scales)
-        parts = [(None, None) if x is None else unpacked(x, gate, 1) for x in given]
+        parts = [(None, None) if x is None else split_gate(x, gate, 1) for x in given]
         return [Weight(*part) for part in zip(*parts, strict=True)]
 
 

@@ -8,7 +8,7 @@ from fusedk.lowering.kernels.epilogue_params import activation_constants, gradie
 from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.table import Kernel, enter
-from fusedk.lowering.ops.mixture import unpacked
+from fusedk.lowering.ops.gates import split_gate
 from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 256
@@ -17,7 +17,7 @@ _THREADS = 256
 def _parts(step: Step, h: Tensor, separate: Tensor) -> tuple[Tensor | None, ...]:
     """The kernel's first and second rows."""
     if step["gate"] == "halves":
-        return unpacked(h, "halves", -1)
+        return split_gate(h, "halves", -1)
     if step["gate"] == "interleaved":
         return h, h
     return (h, None) if step["separate_gate"] is None else (separate, h)

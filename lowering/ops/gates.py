@@ -1,4 +1,4 @@
-"""What the gradient formulas of norms, gates and experts are written in."""
+"""Gated activations such as SwiGLU, and the ops in which their gradients are written."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.checks import expect, expect_rows, expect_tensor
+from fusedk.lowering.checks import expect, expect_choice, expect_rows, expect_tensor
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.grouped import k_grouped_gemm
-from fusedk.lowering.ops.mixture import activated, after_gate, unpacked
 from fusedk.lowering.ops.products import ACTIVATIONS, gated_linear, linear
+
+# Where one weight has its gate's rows: in the first half, or at the even places.
+GATES = (None, "halves", "interleaved")
 
 aten = torch.ops.aten
 # From the result's gradient and the argument, to the argument's gradient.
@@ -27,10 +28,53 @@ _BACKWARD: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def gated_width(
+    rows: Any,
+    gate: str | None,
+    activation: str | None,
+    limit: float | None,
+    up_offset: float,
+    separate: bool = False,
+) -> Any:
+    """Check a gate's options, and return the number of channels that it leaves."""
+    expect_choice("gate", gate, GATES)
+    expect_choice("activation", activation, ACTIVATIONS)
+    expect(not (gate and separate), "gate says that one weight is packed, but gate_weight is given")
+    expect(not gate or rows % 2 == 0, f"a packed gate needs an even number of rows, not {rows}")
+    expect(gate or separate or (limit is None and not up_offset), "a limit or offset needs a gate")
+    expect(limit is None or limit >= 0, f"limit is {limit}, expected 0 or more")
+    return rows // 2 if gate else rows
+
+
+def split_gate(packed: Tensor, gate: str, axis: int) -> tuple[Tensor, ...]:
+    """The gate's part and the up projection's."""
+    axis %= packed.ndim
+    half = packed.shape[axis] // 2
+    if gate == "halves":
+        return packed.narrow(axis, 0, half), packed.narrow(axis, half, half)
+    return torch.unflatten(packed, axis, (half, 2)).unbind(axis + 1)
+
+
+def activated(
+    h: Tensor,
+    gate: str | None,
+    activation: str | None,
+    limit: float | None,
+    up_offset: float,
+    separate_gate: Tensor | None = None,
+) -> Tensor:
+    g, up = split_gate(h, gate, -1) if gate else (separate_gate, h)
+    if g is None:
+        return ACTIVATIONS[activation](h)
+    if limit is not None:
+        g, up = g.clamp(max=limit), up.clamp(-limit, limit)
+    return ACTIVATIONS[activation](g) * (up + up_offset if up_offset else up)
+
+
 def _gate_layout(h: Tensor, separate_gate: Tensor | None, **options: Any) -> Tensor:
     expect_rows("h", h)
     expect_tensor("separate_gate", separate_gate, h.shape, [h.dtype])
-    width = after_gate(h.shape[-1], **options, separate=separate_gate is not None)
+    width = gated_width(h.shape[-1], **options, separate=separate_gate is not None)
     return h.new_empty(*h.shape[:-1], width)
 
 
@@ -65,7 +109,7 @@ def gate_gradients(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `apply_gate`, for `h` and for the separate gate if there is one."""
     incoming, nothing = incoming.float(), h.new_empty(0)
-    g, up = unpacked(h, gate, -1) if gate else (separate_gate, h)
+    g, up = split_gate(h, gate, -1) if gate else (separate_gate, h)
     if g is None:
         return _BACKWARD[activation](incoming, h.float()).to(h.dtype), nothing
     g, up, most = g.float(), up.float(), torch.inf if limit is None else limit
@@ -75,9 +119,8 @@ def gate_gradients(
         of_g, of_up = of_g.where(g <= limit, 0), of_up.where(up.abs() <= limit, 0)
     if not gate:
         return of_up.to(h.dtype), of_g.to(h.dtype)
-    return torch.stack((of_g, of_up), -2 if gate == "halves" else -1).flatten(-2).to(
-        h.dtype
-    ), nothing
+    packed = torch.stack((of_g, of_up), -2 if gate == "halves" else -1).flatten(-2)
+    return packed.to(h.dtype), nothing
 
 
 def _kept_layout(**given: Any) -> tuple[Tensor, ...]:
@@ -115,70 +158,3 @@ def gradients_through_gate(
     """The gradients of `linear(y, weight)` for `up` and `gate`, and `y`, their `apply_gate`."""
     of_up, of_gate = gate_gradients.reference(incoming @ weight, up, gate, activation)
     return of_up, of_gate, apply_gate.reference(up, gate, activation)
-
-
-def _norm_gradient_layout(
-    incoming: Tensor, x: Tensor, weight: Tensor | None = None, **_: Any
-) -> Tensor:
-    expect_rows("x", x)
-    expect_tensor("incoming", incoming, x.shape)
-    expect_tensor("weight", weight, x.shape[-1:])
-    return x.new_empty(x.shape)
-
-
-def _normalised(x: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
-    """The rows before any weight, and what they were scaled by."""
-    rows = x.float()
-    rows = rows - rows.mean(-1, keepdim=True) if centred else rows
-    scale = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)
-    return rows * scale, scale
-
-
-@op(_norm_gradient_layout)
-def norm_gradient(
-    incoming: Tensor,
-    x: Tensor,
-    eps: float,
-    centred: bool,
-    weight: Tensor | None = None,
-    weight_offset: float = 0.0,
-) -> Tensor:
-    """The gradient of `rms_norm`, or if `centred` of `layer_norm`, for `x`."""
-    (rows, scale), incoming = _normalised(x, eps, centred), incoming.float()
-    weighted = incoming if weight is None else incoming * (weight.float() + weight_offset)
-    of_x = weighted - rows * (weighted * rows).mean(-1, keepdim=True)
-    of_x = of_x - weighted.mean(-1, keepdim=True) if centred else of_x
-    return (of_x * scale).to(x.dtype)
-
-
-def _weight_gradients_layout(
-    incoming: Tensor, x: Tensor, of_bias: bool, dtype: torch.dtype, **_: Any
-) -> tuple[Tensor, Tensor]:
-    width = _norm_gradient_layout(incoming, x).shape[-1]
-    return x.new_empty(width, dtype=dtype), x.new_empty(width if of_bias else 0, dtype=dtype)
-
-
-@op(_weight_gradients_layout)
-def norm_weight_gradients(
-    incoming: Tensor, x: Tensor, eps: float, centred: bool, of_bias: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The gradients of a norm's weight and bias. Without `of_bias`, the second is empty."""
-    terms = incoming.float() * _normalised(x, eps, centred)[0], incoming.float()
-    of_weight, sums = (t.sum_to_size(x.shape[-1]).to(dtype, copy=True) for t in terms)
-    return of_weight, sums if of_bias else sums.new_empty(0)
-
-
-def _group_products_layout(a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
-    expect_tensor("a", a, ["k", "m"])
-    expect_tensor("b", b, [a.shape[0], "n"], [a.dtype])
-    expect_tensor("lengths", lengths, ["groups"], [torch.int32])
-    expect(lengths.shape[0] > 0, "there are no groups")
-    return a.new_empty(lengths.shape[0], a.shape[1], b.shape[1])
-
-
-@op(_group_products_layout, traceable=False)
-def group_products(a: Tensor, b: Tensor, lengths: Tensor) -> Tensor:
-    """`k_grouped_gemm`, in the operands' dtype: the gradient of the experts' weights."""
-    out = _group_products_layout(a, b, lengths)
-    k_grouped_gemm.reference(a, b, out, lengths)
-    return out
