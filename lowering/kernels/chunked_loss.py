@@ -20,7 +20,7 @@ from fusedk.lowering.kernels.losses import plan_cross_entropy
 from fusedk.lowering.kernels.moe.routing import plan_picked_rows
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma
-from fusedk.lowering.ops.losses import chunk_rows, gain_for, room_for_logits, sums_in_float32
+from fusedk.lowering.ops.linear_loss import chunk_rows, gain_for, room_for_logits, sums_in_float32
 from fusedk.lowering.runtime.platform import Device
 
 _MOST_CHUNKS = 64

@@ -25,13 +25,12 @@ from fusedk.lowering.ops.grouped import (
     prefix_grouped_gemm,
 )
 from fusedk.lowering.ops.latent_attention import latent_attention
+from fusedk.lowering.ops.linear_loss import cross_entropy_in_chunks, linear_cross_entropy
 from fusedk.lowering.ops.lookup import embedding
 from fusedk.lowering.ops.losses import (
     cross_entropy,
     cross_entropy_for_backward,
-    cross_entropy_in_chunks,
     cross_entropy_in_place,
-    linear_cross_entropy,
 )
 from fusedk.lowering.ops.low_rank import add_low_rank, project_down
 from fusedk.lowering.ops.mixture import chosen_linear, expert_linear, experts

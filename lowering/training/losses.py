@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.ops.losses import gain_for, logit_gradients
+from fusedk.lowering.ops.linear_loss import gain_for
+from fusedk.lowering.ops.losses import logit_gradients
 from fusedk.lowering.training.formula import FormulaCall
 
 _LEARNED = ("x", "weight", "bias")
