@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_rows, expect_tensor, expect_writable
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.routing import checked
+from fusedk.lowering.ops.indices import bounds_checked
 
 
 def _losses_layout(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
@@ -47,7 +47,7 @@ def cross_entropy_for_backward(
     their sum would be only that bias.
     """
     counts, wide = labels != ignore_index, capped_logits(logits, scale, cap)
-    labels = checked(labels.where(counts, 0), logits.shape[-1])
+    labels = bounds_checked(labels.where(counts, 0), logits.shape[-1])
     peak = wide.detach().amax(-1, keepdim=True)
     shifted = wide - peak
     rest = shifted.exp().sum(-1, keepdim=True).log()

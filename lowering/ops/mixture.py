@@ -16,13 +16,13 @@ from fusedk.lowering.checks import (
 )
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.gates import activated, gated_width
+from fusedk.lowering.ops.indices import bounds_checked, segment_ids
 from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.products import weight_dtypes
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK, rounded_to_fp8
-from fusedk.lowering.ops.ragged import ends_reached, has_grouped_kernel, ragged_product
+from fusedk.lowering.ops.ragged import has_grouped_kernel, ragged_product
 from fusedk.lowering.ops.routing import (
     OUT_OF_RANGE,
-    checked,
     in_range,
     sort_by_expert,
     weighted_sum,
@@ -61,7 +61,7 @@ def _sorted_linear(
     x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
     """Rows past the last expert's come out as zeros, and get no gradient."""
-    expert = ends_reached(offsets[1:], x.shape[0])
+    expert = segment_ids(offsets[1:], x.shape[0])
     owned = (expert < weight.shape[0])[:, None]
     if has_grouped_kernel(x, weight):  # It leaves the other rows, and their gradients, unwritten.
         y = grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())
@@ -122,7 +122,9 @@ def chosen_linear(
     x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
 ) -> Tensor:
     """Each row of `x` through the linear layer `weight[id]`, `bias[id]`. Negative ids wrap."""
-    offsets, order, rows = sort_by_expert(checked(ids, weight.shape[0], True), weight.shape[0])
+    offsets, order, rows = sort_by_expert(
+        bounds_checked(ids, weight.shape[0], True), weight.shape[0]
+    )
     x = x.expand(*ids.shape, -1).reshape(ids.numel(), x.shape[-1])
     return _sorted_linear(x[order], offsets, weight, bias, scales)[rows.view(ids.shape)]
 

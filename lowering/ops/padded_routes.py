@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedk.lowering.checks import INDICES, expect, expect_choice, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.grouped import ALIGNMENT
-from fusedk.lowering.ops.ragged import ends_reached
+from fusedk.lowering.ops.indices import segment_ids
 from fusedk.lowering.ops.routing import OUT_OF_RANGE, in_range, sort_by_expert, weighted_sum
 
 
@@ -41,7 +41,7 @@ def pad_routes(
     rows = (sorted_rows.view(ids.shape) + shifts[ids]).where(ids < experts, -1)
 
     row = torch.arange(ids.numel() + experts * ALIGNMENT, device=ids.device, dtype=torch.int32)
-    expert = ends_reached(offsets[1:], row.shape[0]).clamp(max=experts - 1)
+    expert = segment_ids(offsets[1:], row.shape[0]).clamp(max=experts - 1)
     place = row - shifts[expert]
     chosen = order[place.clamp(max=ids.numel() - 1)].where(place < starts[expert + 1], -1)
     assignments = chosen.int()[:, None]

@@ -13,13 +13,6 @@ from fusedk.lowering.ops.narrow_weights import NarrowWeight
 _TAGS = [torch.Tag.cudagraph_unsafe]
 
 
-def ends_reached(ends: Tensor, rows: int) -> Tensor:
-    """For each of so many rows, how many of the ascending `ends` are at most its number."""
-    # Subtracting makes a new tensor. Inductor would drop a plain copy, and in torch 2.11 it
-    # searches a view from the start of its storage.
-    return torch.searchsorted(ends - 1, torch.arange(rows, device=ends.device, dtype=ends.dtype))
-
-
 def _runs(offsets: Tensor, rows: int) -> Iterator[tuple[int, slice]]:
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         if not 0 <= start <= end <= rows:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedk.lowering.checks import INDICES, expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.ragged import ends_reached
+from fusedk.lowering.ops.indices import segment_ids
 from fusedk.lowering.ops.state_scan import scan_states
 from fusedk.lowering.torch_internals import assert_on_device
 
@@ -138,7 +138,7 @@ class _Packing:
         counts = count_of(lengths, size) + 1
         ends = counts.cumsum(0)
         shifts = (ends - counts) * size - boundaries[:-1]
-        places = shifts[ends_reached(boundaries[1:], tokens)] + torch.arange(
+        places = shifts[segment_ids(boundaries[1:], tokens)] + torch.arange(
             tokens, device=ends.device
         )
         return _Packing(places, ends - 1, (tokens // size + 2 * lengths.shape[0]) * size)

@@ -16,7 +16,7 @@ from fusedk.lowering.checks import (
     expect_rows,
     expect_tensor,
 )
-from fusedk.lowering.ops.ragged import ends_reached
+from fusedk.lowering.ops.indices import segment_ids
 
 # Whether the two channels of a pair are neighbours, in the input and in the result.
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
@@ -210,5 +210,5 @@ def _within_sequences(boundaries: Tensor, tokens: int) -> Tensor:
     """How far each token is from the start of its sequence; -1 if it is in none."""
     token = torch.arange(tokens, device=boundaries.device)
     starts = boundaries.long()
-    start = starts[ends_reached(starts, tokens) - 1]
+    start = starts[segment_ids(starts, tokens) - 1]
     return torch.where((token >= starts[0]) & (token < starts[-1]), token - start, -1)

@@ -12,24 +12,18 @@ from fusedk.lowering.checks import (
     expect_writable,
 )
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.indices import bounds_checked
 
 # What becomes of an id outside the experts. Beyond what `wrap` brings back, it is an error.
 OUT_OF_RANGE = ("error", "wrap", "skip")
 MOST_EXPERTS = 1024  # That rules and kernels take.
 
 
-def checked(indices: Tensor, count: int, wrap: bool = False) -> Tensor:
-    """The indices as int64. One outside `count` raises torch's own error, without a wait."""
-    return torch.arange(count, device=indices.device)[
-        indices if wrap else indices.where(indices >= 0, count)
-    ]
-
-
 def in_range(ids: Tensor, count: int, out_of_range: str) -> Tensor:
     """The ids as int64. Those that are skipped become `count`."""
     if out_of_range == "skip":
         return ids.long().where(ids >= 0, count).clamp(max=count)
-    return checked(ids, count, out_of_range == "wrap")
+    return bounds_checked(ids, count, out_of_range == "wrap")
 
 
 def highest(scores: Tensor, count: int, stable: bool) -> tuple[Tensor, Tensor]:
@@ -96,7 +90,7 @@ def routing_metadata(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     assignments in token order. So the `j`th of token `t`'s `k` choices is in row
     `offsets[ids[t, j]] + rank[t * k + j]`.
     """
-    ids = checked(ids, experts).flatten()
+    ids = bounds_checked(ids, experts).flatten()
     offsets, _, rows = sort_by_expert(ids, experts)
     return offsets, (rows - offsets[ids]).int()
 
@@ -110,8 +104,8 @@ def _check_routes(tokens: Tensor, name: str, ids: Tensor, offsets: Tensor, rank:
 
 
 def _rows(ids: Tensor, offsets: Tensor, rank: Tensor) -> Tensor:
-    first = offsets[checked(ids, offsets.shape[0] - 1)]
-    return checked(first + rank.view(ids.shape), ids.numel())
+    first = offsets[bounds_checked(ids, offsets.shape[0] - 1)]
+    return bounds_checked(first + rank.view(ids.shape), ids.numel())
 
 
 def _scatter_layout(x: Tensor, ids: Tensor, offsets: Tensor, rank: Tensor) -> Tensor:
