@@ -12,7 +12,6 @@ from fusedk.lowering.ops import mxfp4
 
 FP8, FP4 = torch.float8_e4m3fn, torch.uint8
 EXPONENTS = torch.int32  # Scales that are powers of two, four to a word.
-Recipe = Sequence[int] | None
 
 
 def count_of(size: Any, block: int) -> Any:
@@ -100,19 +99,3 @@ class Scaled:
             numbers = self.data.float()
         scales = powers_in(self.scales) if self.scales.dtype == EXPONENTS else self.scales
         return numbers * spread(scales.float(), numbers.shape, self.block)
-
-
-def with_recipe(
-    a: Scaled, b: Scaled, recipe: Recipe, a_recipe: Recipe, b_recipe: Recipe
-) -> tuple[Scaled, Scaled]:
-    """Both operands with their blocks, which the recipe gives in either of its forms."""
-    expect(
-        (a_recipe is None) == (b_recipe is None) and (recipe is None or a_recipe is None),
-        "give either recipe, or both a_recipe and b_recipe",
-    )
-    given = {"recipe": (recipe, 3), "a_recipe": (a_recipe, 2), "b_recipe": (b_recipe, 2)}
-    for name, (sizes, length) in given.items():
-        valid = sizes is None or (len(sizes) == length and min(sizes) > 0)
-        expect(valid, f"{name} is {sizes}, expected {length} sizes over 0")
-    m, n, k = recipe or (1, 1 if b.scales.dtype == EXPONENTS else 128, 128)
-    return a.with_block(*(a_recipe or (m, k))), b.with_block(*(b_recipe or (n, k)))

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_choice, expect_tensor, expect_writable
-from fusedk.lowering.ops.blocks import Recipe, Scaled, with_recipe
+from fusedk.lowering.library.fp8.operands import (
+    RECIPES,
+    Recipe,
+    check_operands,
+    operands_in,
+    with_recipe,
+)
+from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.definition import op
 
 # For each equation, how to order the axes of `a`, `b` and `out` as [head, row, column].
@@ -16,22 +23,6 @@ HEAD_ORDERS = {
     "bhd,hdr->bhr": ((1, 0, 2), (0, 2, 1), (1, 0, 2)),
     "bhd,bhr->hdr": ((1, 2, 0), (1, 2, 0), (0, 1, 2)),
 }
-_RECIPES = ("recipe", "a_recipe", "b_recipe")
-
-
-def operands_in(given: dict[str, Any], a_axes: int = 2, b_axes: int = 2) -> tuple[Scaled, Scaled]:
-    """`a` and `b` of an op's arguments, each with the summed axis last."""
-    layout = given.get("layout", "nt")
-    a = Scaled.given("a", given["a"], given["a_scales"], a_axes).transposed(layout[0] == "t")
-    b = Scaled.given("b", given["b"], given["b_scales"], b_axes).transposed(layout[1] == "n")
-    return with_recipe(a, b, *map(given.get, _RECIPES))
-
-
-def check_operands(a: Scaled, b: Scaled) -> None:
-    a.check("a")
-    b.check("b")
-    depths = a.shape[-1], b.shape[-1]
-    expect(depths[0] == depths[1], "a sums over {} numbers, but b over {}".format(*depths))
 
 
 def _check_result(out: Tensor, addend: Tensor | None, shape: list[Any]) -> None:
@@ -104,7 +95,7 @@ def heads_in(given: dict[str, Any]) -> tuple[Scaled, Scaled, Tensor, Tensor | No
         Scaled(given[name].permute(order), given[f"{name}_scales"].permute(order))
         for name, order in zip("ab", orders, strict=False)
     )
-    recipes = [given[name] for name in _RECIPES]
+    recipes = [given[name] for name in RECIPES]
     if not any(recipes) and given["equation"].endswith("hdr"):
         recipes[0] = (1, 1, 128)
     addend = None if given["addend"] is None else given["addend"].permute(orders[2])

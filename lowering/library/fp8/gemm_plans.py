@@ -17,7 +17,6 @@ from fusedk.lowering.library.fp8.gemm import (
     around_gaps,
     gapped_gemm,
     heads_in,
-    operands_in,
     scaled_einsum,
     scaled_gemm,
 )
@@ -29,6 +28,7 @@ from fusedk.lowering.library.fp8.grouped import (
     scaled_masked_grouped_gemm,
     scaled_prefix_grouped_gemm,
 )
+from fusedk.lowering.library.fp8.operands import operands_in
 from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.runtime.platform import Device

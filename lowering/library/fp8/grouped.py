@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_choice, expect_tensor
-from fusedk.lowering.library.fp8.gemm import check_operands, operands_in
+from fusedk.lowering.library.fp8.operands import Recipe, check_operands, operands_in
 from fusedk.lowering.ops import grouped
-from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Recipe, Scaled, count_of, powers_in
+from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Scaled, count_of, powers_in
 from fusedk.lowering.ops.definition import Op, op
 from fusedk.lowering.ops.grouped import ALIGNMENT
 
