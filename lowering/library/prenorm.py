@@ -82,14 +82,14 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
     supported(depth % 8 == 0, "the rows are not whole vectors")
     a, b = (x if is_vectorised(x, 8) else dense(x, launches) for x in (a, b))
 
+    padded_columns, tensor_cores = columns + -columns % 8, device.architecture.tensor_cores
     choice = Choice(
         "pre-norm product",
-        {"columns": columns + -columns % 8, "tensor cores": device.architecture.tensor_cores},
+        {"columns": padded_columns, "tensor cores": tensor_cores},
         {"rows": rows, "depth": depth, "splits": splits},
-        *(device, choose_tiling(rows, device)),
-        space=_SPACE
-        if device.architecture.tensor_cores
-        else {"resident_blocks": _SPACE["resident_blocks"]},
+        device,
+        choose_tiling(rows, device),
+        space=_SPACE if tensor_cores else {"resident_blocks": _SPACE["resident_blocks"]},
         is_sensible=lambda tiling: 8 <= tiling.warps * tiling.resident_blocks <= 16,
     )
     tiling = choice.config
@@ -100,13 +100,13 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
     results = step.results
     stored = results if pieces == 1 else [x.new_empty(pieces * x.numel()) for x in results]
     constants: dict[str, Constant] = {
-        "COLUMNS": columns + -columns % 8,
+        "COLUMNS": padded_columns,
         "WARPS": tiling.warps,
         "TILES": tiling.tiles,
         "STEP": tiling.step,
         "UNIT": SPLIT_UNIT,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
-        "TENSOR_CORES": device.architecture.tensor_cores,
+        "TENSOR_CORES": tensor_cores,
     }
     params = {
         "a": a,
@@ -123,11 +123,9 @@ def plan_prenorm(step: Step, device: Device) -> list[Launch]:
     }
     grid = works * pieces, 32 * tiling.warps
     launches.append(Launch("portable/prenorm_product", constants, params, *grid, choice=choice))
-    return (
-        launches
-        if pieces == 1
-        else [*launches, plan_sum_of_partials(stored, results, splits, pieces)]
-    )
+    if pieces > 1:
+        launches.append(plan_sum_of_partials(stored, results, splits, pieces))
+    return launches
 
 
 enter([prenorm_product], Kernel(plan_prenorm, anchors=True))

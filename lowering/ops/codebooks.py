@@ -1,6 +1,6 @@
 """Formats whose nibbles each name one of sixteen numbers."""
 
-from fusedk.lowering.ops.mxfp4 import MAGNITUDES
+from fusedk.lowering.ops.mxfp4 import E2M1
 
 # The quantiles of a normal distribution, from the QLoRA paper (Dettmers et al., 2023).
 _NF4 = (
@@ -15,5 +15,5 @@ _FP4 = tuple(x / 12 for x in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 CODEBOOKS: dict[str | None, tuple[float, ...]] = {
     "nf4": _NF4,
     "fp4": (*_FP4, *(-x for x in _FP4)),
-    "e2m1": (*MAGNITUDES, *(-x for x in MAGNITUDES)),
+    "e2m1": E2M1,
 }

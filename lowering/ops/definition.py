@@ -198,23 +198,23 @@ class Op(Generic[P, R]):
         ctx.needed = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
         ctx.save_for_backward(*(leaf for leaf in leaves if isinstance(leaf, Tensor)))
 
-    def _gradients(self, overload: str, context: Any, *incoming: Tensor) -> tuple[Any, ...]:
+    def _gradients(self, overload: str, ctx: Any, *incoming: Tensor) -> tuple[Any, ...]:
         """Differentiate the reference, recomputing it."""
-        leaves = saved_leaves(context)
-        wanted = [i for i, needed in enumerate(context.needed) if needed]
+        leaves = saved_leaves(ctx)
+        wanted = [i for i, needed in enumerate(ctx.needed) if needed]
         spelling = self.reference if torch.is_grad_enabled() else None
         with torch.enable_grad():
             for i in wanted:
                 leaves[i] = leaves[i].view_as(leaves[i])  # One tensor may be two arguments.
-            result = self.fallback(self.bind(*tree_unflatten(leaves, context.structure)), spelling)
+            result = self.fallback(self.bind(*tree_unflatten(leaves, ctx.structure)), spelling)
         pairs = zip(results_in(result), incoming, strict=True)
         results, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
         found = torch.autograd.grad(
             results, [leaves[i] for i in wanted], seeds, create_graph=torch.is_grad_enabled()
         )
         by_leaf = dict(zip(wanted, found, strict=True))
-        gradients = tree_unflatten([by_leaf.get(i) for i in range(len(leaves))], context.structure)
-        return tuple(gradients[: len(context.needs_input_grad)])
+        gradients = tree_unflatten([by_leaf.get(i) for i in range(len(leaves))], ctx.structure)
+        return tuple(gradients[: len(ctx.needs_input_grad)])
 
 
 def _has_tangent(*arguments: Any) -> bool:
@@ -241,9 +241,9 @@ def without_views(result: Any) -> Any:
 _SAVED = object()
 
 
-def saved_leaves(context: Any) -> list[Any]:
-    saved = iter(context.saved_tensors)
-    return [next(saved) if leaf is _SAVED else leaf for leaf in context.leaves]
+def saved_leaves(ctx: Any) -> list[Any]:
+    saved = iter(ctx.saved_tensors)
+    return [next(saved) if leaf is _SAVED else leaf for leaf in ctx.leaves]
 
 
 def _check_one_device(arguments: Arguments) -> None:

@@ -12,6 +12,7 @@ from fusedk.lowering.ops.products import ACTIVATIONS, gated_linear, linear
 
 # Where one weight has its gate's rows: in the first half, or at the even places.
 GATES = (None, "halves", "interleaved")
+GATE_OPTIONS = ("gate", "activation", "limit", "up_offset")
 
 aten = torch.ops.aten
 # From the result's gradient and the argument, to the argument's gradient.

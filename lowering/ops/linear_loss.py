@@ -97,7 +97,7 @@ def sums_in_float32(x: Tensor, classes: int) -> bool:
     return len(x) > chunk_rows(x, classes) * _FEWEST_CHUNKS
 
 
-def _missing(weight: Tensor, axis: int) -> int:
+def _padding(weight: Tensor, axis: int) -> int:
     """CuBLAS's fast kernels need rows of whole vectors, and a row of logits is one of them."""
     return 0 if weight.is_cpu else -weight.shape[axis] % (_VECTOR_BYTES // weight.itemsize)
 
@@ -119,13 +119,11 @@ def cross_entropy_in_chunks(
     Those that are not `wanted` are empty. Only a chunk of the logits exists at a time.
     """
     (classes, width), rows = weight.shape, chunk_rows(x, len(weight))
-    missing, narrower = _missing(weight, 0), _missing(weight, 1)
-    if missing or narrower:  # Their logits and gradients are all zero.
-        x, weight = (
-            F.pad(x, (0, narrower)) if narrower else x,
-            F.pad(weight, (0, narrower, 0, missing)),
-        )
-        bias = None if bias is None else F.pad(bias, (0, missing))
+    extra_classes, extra_channels = _padding(weight, 0), _padding(weight, 1)
+    if extra_classes or extra_channels:  # The padding's logits and gradients are all zero.
+        x = F.pad(x, (0, extra_channels)) if extra_channels else x
+        weight = F.pad(weight, (0, extra_channels, 0, extra_classes))
+        bias = None if bias is None else F.pad(bias, (0, extra_classes))
     total, of_x, of_weight, of_bias = _chunks_layout(x, weight, wanted, bias=bias, labels=labels)
     if sums_in_float32(x, classes):
         of_weight = torch.empty_like(of_weight, dtype=torch.float32)
@@ -147,7 +145,7 @@ def cross_entropy_in_chunks(
             total += cross_entropy(*given).sum()
             continue
         total += cross_entropy_in_place(*given, gain_for(x.dtype, scale, cap)).sum()
-        if missing:  # A token that is infinite leaves NaN there.
+        if extra_classes:  # A token that is infinite leaves NaN there.
             logits[:, classes:] = 0
         if wanted[0]:
             vendor_gemm(logits, weight, of_x[chunk], "nn")

@@ -15,7 +15,7 @@ from fusedk.lowering.checks import (
     expect_tensor,
 )
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.gates import activated, gated_width
+from fusedk.lowering.ops.gates import GATE_OPTIONS, activated, gated_width
 from fusedk.lowering.ops.indices import bounds_checked, segment_ids
 from fusedk.lowering.ops.narrow_weights import NarrowWeight
 from fusedk.lowering.ops.products import weight_dtypes
@@ -138,14 +138,11 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
     expect(not (given["fp8"] and stored), "weights with scales cannot be quantised to fp8")
 
     def layer(name: str, depth: Any, experts: Any) -> Any:
-        parts = (given.get(f"{name}_{part}") for part in ("weight", "bias", "scales"))
-        return _outputs(x, depth, experts, *parts, f"{name}_")  # type: ignore[call-arg, arg-type]
+        weight, bias, scales = (given[f"{name}_{part}"] for part in ("weight", "bias", "scales"))
+        return _outputs(x, depth, experts, weight, bias, scales, f"{name}_")
 
-    rows, up, separate = (
-        layer("up", x.shape[-1], "experts"),
-        given["up_weight"],
-        given["gate_weight"],
-    )
+    rows = layer("up", x.shape[-1], "experts")
+    up, separate = given["up_weight"], given["gate_weight"]
     if separate is None:
         for name in ("gate_bias", "gate_scales"):
             expect(given[name] is None, f"{name} is given without gate_weight")
@@ -153,8 +150,8 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
         expect(up.dtype != torch.uint8, "MXFP4 weights must have their gate packed")
         expect_tensor("gate_weight", separate, up.shape, [up.dtype])
         layer("gate", x.shape[-1], up.shape[0])
-    options = (given[name] for name in ("gate", "activation", "limit", "up_offset"))
-    hidden = gated_width(rows, *options, separate is not None)  # type: ignore[call-arg]
+    options = {name: given[name] for name in GATE_OPTIONS}
+    hidden = gated_width(rows, **options, separate=separate is not None)
     shape, dtype = (*x.shape[:-1], layer("down", hidden, up.shape[0])), given["dtype"] or x.dtype
     expect_dtype("dtype", dtype)
     expect_tensor("residual", given["residual"], shape, [dtype])

@@ -10,6 +10,7 @@ from fusedk.lowering.checks import expect, expect_tensor
 
 BLOCK = 32
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1 = (*MAGNITUDES, *(-x for x in MAGNITUDES))  # The value of each 4-bit code.
 
 
 def check(prefix: str, blocks: Tensor, scales: Tensor, rows: list[Any], depth: Any) -> None:
@@ -20,7 +21,7 @@ def check(prefix: str, blocks: Tensor, scales: Tensor, rows: list[Any], depth: A
 
 def numbers(packed: Tensor) -> Tensor:
     """The two in each byte of the last axis, unscaled."""
-    values = torch.tensor([*MAGNITUDES, *(-x for x in MAGNITUDES)], device=packed.device)
+    values = torch.tensor(E2M1, device=packed.device)
     return values[torch.stack((packed & 15, packed >> 4), -1).flatten(-2).int()]
 
 

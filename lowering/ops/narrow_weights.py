@@ -151,8 +151,7 @@ class NarrowWeight:
         if self.is_symmetric and self.data.stride(-2) == 1 != self.data.stride(-1):
             return replace(self, data=self.data.mT, scales=self.scales.mT).values(dtype).mT
         numbers = unpacked(self.data, self.packing) if self.packing else self.data
-        scales: Tensor | None = self._block_scales()
-        assert scales is not None
+        scales, zeros = self._block_scales(), self.zeros
         wide = torch.promote_types(dtype, scales.dtype)
         if self.packing in CODEBOOKS:
             wide = torch.promote_types(wide, torch.float32)
@@ -163,23 +162,17 @@ class NarrowWeight:
             down, across = self.scales.shape[-2:]
             sides = rows // (down or 1), depth // (across or 1)
             numbers = numbers.reshape(*leading, down, sides[0], across, sides[1])
-            scales, zeros = (_per_block(x) for x in (scales, self.zeros))
+            scales = scales[..., :, None, :, None]
+            zeros = None if zeros is None else zeros[..., :, None, :, None]
         else:
-            scales, zeros = (self._per_number(x) for x in (scales, self.zeros))
-        assert scales is not None
+            scales = spread(scales, self.shape, self.block)
+            zeros = None if zeros is None else spread(zeros, self.shape, self.block)
         numbers = numbers - self.zero_point if self.zero_point else numbers
         if zeros is None:
             values = numbers * scales
         else:
             values = numbers * scales + zeros if self.adds_zeros else (numbers - zeros) * scales
         return values.to(dtype).reshape(self.shape)
-
-    def _per_number(self, x: Tensor | None) -> Tensor | None:
-        return None if x is None else spread(x, self.shape, self.block)
-
-
-def _per_block(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x[..., :, None, :, None]
 
 
 def unpacked(elements: Tensor, packing: str) -> Tensor:

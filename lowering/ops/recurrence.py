@@ -138,9 +138,8 @@ class _Packing:
         counts = count_of(lengths, size) + 1
         ends = counts.cumsum(0)
         shifts = (ends - counts) * size - boundaries[:-1]
-        places = shifts[segment_ids(boundaries[1:], tokens)] + torch.arange(
-            tokens, device=ends.device
-        )
+        sequence = segment_ids(boundaries[1:], tokens)
+        places = shifts[sequence] + torch.arange(tokens, device=ends.device)
         return _Packing(places, ends - 1, (tokens // size + 2 * lengths.shape[0]) * size)
 
     def spread(self, x: Tensor) -> Tensor:

@@ -33,11 +33,11 @@ class _Rotation(Op[P, R]):
             inputs = tuple(x for name, x in given.items() if name not in HEADS)
         super()._save(ctx, inputs, output)
 
-    def _gradients(self, overload: str, context: Any, *incoming: Tensor) -> tuple[Any, ...]:
-        if not context.transposes:
-            return super()._gradients(overload, context, *incoming)
-        gradients = results_in(self.overload(overload)(*incoming, *saved_leaves(context)))
-        return *gradients, *[None] * (len(context.needs_input_grad) - len(gradients))
+    def _gradients(self, overload: str, ctx: Any, *incoming: Tensor) -> tuple[Any, ...]:
+        if not ctx.transposes:
+            return super()._gradients(overload, ctx, *incoming)
+        gradients = results_in(self.overload(overload)(*incoming, *saved_leaves(ctx)))
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def _checked_heads(arguments: dict[str, Any]) -> list[Tensor]:

@@ -157,7 +157,10 @@ def scaled_expert_linear(**given: Any) -> Tensor:
     if given["torch_summing"] is None or not given["x"].is_cuda:
         return scaled_layers.scaled_expert_linear.reference(**given)
     return scaled_grouped_mm(
-        *(given["x"], given["weight"].mT, given["x_scales"][:, 0], given["scales"][..., 0]),
+        given["x"],
+        given["weight"].mT,
+        given["x_scales"][:, 0],
+        given["scales"][..., 0],
         offs=given["offsets"][1:].clone(),
         out_dtype=given["dtype"],
         use_fast_accum=given["torch_summing"] == "fast",

@@ -13,7 +13,7 @@ from fusedk.lowering.ops.definition import Op, results_in
 from fusedk.lowering.ops.policy import Policy, weighs_stock
 from fusedk.lowering.regions.planner import plan
 from fusedk.lowering.runtime.platform import Device
-from fusedk.lowering.training import FORMULAS, PAYING
+from fusedk.lowering.training import FORMULAS, TAKEN_BY_AUTO
 from fusedk.lowering.training.formula import FormulaCall
 
 
@@ -24,7 +24,7 @@ def plan_training(
     supported(device.platform != "cpu", "on a CPU, gradients are left to Inductor")
     supported(step.op in FORMULAS, f"fusedk has no kernel for the gradient of {step.op.name}")
     supported(
-        not weighs_stock(policy) or step.op in PAYING,
+        not weighs_stock(policy) or step.op in TAKEN_BY_AUTO,
         "Inductor is as fast where a gradient is needed",
     )
     formula = FORMULAS[step.op]

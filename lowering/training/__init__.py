@@ -37,7 +37,7 @@ FORMULAS = {
 }
 ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need not keep the heads.
 # Those that `auto` may take. Inductor fuses the others with their neighbours.
-PAYING = {
+TAKEN_BY_AUTO = {
     ops.add_low_rank,
     ops.apply_gate,
     ops.project_down,

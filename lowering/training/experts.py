@@ -7,11 +7,10 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.definition import Arguments
+from fusedk.lowering.ops.gates import GATE_OPTIONS
 from fusedk.lowering.ops.padded_routes import picked
 from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.training.formula import FormulaCall
-
-_GATE = ("activation", "gate", "limit", "up_offset")
 
 
 class Padding(NamedTuple):
@@ -42,7 +41,7 @@ def forward(call: FormulaCall) -> tuple[Tensor, ...]:
 
     x = call.run(ops.sum_picked_rows, as_matrix(call["x"]), padding.tokens)
     products = [layer(name, x) for name in ("up", "gate") if call[f"{name}_weight"] is not None]
-    hidden = call.run(ops.apply_gate, *products, **{name: call[name] for name in _GATE})
+    hidden = call.run(ops.apply_gate, *products, **{name: call[name] for name in GATE_OPTIONS})
     z = layer("down", hidden)
     residual = None if call["residual"] is None else as_matrix(call["residual"])
     weights = as_matrix(call["weights"])
@@ -76,7 +75,7 @@ def backward(
     shares = call.run(ops.sum_picked_rows, weights.reshape(-1, 1), padding.assignments)
     of_z = call.run(ops.sum_picked_rows, of_y, padding.tokens, shares, None, x.dtype)
     learn("down", hidden, of_z)
-    gate = {name: call[name] for name in _GATE}
+    gate = {name: call[name] for name in GATE_OPTIONS}
     of_products = call.run(ops.gate_gradients, through("down", of_z), *products, **gate)
     layers = list(zip(("up", "gate"), of_products[: len(products)], strict=False))
     for name, of_product in layers:

@@ -120,17 +120,17 @@ class _Differentiated(torch.autograd.Function):
         call = _call(ctx.formula, ctx.policy, args, needed)
         with without_autocast():
             if torch.is_grad_enabled():
-                found = _differentiable_gradients(ctx.formula.op, call, incoming)
+                found = _differentiable_gradients(call, incoming)
             else:
                 found = ctx.formula.backward(call, incoming, *saved[len(needed) :])
         return None, None, *(found[n] if n in call.wanted else None for n in call.arguments)
 
 
 def _differentiable_gradients(
-    op: Op[..., Any], call: FormulaCall, incoming: Tensor | Sequence[Tensor]
+    call: FormulaCall, incoming: Tensor | Sequence[Tensor]
 ) -> dict[str, Tensor]:
     """Gradients that can be differentiated again. What the forward pass kept would be constant."""
     leaves = {name: call[name].view_as(call[name]) for name in call.wanted}  # One may be two.
-    result = op.fallback(call.arguments | leaves, op.reference)
+    result = call.op.fallback(call.arguments | leaves, call.op.reference)
     found = torch.autograd.grad(result, list(leaves.values()), incoming, create_graph=True)
     return dict(zip(leaves, found, strict=True))

@@ -12,18 +12,18 @@ from fusedk.lowering.ops.narrow_weights import PARTS, NarrowWeight
 from fusedk.lowering.training.formula import FormulaCall
 from fusedk.lowering.training.products import sum_of_rows
 
-_LEARNED = "its scales are learned"
+_LEARNED_SCALES = "its scales are learned"
 
 
 def check(arguments: Arguments) -> None:
     plain = all(arguments[name] is None for name in ("x_scales", "activation", "gate_weight"))
     supported(plain, "fusedk has a gradient only for a plain layer on stored weights")
     fixed = all(arguments[name] is None or not arguments[name].requires_grad for name in PARTS)
-    supported(fixed, _LEARNED)
+    supported(fixed, _LEARNED_SCALES)
 
 
 def backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
-    supported({*call.wanted} <= {"x", "bias", "residual"}, _LEARNED)
+    supported({*call.wanted} <= {"x", "bias", "residual"}, _LEARNED_SCALES)
     found = {"residual": incoming}
     if "bias" in call.wanted:
         found["bias"] = sum_of_rows(call, incoming)

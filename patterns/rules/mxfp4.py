@@ -7,7 +7,7 @@ from fusedk.lowering.checks import FLOATS, INDICES
 from fusedk.lowering.graph.effects import all_writes
 from fusedk.lowering.graph.nodes import aten, is_tensor, storages, value_of
 from fusedk.lowering.ops.blocks import FP4
-from fusedk.lowering.ops.mxfp4 import BLOCK, MAGNITUDES
+from fusedk.lowering.ops.mxfp4 import BLOCK, E2M1
 from fusedk.lowering.shapes import same, same_shape
 from fusedk.patterns.language import (
     PREVIOUS,
@@ -32,14 +32,13 @@ from fusedk.patterns.rules.dequantise import (
 )
 from fusedk.patterns.spellings import as_shape, indexed, joined_last, maybe_cast, reordered_nowhere
 
-_NUMBERS = [*MAGNITUDES, *(-x for x in MAGNITUDES)]
 _BIAS = 127
 
 
 def _is_table(node: fx.Node) -> bool:
     """Only a table that is made in the graph is known to hold these numbers on every call."""
     literal = node.target is torch.tensor and node.args and not node.all_input_nodes
-    if not literal or not isinstance(node.args[0], list | tuple) or list(node.args[0]) != _NUMBERS:
+    if not literal or not isinstance(node.args[0], list | tuple) or tuple(node.args[0]) != E2M1:
         return False
     return not storages([node]) & all_writes(node.graph.nodes)
 

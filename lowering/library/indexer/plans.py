@@ -15,6 +15,7 @@ from fusedk.lowering.kernels.layouts import (
     ceil_div,
     is_vectorised,
     power_of_two_above,
+    reinterpreted,
 )
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, with_wgmma
@@ -30,6 +31,7 @@ from fusedk.lowering.runtime.platform import Device
 
 _THREADS = 128
 _BOX_BYTES = 128
+_BARRIER_BYTES = 256
 _MOST_COLUMNS = 256
 _STAGE_KEYS = 128
 _SPAN_KEYS = 512  # Starting a span costs about as much as so many keys.
@@ -178,10 +180,9 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
 
     boxes = ceil_div(given.row_bytes, _BOX_BYTES)
     head_bytes = boxes * _BOX_BYTES * run * head_slots
-    query_stages = 2 if 3 * head_bytes < device.architecture.most_shared_bytes else 1
-    room = (
-        device.architecture.most_shared_bytes - 256 - query_stages * head_bytes
-    )  # Less the barriers.
+    shared_bytes = device.architecture.most_shared_bytes
+    query_stages = 2 if 3 * head_bytes < shared_bytes else 1
+    room = shared_bytes - _BARRIER_BYTES - query_stages * head_bytes
     fp8 = given.query.element_size() == 1
     constants |= {
         "T": torch.bfloat16 if fp8 else given.query.dtype,
@@ -196,8 +197,8 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
     }
     entry_stride, entry_step = (0, 0) if schedule is None else schedule.stride()
     params = {
-        "query": TensorMap(_as_pairs(given.query), head_slots),
-        "keys": TensorMap(_as_pairs(given.keys), PAGE),
+        "query": TensorMap(reinterpreted(given.query, torch.int16), head_slots),
+        "keys": TensorMap(reinterpreted(given.keys, torch.int16), PAGE),
         "problem": problem,
         "division": {
             "splits": splits,
@@ -207,16 +208,10 @@ def _plan_hopper(step: Step, given: _Operands, device: Device) -> list[Launch]:
             "step": entry_step,
         },
     }
-    blocks, room = min(workers, device.multiprocessors), device.architecture.most_shared_bytes
-    launch = Launch("hopper/indexer_logits", constants, params, blocks, 384, shared_bytes=room)
+    grid = min(workers, device.multiprocessors), 384
+    launch = Launch("hopper/indexer_logits", constants, params, *grid, shared_bytes=shared_bytes)
     launch.choice = choice
     return [*launches, launch]
-
-
-def _as_pairs(x: Tensor) -> Tensor:
-    """As 16-bit elements. `view` would refuse an odd stride even where it is never taken."""
-    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return x.as_strided(x.shape, strides).view(torch.int16)
 
 
 def _plan_segments(lengths: Tensor, schedule: Tensor) -> Launch:

@@ -2,13 +2,7 @@
 
 from fusedk.lowering.library.indexer.logits import indexer_logits, paged_indexer_logits
 from fusedk.lowering.ops.definition import Arguments
-from fusedk.lowering.oracle.slices import (
-    SLICERS,
-    Results,
-    Slices,
-    boxes,
-    parts_of,
-)
+from fusedk.lowering.oracle.slices import SLICERS, Results, Slices, boxes, parts_of
 
 
 def _indexer(given: Arguments, results: Results) -> Slices:

@@ -44,9 +44,8 @@ def _tables(step: Step, x: Tensor, width: int) -> tuple[Launch, Tensor]:
     }
     constants: dict[str, Constant] = {"PAIRS": width // 2, "THREADS": _THREADS}
     blocks = ceil_div(tables[0].numel(), _THREADS)
-    return Launch(
-        "portable/yarn_tables", constants, params, blocks, _THREADS, auxiliary=True
-    ), tables
+    launch = Launch("portable/yarn_tables", constants, params, blocks, _THREADS, auxiliary=True)
+    return launch, tables
 
 
 def _rotation(x: Tensor, tables: Tensor, y: Tensor) -> Step:

@@ -173,7 +173,9 @@ class Kernel(ABC):
             result = traced.problem.result
             session.tune(
                 lambda _, __, device: self._checked_launches(traced, None, device),
-                *((), [result], [*traced.tensors, result]),
+                (),
+                [result],
+                [*traced.tensors, result],
                 [*tensors, _room_for(result, tensors[0].device)],
             )
 
