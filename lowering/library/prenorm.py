@@ -18,7 +18,7 @@ from fusedk.lowering.ops.definition import op
 from fusedk.lowering.runtime.platform import Device
 
 SPLIT_UNIT = 64  # Splits start at multiples of this many channels.
-MOST_COLUMNS = 32  # That the kernel takes.
+MOST_COLUMNS = 32  # The largest N that the kernel takes.
 
 
 def _layout(a: Tensor, b: Tensor, splits: int | None) -> tuple[Tensor, Tensor]:
@@ -59,7 +59,7 @@ _SPACE = {"warps": (2, 4, 8), "tiles": (1, 2), "step": (64, 128), "resident_bloc
 @dataclass(frozen=True)
 class Tiling:
     warps: int
-    tiles: int  # Of 16 rows, for a warp.
+    tiles: int  # How many tiles of 16 rows each warp computes.
     step: int
     resident_blocks: int
 

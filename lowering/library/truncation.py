@@ -29,7 +29,7 @@ def _top_layout(scores: Tensor, count: int) -> Tensor:
 
 @op(_top_layout)
 def keep_top(scores: Tensor, count: int) -> Tensor:
-    """Top-k: keep each row's `count` highest and their equals. A row with a NaN stays whole."""
+    """Top-k: keep each row's `count` highest scores and any ties. A row with a NaN stays whole."""
     least = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
     return scores.masked_fill(scores < least, -math.inf)
 
@@ -41,9 +41,9 @@ def _nucleus_layout(scores: Tensor, share: Tensor) -> Tensor:
 
 @op(_nucleus_layout)
 def keep_nucleus(scores: Tensor, share: Tensor) -> Tensor:
-    """Top-p: drop each row's least likely, while they hold no more than `1 - share` together.
+    """Top-p: drop each row's least likely tokens, up to a total probability of `1 - share`.
 
-    Of equal scores the first go first. A row that has no softmax stays whole.
+    Of equal scores, the first are dropped first. A row that has no softmax stays whole.
     """
     peaks = scores.amax(-1, keepdim=True)
     weights = (scores - peaks).exp().to(torch.float32).nan_to_num(1.0)

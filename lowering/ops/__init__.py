@@ -1,4 +1,4 @@
-"""What each op means, in plain PyTorch. Ops know no device."""
+"""What each op means, in plain PyTorch, and its fastest spelling in stock ops."""
 
 from fusedk.lowering.ops import onednn, vendor  # noqa: F401  They give ops their stock spellings.
 from fusedk.lowering.ops.attention_gradients import attention_for_backward, attention_gradients

@@ -1,4 +1,4 @@
-"""The two halves of attention in training. Only its gradient formula uses them."""
+"""Attention's forward and backward passes in training. Only its gradient formula uses them."""
 
 import math
 from typing import Any
@@ -45,8 +45,9 @@ def attention_for_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`attention`, each row's log-sum-exp, and the result in float32.
 
-    The logarithm comes as two terms, itself and what rounding it lost: in a row that a huge bias
-    hides whole, the first is only that bias. Without `wide_softmax`, the last is empty.
+    The log-sum-exp comes as two terms, its float32 value and the rounding error: where a huge bias
+    masks a whole row, the first is only that bias. Without `wide_softmax`, the float32 result is
+    empty.
     """
     options = (mask, bias, sinks, scale, soft_cap, causal, masked_score)
     scores = scores_of(query, key, *options, round_scores)
@@ -94,8 +95,8 @@ def attention_gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of `attention`'s operands, and each row's sum of `incoming * result`.
 
-    Last is the bias's gradient, with the shape of the scores; or without `of_bias`, nothing. Where
-    one key has nearly all the weight, a kernel's gradients are only as accurate as `result`.
+    The last result is the bias's gradient in the scores' shape, and is empty without `of_bias`.
+    Where one key has nearly all the weight, a kernel's gradients are only as accurate as `result`.
     """
     heads, groups = query.shape[1], key.shape[1]
     scores = scores_of(

@@ -19,7 +19,7 @@ def count_of(size: Any, block: int) -> Any:
 
 
 def block_of(name: str, size: Any, count: Any) -> int:
-    """The block that cuts `size` into so many: a power of two, or 0 for the whole axis."""
+    """Infer the block size that gives `count` blocks: a power of two, or 0 for the whole axis."""
     if count == 1 or size == 0:
         return 0
     block = 1 << (int(count_of(size, count)) - 1).bit_length() if count > 0 else 1
@@ -31,7 +31,7 @@ def block_of(name: str, size: Any, count: Any) -> int:
 
 
 def spread(scales: Tensor, shape: Sequence[Any], block: Sequence[int]) -> Tensor:
-    """Scales that broadcast to a matrix of this shape. A block of 0 is a whole axis."""
+    """Repeat block scales until they broadcast to `shape`. A block of 0 is a whole axis."""
     for axis in (-2, -1):
         if block[axis] > 1 and scales.shape[axis] != 1:
             scales = scales.repeat_interleave(block[axis], axis)
@@ -41,13 +41,14 @@ def spread(scales: Tensor, shape: Sequence[Any], block: Sequence[int]) -> Tensor
 
 
 def powers_in(words: Tensor) -> Tensor:
+    """Unpack int32 words of four UE8M0 exponents into float32 scales."""
     exponents = torch.stack([words >> shift & 255 for shift in (0, 8, 16, 24)], -1).flatten(-2)
     return mxfp4.powers(exponents)
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """[..., row, depth]. With a `packed_axis`, each byte along it is two 4-bit numbers."""
+    """A block-scaled matrix, [..., row, K]. Each byte along `packed_axis` holds two fp4 values."""
 
     data: Tensor
     scales: Tensor
@@ -74,7 +75,7 @@ class Scaled:
         return Scaled(self.data.mT, self.scales.mT, axis, self.block[::-1]) if wanted else self
 
     def with_block(self, rows: int, depth: int) -> "Scaled":
-        """Packed scales may have been repeated for each row."""
+        """Set the block size. UE8M0 scales that were repeated for each row get blocks of 1 row."""
         repeated = self.scales.dtype == EXPONENTS and self.scales.shape[-2] == self.shape[-2]
         return replace(self, block=(1 if repeated else rows, depth))
 
@@ -88,7 +89,7 @@ class Scaled:
         expect_tensor(what, self.scales, [*leading, counts[0], words], [self.scales.dtype])
 
     def outline(self, dtype: torch.dtype) -> Tensor:
-        """Something of the shape of the values, for checks."""
+        """Return a placeholder with the shape of the dequantised values, for argument checks."""
         return self.data.new_empty((), dtype=dtype).expand(self.shape)
 
     def values(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Formats whose nibbles each name one of sixteen numbers."""
+"""The 4-bit formats in which a nibble indexes a table of sixteen values."""
 
 from fusedk.lowering.ops.mxfp4 import E2M1
 

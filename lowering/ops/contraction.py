@@ -8,7 +8,7 @@ from fusedk.lowering.ops.definition import op
 
 
 def _left_to_right(equation: str, operands: list[Tensor]) -> Tensor:
-    """`torch.einsum` would ask opt_einsum for an order, which fixes symbolic sizes."""
+    """Contract in the written order. `torch.einsum` would search, and specialise symbolic sizes."""
     result: Tensor = torch.ops.aten.einsum(equation, operands)
     return result
 

@@ -19,7 +19,7 @@ def _layout(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _filtered(inputs: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As pointwise work, which Inductor does in one pass."""
+    """Apply the taps and SiLU as pointwise ops, which Inductor fuses into one kernel."""
     terms = [x.float() * weight[:, tap].float() for tap, x in enumerate(inputs)]
     total = sum(terms[1:], terms[0] if bias is None else terms[0] + bias.float())
     return F.silu(total).to(weight.dtype)
@@ -47,7 +47,7 @@ def _step_layout(history: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
 def convolution_step(
     history: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """`short_convolution` of one token after its `history`, which drops its oldest and gains it."""
+    """`short_convolution` of one new token, which is shifted into `history` in place."""
     window = torch.cat((history, x[..., None]), -1)
     history.copy_(window[..., 1:])
     return _filtered(list(window[..., -weight.shape[1] :].unbind(-1)), weight, bias)

@@ -34,7 +34,7 @@ OPS: dict[object, "Op[..., Any]"] = {}  # By their overloads, as they stand in a
 
 
 class _Overloads(dict[Policy, "OpOverload[..., Any]"]):
-    """Each is defined when it is first asked for: all together would be most of an import."""
+    """An op's overload for each policy, defined on first use to keep the import fast."""
 
     _lock = Lock()
 
@@ -47,7 +47,7 @@ class _Overloads(dict[Policy, "OpOverload[..., Any]"]):
 
 
 def define_overloads(policy: Policy) -> None:
-    """Code from torch's caches, or from a saved function, finds them only by their names."""
+    """Define every op's overload for `policy`, since cached or saved code looks them up by name."""
     for each in list(OPS.values()):
         each.with_policy[policy]
 
@@ -63,7 +63,7 @@ class Op(Generic[P, R]):
     If it `is_random`, no pass merges two calls of it, or changes their order.
     """
 
-    # The dispatcher's way to fusedk's kernels, which lie above ops and so set it themselves.
+    # Runs an op on fusedk's kernels. A higher layer sets it, since ops may not import those.
     executor: ClassVar[Callable[["Op[..., Any]", Arguments, Policy], Any]] = staticmethod(
         lambda op, arguments, _: op.fallback(arguments)
     )
@@ -225,14 +225,14 @@ def _has_tangent(*arguments: Any) -> bool:
 
 
 def results_in(result: Any) -> tuple[Tensor, ...]:
-    """An op gives nothing, one tensor or several."""
+    """Return an op's results as a tuple, whether it gives none, one or several."""
     if result is None:
         return ()
     return tuple(result) if isinstance(result, list | tuple) else (result,)
 
 
 def without_views(result: Any) -> Any:
-    """Autograd would forbid writing to a result that is a view, even of a temporary."""
+    """Detach the results that are views, since autograd would forbid writing to them."""
     if isinstance(result, tuple):
         return tuple(map(without_views, result))
     return result.detach() if isinstance(result, Tensor) and is_view_of_another(result) else result

@@ -40,7 +40,7 @@ def _kept(seeds: Tensor, queries: int, keys: int, dropout_p: float) -> Tensor:
 
 
 def dropped(weights: Tensor, dropout_p: float, seeds: Tensor | None) -> Tensor:
-    """Without `seeds`, torch's generator draws the mask."""
+    """Apply dropout to attention's weights. Without `seeds`, torch's generator draws the mask."""
     if not dropout_p:
         return weights
     if seeds is None:

@@ -9,7 +9,7 @@ from opt_einsum.parser import parse_einsum_input
 from opt_einsum.paths import greedy, optimal
 
 Order = list[tuple[int, int]]
-_PRODUCTS_PER_ELEMENT = 256  # That take as long as moving one element through memory.
+_PRODUCTS_PER_ELEMENT = 256  # So many multiplications take as long as moving one element.
 # An intermediate is moved twice: it is written, and then read.
 _WITH_TRAFFIC = DynamicProgramming(
     f"combo-{2 * _PRODUCTS_PER_ELEMENT}", cost_cap=False, search_outer=True
@@ -34,7 +34,7 @@ def labels_of(
 
 
 def contraction_order(terms: list[set[str]], output: set[str], sizes: Mapping[str, int]) -> Order:
-    """Pairs of places in the list of operands. A pair leaves the list, and its product joins it.
+    """Choose the pairs of operands to contract, by index. Each product is appended to the list.
 
     Left to right is the order that the author chose, so it stays unless another is clearly cheaper.
     """
@@ -52,7 +52,7 @@ def left_to_right(operands: int) -> Order:
 
 
 def _in_pairs(path: Iterable[Sequence[int]], operands: int) -> Order:
-    """opt_einsum may sum over one operand by itself. Here that is part of its first product."""
+    """Turn opt_einsum's path into pairs. A sum over one operand joins its first product."""
     theirs, ours, order = list(range(operands)), list(range(operands)), []
     for product, places in enumerate(path, operands):
         taken = [theirs.pop(place) for place in sorted(places, reverse=True)]
@@ -67,7 +67,7 @@ def _in_pairs(path: Iterable[Sequence[int]], operands: int) -> Order:
 
 
 def _cost(terms: list[set[str]], output: set[str], sizes: Mapping[str, int], order: Order) -> int:
-    """In products. opt_einsum's own figure leaves out the traffic with memory."""
+    """Estimate the cost in multiplications. Unlike opt_einsum's, it counts memory traffic."""
 
     def elements(labels: set[str]) -> int:
         return math.prod(sizes[label] for label in labels)

@@ -16,7 +16,7 @@ def _pair_layout(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _widened(x: Tensor) -> Tensor:
-    """Torch has no arithmetic in 8 bits."""
+    """Widen fp8 to float32, since torch has no fp8 arithmetic."""
     return x.float() if x.dtype in FP8 else x
 
 

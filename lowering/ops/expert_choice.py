@@ -1,4 +1,4 @@
-"""Choosing experts by their shares, as DeepSeek's routers and their kin do."""
+"""Top-k routing with a bias and a limit on groups of experts, as in DeepSeek's routers."""
 
 import math
 from collections.abc import Mapping

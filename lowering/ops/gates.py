@@ -15,7 +15,7 @@ GATES = (None, "halves", "interleaved")
 GATE_OPTIONS = ("gate", "activation", "limit", "up_offset")
 
 aten = torch.ops.aten
-# From the result's gradient and the argument, to the argument's gradient.
+# Each activation's backward pass, as a function of its result's gradient and its input.
 _BACKWARD: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {
     None: lambda incoming, _: incoming,
     "relu": lambda incoming, x: incoming.where(~(x <= 0), 0),
@@ -48,7 +48,7 @@ def gated_width(
 
 
 def split_gate(packed: Tensor, gate: str, axis: int) -> tuple[Tensor, ...]:
-    """The gate's part and the up projection's."""
+    """Split a packed weight or result into the gate's part and the up projection's."""
     axis %= packed.ndim
     half = packed.shape[axis] // 2
     if gate == "halves":
@@ -64,6 +64,7 @@ def activated(
     up_offset: float,
     separate_gate: Tensor | None = None,
 ) -> Tensor:
+    """Compute `activation(gate) * up`, or only the activation where there is no gate."""
     g, up = split_gate(h, gate, -1) if gate else (separate_gate, h)
     if g is None:
         return ACTIVATIONS[activation](h)
@@ -88,7 +89,7 @@ def apply_gate(
     limit: float | None = None,
     up_offset: float = 0.0,
 ) -> Tensor:
-    """What follows the GEMM's result `h` in `expert_linear`. With no gate, only the activation."""
+    """Apply the gate of `expert_linear`, or only its activation, to a GEMM's result `h`."""
     g = None if separate_gate is None else separate_gate.float()
     return activated(h.float(), gate, activation, limit, up_offset, g).to(h.dtype)
 
@@ -156,6 +157,6 @@ def _through_layout(
 def gradients_through_gate(
     incoming: Tensor, weight: Tensor, up: Tensor, gate: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `linear(y, weight)` for `up` and `gate`, and `y`, their `apply_gate`."""
+    """Backpropagate through a down projection and its gate. Also recompute the gate's result."""
     of_up, of_gate = gate_gradients.reference(incoming @ weight, up, gate, activation)
     return of_up, of_gate, apply_gate.reference(up, gate, activation)

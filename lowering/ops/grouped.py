@@ -19,7 +19,7 @@ def group_alignment() -> int:
 
 
 def as_weights(b: Tensor, layout: str) -> Tensor:
-    """`b` as [group, column, depth]."""
+    """View `b` as [group, N, K]."""
     return b if layout == "nt" else b.mT
 
 

@@ -11,9 +11,9 @@ from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.dense import vendor_gemm
 from fusedk.lowering.ops.losses import capped_logits, cross_entropy, cross_entropy_in_place
 
-_FEWEST_CHUNKS = 4  # Summed in bfloat16, so few parts of a gradient lose under a bit.
+_FEWEST_CHUNKS = 4  # Summing this many partial gradients in bfloat16 loses under one bit.
 _CHUNK_BYTES = 2**30
-_FEW_BYTES = 2**27  # Of logits. A GPU is done with them before the host has launched more chunks.
+_FEW_BYTES = 2**27  # With logits this small, a GPU would wait for the host to launch more chunks.
 _ROW_UNIT = 64
 _VECTOR_BYTES = 16
 
@@ -47,7 +47,7 @@ def linear_cross_entropy(
 
 @linear_cross_entropy.vendor_spelling
 def _with_torchs_loss(x: Tensor, weight: Tensor, bias: Tensor | None, **given: Any) -> Tensor:
-    """On a GPU, the reference's masks would cost Inductor a kernel more."""
+    """Use `F.cross_entropy` on a GPU, where the reference's masks cost Inductor another kernel."""
     logits = F.linear(x, weight, bias)
     if logits.is_cpu:  # There a bad label would end the process.
         return cross_entropy.reference(logits, **given).sum()
@@ -61,7 +61,7 @@ def _with_torchs_loss(x: Tensor, weight: Tensor, bias: Tensor | None, **given: A
 
 
 def gain_for(dtype: torch.dtype, scale: float, cap: float | None) -> float:
-    """Float16 would lose the small probabilities, since a loss scale is only applied later."""
+    """Return the factor that keeps float16 gradients from underflowing before the loss scale."""
     steepest = abs(scale * (1 if cap is None else cap)) or 1.0
     return 2.0**15 / steepest if dtype == torch.float16 else 1.0
 
@@ -88,7 +88,7 @@ def chunk_rows(x: Tensor, classes: int) -> int:
 
 
 def room_for_logits(x: Tensor, classes: int) -> Tensor:
-    """For one chunk, with rows of whole lines."""
+    """Allocate the logits of one chunk, with rows padded to whole cache lines."""
     return x.new_empty(min(chunk_rows(x, classes), len(x)), classes + -classes % _ROW_UNIT)
 
 
@@ -98,7 +98,7 @@ def sums_in_float32(x: Tensor, classes: int) -> bool:
 
 
 def _padding(weight: Tensor, axis: int) -> int:
-    """CuBLAS's fast kernels need rows of whole vectors, and a row of logits is one of them."""
+    """Return the padding that aligns this axis to 16 bytes, as cuBLAS's fast kernels need."""
     return 0 if weight.is_cpu else -weight.shape[axis] % (_VECTOR_BYTES // weight.itemsize)
 
 
@@ -114,9 +114,10 @@ def cross_entropy_in_chunks(
     cap: float | None,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`linear_cross_entropy`, and its gradients for `x`, `weight` and `bias`, times `gain_for`.
+    """`linear_cross_entropy` and its gradients, with one chunk of the logits stored at a time.
 
-    Those that are not `wanted` are empty. Only a chunk of the logits exists at a time.
+    The gradients are for `x`, `weight` and `bias`, times `gain_for`. Those that are not `wanted`
+    are empty.
     """
     (classes, width), rows = weight.shape, chunk_rows(x, len(weight))
     extra_classes, extra_channels = _padding(weight, 0), _padding(weight, 1)

@@ -18,7 +18,7 @@ def _losses_layout(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
 
 
 def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
-    """Unlike a gather, a mask has a gradient that fuses with the softmax's."""
+    """Return a one-hot mask. Unlike a gather's, its gradient fuses with the softmax's."""
     return torch.arange(logits.shape[-1], device=logits.device) == labels[..., None]
 
 
@@ -43,8 +43,8 @@ def cross_entropy_for_backward(
 ) -> tuple[Tensor, Tensor]:
     """`cross_entropy`, and each row's log-sum-exp. Both are 0 for an ignored row.
 
-    That comes as two terms, the row's maximum and the rest. In a row that a huge bias hides whole,
-    their sum would be only that bias.
+    The log-sum-exp comes as two terms, the row's maximum and the rest. Where a huge bias masks a
+    whole row, their sum would round to that bias.
     """
     counts, wide = labels != ignore_index, capped_logits(logits, scale, cap)
     labels = bounds_checked(labels.where(counts, 0), logits.shape[-1])

@@ -1,4 +1,4 @@
-"""The two halves of an adapter, as in LoRA. Only the compiler uses them."""
+"""The down and up projections of a LoRA adapter. Only the compiler uses them."""
 
 import torch
 import torch.nn.functional as F

@@ -40,7 +40,7 @@ def _outputs(
     scales: Tensor | None = None,
     prefix: str = "",
 ) -> Any:
-    """Check one layer of the experts, and return its number of rows."""
+    """Check one layer of the experts, and return its number of output channels."""
     if scales is None:
         expect_tensor(f"{prefix}weight", weight, [experts, "outputs", depth], weight_dtypes(x))
         bias_dtype = weight.dtype
@@ -60,10 +60,10 @@ def _outputs(
 def _sorted_linear(
     x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
-    """Rows past the last expert's come out as zeros, and get no gradient."""
+    """Multiply rows that are sorted by expert. Rows past the last expert give zeros."""
     expert = segment_ids(offsets[1:], x.shape[0])
     owned = (expert < weight.shape[0])[:, None]
-    if has_grouped_kernel(x, weight):  # It leaves the other rows, and their gradients, unwritten.
+    if has_grouped_kernel(x, weight):  # It leaves unowned rows, and their gradients, unwritten.
         y = grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())
     elif scales is not None and scales.requires_grad:
         y = ragged_product(x, offsets, NarrowWeight(weight, scales).values(x.dtype), None)

@@ -20,13 +20,13 @@ def check(prefix: str, blocks: Tensor, scales: Tensor, rows: list[Any], depth: A
 
 
 def numbers(packed: Tensor) -> Tensor:
-    """The two in each byte of the last axis, unscaled."""
+    """Decode the two fp4 values in each byte of the last axis, without their scales."""
     values = torch.tensor(E2M1, device=packed.device)
     return values[torch.stack((packed & 15, packed >> 4), -1).flatten(-2).int()]
 
 
 def powers(exponents: Tensor) -> Tensor:
-    """UE8M0 scales, as the OCP's microscaling formats define them. None is zero or infinite."""
+    """Decode UE8M0 scales as OCP's microscaling formats define them: never zero or infinite."""
     return torch.exp2(exponents - 127.0).masked_fill(exponents == 255, math.nan)
 
 

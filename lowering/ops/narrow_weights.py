@@ -1,4 +1,4 @@
-"""Weights that are stored in a byte or less each, and the numbers that they stand for."""
+"""Weights that are quantised to 8 or 4 bits, and how they are dequantised."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ ZERO_DTYPES = (torch.int8, torch.uint8, *FLOATS)
 
 @dataclass(frozen=True)
 class NarrowWeight:
-    """[..., N, K]. A stored number `q` stands for `(q - zero_point - zeros) * scales`.
+    """A quantised weight, [..., N, K], where `q` stands for `(q - zero_point - zeros) * scales`.
 
     With `adds_zeros` that is `(q - zero_point) * scales + zeros`. Scales and zeros are one for
     each block whose sides are powers of two, or whole axes. Scales in uint8 make it MXFP4.
@@ -59,7 +59,7 @@ class NarrowWeight:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """The inverse of `of`."""
+        """The weight as an op's arguments, which `of` reads back."""
         return {"weight": self.data} | {name: getattr(self, name) for name in PARTS[1:] + STORAGE}
 
     @property
@@ -68,7 +68,7 @@ class NarrowWeight:
 
     @property
     def is_by_rows(self) -> bool:
-        """Whether some rows of its data, scales and zeros are those rows of the weight."""
+        """Whether the weight can be sliced along N by slicing its data, scales and zeros."""
         return self.packing != "tiles" and self.scale_codes is None
 
     @property
@@ -176,7 +176,7 @@ class NarrowWeight:
 
 
 def unpacked(elements: Tensor, packing: str) -> Tensor:
-    """The unsigned integers in the elements of the last axis."""
+    """Unpack the unsigned integers that are packed along the last axis."""
     if packing == "tiles":
         return _untiled(unpacked(elements, "nibbles"))
     bits = PACKINGS[packing]
@@ -187,7 +187,7 @@ def unpacked(elements: Tensor, packing: str) -> Tensor:
 
 
 def _untiled(numbers: Tensor) -> Tensor:
-    """Four lanes take a row's pairs in turn. A pair is two nibbles of a word, four apart."""
+    """Undo the "tiles" layout: four lanes take a row's pairs in turn, each 4 nibbles apart."""
     tiles, across = numbers.shape[:2]
     by_lane = numbers.view(tiles, across, TILE_ROWS, 4, 4, 2, 4)  # Lane, word, member, pair.
     return by_lane.permute(0, 2, 1, 4, 6, 3, 5).reshape(tiles * TILE_ROWS, across * TILE_DEPTH)

@@ -81,7 +81,7 @@ def _norm_gradient_layout(
 
 
 def _normalised(x: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
-    """The rows before any weight, and what they were scaled by."""
+    """Return the normalised rows before any weight, and each row's reciprocal deviation."""
     rows = x.float()
     rows = rows - rows.mean(-1, keepdim=True) if centred else rows
     scale = torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)

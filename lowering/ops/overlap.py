@@ -14,7 +14,7 @@ Term = tuple[int, int, int]  # A stride, and the least and the most times that i
 
 
 def expect_apart(arguments: Mapping[str, object], written: Collection[str]) -> None:
-    """No written element may have the address of any other."""
+    """Check that no written element shares its address with any other element."""
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     for name in (name for name in written if name in tensors):
         x = tensors[name]
@@ -25,7 +25,7 @@ def expect_apart(arguments: Mapping[str, object], written: Collection[str]) -> N
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """Symbolic layouts pass: asking would add guards, and they are checked again when they run."""
+    """Whether they share an address. Symbolic layouts pass unguarded, to be checked at run time."""
     if storage_of(a) != storage_of(b) or not (_is_placed(a) and _is_placed(b)):
         return False
     start_a, start_b = (int(x.storage_offset()) * x.element_size() for x in (a, b))
@@ -46,7 +46,7 @@ def _is_placed(x: Tensor) -> bool:
 
 
 def _axes(x: Tensor) -> Axes:
-    """The bytes of an element are one more axis."""
+    """Describe `x` by byte strides, largest first, with an element's bytes as one more axis."""
     size = x.element_size()
     steps = ((stride * size, n - 1) for n, stride in zip(x.shape, x.stride(), strict=True))
     return tuple(sorted((step for step in (*steps, (1, size - 1)) if all(step)), reverse=True))

@@ -29,9 +29,10 @@ def _padded_layout(ids: Tensor, experts: int, out_of_range: str) -> tuple[Tensor
 def pad_routes(
     ids: Tensor, experts: int, out_of_range: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Each expert's first row and padded length, each id's row, and each row's token and id.
+    """Sort tokens by expert, and pad each expert's rows to a multiple of 128.
 
-    An id is named by its place among all. Skipped ids and rows of padding have -1.
+    Returns each expert's first row and padded length, each id's row, and for each row its token and
+    its index in the flattened `ids`. Skipped ids and rows of padding have -1.
     """
     ids = in_range(ids, experts, out_of_range)
     starts, order, sorted_rows = sort_by_expert(ids, experts)
@@ -77,7 +78,7 @@ def sum_picked_rows(
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """For each token, `residual` plus its rows of `table` times their `weights`. -1 picks none."""
+    """Sum each token's rows of `table` times `weights`, plus `residual`. An id of -1 adds zero."""
     rows = picked(table, ids)
     total = rows.float().sum(-2) if weights is None else weighted_sum(rows, weights)
     return (total if residual is None else total + residual).to(dtype or table.dtype)

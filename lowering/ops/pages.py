@@ -1,4 +1,4 @@
-"""Paged caches: their layouts, and how numbers are stored in 8 bits."""
+"""Paged KV caches: their layouts, and how they store values in fp8."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ def expect_scale(name: str, scale: Tensor | None) -> None:
 
 
 def as_stored(values: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
-    """An 8-bit cache holds `values / scale`, saturated. Any other holds the values."""
+    """Convert values for a cache. An fp8 cache holds `values / scale`, saturated."""
     if dtype not in CACHE_FP8:
         return values
     largest = torch.finfo(dtype).max
@@ -27,7 +27,7 @@ def as_stored(values: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tenso
 
 
 def indexable(x: Tensor) -> Tensor:
-    """Not every device can index 8-bit floats."""
+    """View fp8 as bytes, since not every device can index fp8."""
     return x.view(torch.uint8) if x.dtype in CACHE_FP8 else x
 
 
@@ -50,7 +50,7 @@ class Pages:
 
     @property
     def in_order(self) -> Tensor:
-        """[page, slot, head, channel], where the axis that is cut into runs is two."""
+        """The cache as [page, slot, head, channel]. Shuffling splits one of those axes in two."""
         if self.shuffled:
             return self.cache.permute((0, 2, 4, 1, 3) if self.of_values else (0, 3, 1, 2, 4))
         return self.cache[:, None] if self.cache.ndim == 3 else self.cache
@@ -70,7 +70,7 @@ class Pages:
         return self.shape[0] * self.shape[1]
 
     def write(self, slots: Tensor, stored: Tensor) -> None:
-        """`stored` is [token, head, channel], and all its slots are in the cache."""
+        """Write `stored`, [token, head, channel], to `slots`, which must all be in the cache."""
         page_size, cache = self.shape[1], indexable(self.in_order)
         page, slot, stored = slots // page_size, slots % page_size, indexable(stored)
         if self.shuffled and self.of_values:
@@ -79,7 +79,7 @@ class Pages:
             cache[page, slot] = stored.reshape(stored.shape[0], *cache.shape[2:])
 
     def read(self, pages: Tensor) -> Tensor:
-        """The numbers in [batch, pages], as float32 [batch, head, token, channel]."""
+        """Gather the pages [batch, pages] as float32 [batch, head, token, channel]."""
         _, page_size, heads, width = self.shape
         stored = indexable(self.in_order)[pages]
         stored = stored.reshape(pages.shape[0], pages.shape[1] * page_size, heads, width)
@@ -90,7 +90,7 @@ class Pages:
 
 
 def check_pages(keys: Pages, values: Pages, heads: Tensor) -> None:
-    """The caches must suit each other, and keys of the width and dtype of `heads`."""
+    """Check that the caches match each other, and the width and dtype of `heads`."""
     key_cache, value_cache, width = keys.cache, values.cache, heads.shape[-1]
     expect_dtype("key_cache", key_cache.dtype, [heads.dtype, *CACHE_FP8])
     expect(3 <= key_cache.ndim <= 5, f"key_cache has {key_cache.ndim} axes, expected 3, 4 or 5")

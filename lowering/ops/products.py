@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 
 def weight_dtypes(x: Tensor) -> list[torch.dtype]:
-    """Float32 activations may meet bfloat16 weights."""
+    """List the dtypes that a weight may have: that of `x`, and bfloat16 beside float32."""
     return [x.dtype, torch.bfloat16] if x.dtype == torch.float32 else [x.dtype]
 
 

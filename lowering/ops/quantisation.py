@@ -112,5 +112,5 @@ def quantise_rows(
 
 
 def rounded_to_fp8(x: Tensor, block: tuple[int, int]) -> Tensor:
-    """What is left of `x` once it has been quantised, in float32."""
+    """Quantise `x` to fp8 and dequantise it to float32."""
     return Scaled(*quantise.reference(x, block), block=block).values()

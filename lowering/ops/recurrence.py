@@ -117,7 +117,7 @@ def for_each_head(x: Tensor, heads: int, normalise: bool) -> Tensor:
 
 
 def _in_chunks(x: Tensor, size: int) -> Tensor:
-    """[chunk, batch, head, token, channel]. Rows of zeros leave a state as it is."""
+    """Reshape to [chunk, batch, head, token, channel]. Zero padding does not change a state."""
     return torch.unflatten(x, 1, (x.shape[1] // size, size)).permute(1, 0, 3, 2, 4)
 
 
@@ -125,8 +125,8 @@ def _in_chunks(x: Tensor, size: int) -> Tensor:
 class _Packing:
     """Packed sequences, each moved to the start of a chunk and followed by an empty chunk."""
 
-    places: Tensor  # Of each token.
-    last_chunks: Tensor  # The empty ones.
+    places: Tensor  # The row to which each token moves.
+    last_chunks: Tensor  # The index of the empty chunk after each sequence.
     rows: int
 
     @staticmethod
@@ -173,7 +173,7 @@ def _by_chunks(
     delta: bool,
     last_chunks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and the states between chunks. Only those are worked out in turn."""
+    """Compute the outputs and the states between chunks. Only the states are computed serially."""
     from_start, between = _decays(logs)
     late_keys = k * between[..., -1, :, :]
     writes, reads = beta * v, None

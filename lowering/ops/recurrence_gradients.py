@@ -37,9 +37,10 @@ def linear_attention_gradients(
     delta: bool = True,
     boundaries: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the six arguments from `query` to `state`. The last three are float32.
+    """The gradients of `linear_attention` for its six tensors from `query` to `state`.
 
-    Those of query and key are given for each head of `value`, and not summed over a group.
+    The last three are float32. Those of query and key are given for each head of `value`, and not
+    summed over a group.
     """
     heads = [for_each_head(x, value.shape[2], normalise=False) for x in (query, key)]
     first = torch.zeros_like(of_last_state) if state is None else state

@@ -48,7 +48,7 @@ def linear_attention_step(
     """`linear_attention` of one token, plus `skip * value`.
 
     `gate` is the decay's logarithm. With `log_rate` that is `-exp(log_rate) * time` instead, where
-    `time = softplus(gate + gate_bias)`; and without `beta`, the time is that too.
+    `time = softplus(gate + gate_bias)`; and `beta` defaults to `time`.
     """
     q, k = (for_each_head(x[:, None], value.shape[1], normalise)[:, 0] for x in (query, key))
     log_decay = time = gate.float()

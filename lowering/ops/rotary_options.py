@@ -20,7 +20,7 @@ from fusedk.lowering.ops.indices import segment_ids
 
 # Whether the two channels of a pair are neighbours, in the input and in the result.
 PAIRINGS = {"halves": (False, False), "adjacent": (True, True), "adjacent_to_halves": (True, False)}
-# Otherwise one thread would store where another has yet to read.
+# In place, any other pairing would have one thread store where another has yet to read.
 PAIRINGS_IN_PLACE = ("halves", "adjacent")
 
 
@@ -62,7 +62,7 @@ class RotaryOptions:
 
     @property
     def is_plain(self) -> bool:
-        """Forward, on the first channels, with cosines and sines that broadcast."""
+        """Whether it rotates the first channels forward, by cosines and sines that broadcast."""
         special = self.last or self.backward or self.looks_up or self.is_image
         return self.angles is None and not special
 
@@ -137,12 +137,12 @@ class RotaryOptions:
             expect(x.ndim > 1, f"{name} has no axis of tokens")
 
     def as_image(self, x: Tensor) -> Tensor:
-        """[batch, row, column, head, channel]"""
+        """View `x` as [batch, row, column, head, channel]."""
         sizes = [table.shape[0] for table in self._given("cos", "column_cos").values()]
         return torch.unflatten(x, 1, sizes)
 
     def image_halves(self) -> tuple["RotaryOptions", "RotaryOptions"]:
-        """The rotations of the two halves of such an image's channels."""
+        """Return the options for each half of an image's channels: by row, then by column."""
         cos, sin, column_cos, column_sin = (table[:, None] for table in self.tables.values())
         plain = replace(self, column_cos=None, column_sin=None)
         down = replace(plain, cos=cos[:, None], sin=sin[:, None])
@@ -166,7 +166,7 @@ class RotaryOptions:
         return y if found is None else torch.where(found[..., None], y, x.to(dtype))
 
     def _looked_up(self, tables: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor | None]:
-        """Each token's row of the tables; and if tokens are skipped, whether it has one."""
+        """Gather each token's row of the tables. With "skip", also say which tokens have one."""
         if self.boundaries is not None:
             rows = per_row(_within_sequences(self.boundaries, x.shape[0]), x)
             rows = rows.where(rows >= 0, tables[0].shape[0])
@@ -202,7 +202,7 @@ class RotaryOptions:
 
 
 def per_row(index: Tensor, x: Tensor) -> Tensor:
-    """An index that has the first axes of `x`, with all but the last."""
+    """Append unit axes to `index`, which has the first axes of `x`, so it broadcasts over rows."""
     return index[(..., *[None] * (x.ndim - 1 - index.ndim))]
 
 

@@ -16,7 +16,7 @@ from fusedk.lowering.ops.indices import bounds_checked
 
 # What becomes of an id outside the experts. Beyond what `wrap` brings back, it is an error.
 OUT_OF_RANGE = ("error", "wrap", "skip")
-MOST_EXPERTS = 1024  # That rules and kernels take.
+MOST_EXPERTS = 1024  # The rules and the kernels take no more.
 
 
 def in_range(ids: Tensor, count: int, out_of_range: str) -> Tensor:
@@ -75,7 +75,7 @@ def _metadata_layout(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 
 def sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each expert's rows start, the assignment in each row, and each assignment's row."""
+    """Sort the ids. Return each expert's first row, the sorting permutation and its inverse."""
     ordered, order = ids.flatten().sort(stable=True)
     offsets = torch.searchsorted(ordered, torch.arange(experts + 1, device=ids.device))
     rows = torch.empty_like(order).scatter(0, order, torch.arange(ids.numel(), device=ids.device))
@@ -130,7 +130,7 @@ def _check_combine(
 
 
 def weighted_sum(z: Tensor, weights: Tensor) -> Tensor:
-    """Over the experts of each token, in float32."""
+    """Sum each token's expert outputs times their weights, in float32."""
     return (z.float() * weights.float()[..., None]).sum(-2)
 
 

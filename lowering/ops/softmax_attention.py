@@ -51,7 +51,7 @@ def attention_layout(
 
 
 def empty_heads(like: Tensor, width: Any) -> Tensor:
-    """An empty result with heads inside tokens, as the projections want them."""
+    """Allocate [batch, head, token, width], token-major in memory as the projections want it."""
     batch, heads, tokens, _ = like.shape
     return like.new_empty(batch, tokens, heads, width).transpose(1, 2)
 
@@ -90,7 +90,7 @@ def scores_of(
     masked_score: float | None,
     round_scores: bool,
 ) -> Tensor:
-    """What the softmax is taken of, in float32."""
+    """Compute the scaled, capped, biased and masked scores, in float32."""
     batch, heads, queries, width = query.shape
     groups, keys = key.shape[1:3]
     # Grouped-query heads become rows of one GEMM, so keys and values are not repeated.
@@ -193,7 +193,7 @@ def attention_with_dropout(
 ) -> Tensor:
     """`attention` with dropout of its weights.
 
-    It is given `seeds`, one for each head, if it runs on fusedk's kernels, and else dissolves.
+    On fusedk's kernels it is given `seeds`, one for each head. Otherwise it dissolves.
     """
     scores = scores_of(
         query, key, mask, bias, sinks, scale, soft_cap, causal, masked_score, round_scores

@@ -60,7 +60,7 @@ def attention(**arguments: Any) -> Tensor:
 
 
 def misread_by_stock(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
-    """Torch picks a GPU kernel that then faults on these operands, or silently reads amiss."""
+    """Whether torch would pick a GPU kernel that faults on these operands, or misreads them."""
     if not query.is_cuda:
         return False
     if any(guard_or_false(size > _LONGEST_GRID_AXIS) for size in query.shape[:2]):
@@ -88,7 +88,7 @@ def _may_use_cudnn(query: Tensor) -> bool:
 def _has_grouped_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool
 ) -> bool:
-    """Without one, `enable_gqa` falls back to writing out the scores."""
+    """Whether a fused kernel takes grouped queries. If not, `enable_gqa` writes out the scores."""
     if query.device.type != "cuda":
         return True
     backends = torch.backends.cuda
@@ -102,7 +102,7 @@ def _has_grouped_kernel(
 
 
 def _prefers_cudnn(device: torch.device) -> bool:
-    """Elsewhere torch ranks cuDNN after its math kernel, and so never reaches it."""
+    """Whether torch ranks cuDNN before its math kernel. Otherwise it never reaches cuDNN."""
     return (
         torch.cuda.get_device_capability(device) in ((9, 0), (10, 0), (10, 3))
         and (torch.backends.cudnn.version() or 0) > 91500
@@ -116,7 +116,7 @@ def _repeated(x: Tensor, heads: int) -> Tensor:
 
 @contraction.einsum.vendor_spelling
 def einsum(equation: str, operands: list[Tensor]) -> Tensor:
-    """`torch.einsum` would choose an order too, and in doing so fix every symbolic size."""
+    """Contract in a cheap order. Unlike `torch.einsum`, this specialises no symbolic size."""
     shapes = [[example_size(n) or 1 for n in x.shape] for x in operands]
     terms, output, sizes = labels_of(equation, shapes)
     order = contraction_order(list(map(set, terms)), set(output), sizes)
@@ -128,7 +128,7 @@ def einsum(equation: str, operands: list[Tensor]) -> Tensor:
 
 @scaled_layers.scaled_linear.vendor_spelling
 def scaled_linear(**given: Any) -> Tensor:
-    """What the model gave to `torch._scaled_mm` goes back there."""
+    """Call `torch._scaled_mm` where the model did, and otherwise use the reference."""
     x, x_scales, dtype = given["x"], given["x_scales"], given["dtype"]
     if given["torch_summing"] is None or (x.is_cpu and not same(x_scales.shape[-1], 1)):
         return scaled_layers.scaled_linear.reference(**given)

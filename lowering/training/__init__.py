@@ -36,7 +36,8 @@ FORMULAS = {
     )
 }
 ops.rotary.direct = ops.rotary.opaque  # Outside a graph, its own gradient need not keep the heads.
-# Those that `auto` may take. Inductor fuses the others with their neighbours.
+# The formulas that selection may take under `auto`. Inductor fuses the other ops with their
+# neighbours, except that passes/losses.py decides on `linear_cross_entropy`.
 TAKEN_BY_AUTO = {
     ops.add_low_rank,
     ops.apply_gate,

@@ -1,4 +1,4 @@
-"""An adapter's two halves, and the gate of two adapted layers. They keep only their arguments."""
+"""The gradients of LoRA's projections, and of a gate of two adapted layers. None saves a result."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Attention keeps its result and each softmax's denominator, and never the weights."""
+"""Attention's gradient, which saves the result and each row's log-sum-exp, but no weights."""
 
 from torch import Tensor
 

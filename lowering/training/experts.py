@@ -55,7 +55,7 @@ def backward(
     padding, products = Padding(*kept[:5]), kept[5:]
     lengths, weights, found = padding.lengths, call["weights"], {"residual": incoming}
 
-    def learn(name: str, rows: Tensor, of_result: Tensor) -> None:
+    def parameter_gradients(name: str, rows: Tensor, of_result: Tensor) -> None:
         if f"{name}_weight" in call.wanted:  # Laid out as the weight is, or autograd would copy it.
             transposed = call[f"{name}_weight"].stride(-1) != 1
             pair = (rows, of_result) if transposed else (of_result, rows)
@@ -65,7 +65,7 @@ def backward(
             ones = rows.new_ones(rows.shape[0], 8)  # The narrowest that TMA reads.
             found[f"{name}_bias"] = call.run(ops.group_products, of_result, ones, lengths)[..., 0]
 
-    def through(name: str, of_result: Tensor) -> Any:
+    def input_gradient(name: str, of_result: Tensor) -> Any:
         return call.run(ops.expert_linear, of_result, padding.offsets, call[f"{name}_weight"].mT)
 
     of_y = as_matrix(incoming)
@@ -74,15 +74,15 @@ def backward(
         found["weights"] = of_weights.to(weights.dtype).view(weights.shape)
     shares = call.run(ops.sum_picked_rows, weights.reshape(-1, 1), padding.assignments)
     of_z = call.run(ops.sum_picked_rows, of_y, padding.tokens, shares, None, x.dtype)
-    learn("down", hidden, of_z)
+    parameter_gradients("down", hidden, of_z)
     gate = {name: call[name] for name in GATE_OPTIONS}
-    of_products = call.run(ops.gate_gradients, through("down", of_z), *products, **gate)
+    of_products = call.run(ops.gate_gradients, input_gradient("down", of_z), *products, **gate)
     layers = list(zip(("up", "gate"), of_products[: len(products)], strict=False))
     for name, of_product in layers:
-        learn(name, x, of_product)
+        parameter_gradients(name, x, of_product)
     if "x" in call.wanted:
         of_x = None
         for layer in layers:
-            of_x = call.run(ops.sum_picked_rows, through(*layer), padding.rows, None, of_x)
+            of_x = call.run(ops.sum_picked_rows, input_gradient(*layer), padding.rows, None, of_x)
             found["x"] = of_x.view(call["x"].shape)
     return found

@@ -30,8 +30,9 @@ class FormulaCall:
         return self.arguments[name]
 
 
-# From a call to its result and the tensors to keep; and from those, after the result's gradient, to
-# the arguments' gradients by name. Several results, and their gradients, are one tuple.
+# A forward pass returns the result, and then the tensors to save. A backward pass takes the call,
+# the result's gradient and the saved tensors, and returns the arguments' gradients by name.
+# Several results, and their gradients, are one tuple.
 Forward = Callable[[FormulaCall], Sequence[Any]]
 Backward = Callable[..., dict[str, Tensor]]
 
@@ -42,7 +43,7 @@ def keep_nothing(call: FormulaCall) -> tuple[Tensor, ...]:
 
 
 class Formula:
-    """`fusedk::name.training_own`, and the like, are the op with this gradient.
+    """An op's gradient formula, which defines `fusedk::name.training_<policy>` for each policy.
 
     Tracing leaves only the ops that the two passes call. `check` raises `Unsupported` for
     arguments that they do not take.
@@ -68,7 +69,7 @@ class Formula:
     def apply(self, policy: Policy, *args: Any, **kwargs: Any) -> Any:
         arguments = self.op.bind(*args, **kwargs)
         self.op.layout(arguments)  # So that an error names this op, and not one of its parts.
-        # A Function would still be told which arguments are learned.
+        # Even without grad mode, an autograd Function would be told that gradients are needed.
         if not torch.is_grad_enabled():
             with without_autocast():
                 return self.forward(FormulaCall(self.op, partial(_run, policy), arguments, ()))[0]
@@ -129,8 +130,9 @@ class _Differentiated(torch.autograd.Function):
 def _differentiable_gradients(
     call: FormulaCall, incoming: Tensor | Sequence[Tensor]
 ) -> dict[str, Tensor]:
-    """Gradients that can be differentiated again. What the forward pass kept would be constant."""
-    leaves = {name: call[name].view_as(call[name]) for name in call.wanted}  # One may be two.
+    """Differentiate the reference, for double backward: the saved tensors have no graph."""
+    # One tensor may be two arguments, so each gets its own view.
+    leaves = {name: call[name].view_as(call[name]) for name in call.wanted}
     result = call.op.fallback(call.arguments | leaves, call.op.reference)
     found = torch.autograd.grad(result, list(leaves.values()), incoming, create_graph=True)
     return dict(zip(leaves, found, strict=True))

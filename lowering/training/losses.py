@@ -1,4 +1,4 @@
-"""Cross-entropy keeps no float32 logits, and with its linear layer no logits at all."""
+"""Cross-entropy's gradient, which saves no float32 logits, and with its linear layer no logits."""
 
 from torch import Tensor
 
@@ -15,13 +15,13 @@ def forward(call: FormulaCall) -> tuple[Tensor, ...]:
 
 
 def backward(call: FormulaCall, incoming: Tensor, log_sum_exp: Tensor) -> dict[str, Tensor]:
-    """In stock ops, which Inductor joins with the logits' other gradients."""
+    """Compute the gradient in stock ops, which Inductor fuses with the logits' other gradients."""
     found = logit_gradients(**call.arguments, log_sum_exp=log_sum_exp, incoming=incoming[..., None])
     return {"logits": found}
 
 
 def forward_in_chunks(call: FormulaCall) -> tuple[Tensor, ...]:
-    """The result is one number, so the gradients are known now but for a factor."""
+    """Compute the gradients with the loss. That is a scalar, so backward only scales them."""
     wanted = [name in call.wanted for name in _LEARNED]
     return tuple(call.run(ops.cross_entropy_in_chunks, **call.arguments, wanted=wanted))
 

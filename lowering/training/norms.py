@@ -1,4 +1,4 @@
-"""A norm keeps only its input. Its statistics cost nothing to compute again."""
+"""The gradients of norms, which save only their input and recompute its statistics."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from fusedk.lowering.training.formula import FormulaCall
 
 
 def backward(call: FormulaCall, incoming: Tensor) -> dict[str, Tensor]:
-    """In a launch list, the two ops share one pass."""
+    """Compute the gradients in two ops, which share one kernel in a launch list."""
     given = incoming, call["x"], call["eps"], call.op is ops.layer_norm
     found = {}
     if "x" in call.wanted:

@@ -1,4 +1,4 @@
-"""Linear layers keep their GEMMs' results, from before the activation or the gate."""
+"""The gradients of linear layers, which save their GEMMs' results before the activation or gate."""
 
 import torch
 from torch import Tensor
@@ -20,10 +20,10 @@ def check(arguments: Arguments) -> None:
     supported(len(dtypes) == 1, "fusedk has no gradient for a layer of several dtypes")
 
 
-def _learn(
+def _parameter_gradients(
     call: FormulaCall, prefix: str, x: Tensor, incoming: Tensor, found: dict[str, Tensor]
 ) -> None:
-    """Add to `found` the gradients of the layer that has this input."""
+    """Add to `found` the gradients of the weight and bias of the layer whose input is `x`."""
     x, incoming = as_matrix(x), as_matrix(incoming)
     if prefix + "weight" in call.wanted:  # Laid out as the weight is, or autograd would copy it.
         if statically_known_true(call[prefix + "weight"].stride(1) == 1):
@@ -40,7 +40,7 @@ def sum_of_rows(call: FormulaCall, x: Tensor) -> Tensor:
 
 
 def _mapped(call: FormulaCall, expression: Expression, *operands: Tensor) -> Tensor:
-    """In a launch list, this becomes the epilogue of the GEMM that gives an operand."""
+    """Apply a pointwise expression. In a launch list it becomes an operand's GEMM's epilogue."""
     h, text = operands[0], expression.serialised()
     y: Tensor = call.run(ops.map_expression, text, list(operands), h.dtype, list(range(h.ndim)))
     return y
@@ -50,7 +50,7 @@ def _of_first_layers(call: FormulaCall, incoming: dict[str, Tensor]) -> dict[str
     """The gradients of the layers that read `x`, from those of their results by prefix."""
     found: dict[str, Tensor] = {}
     for prefix, of_result in incoming.items():
-        _learn(call, prefix, call["x"], of_result, found)
+        _parameter_gradients(call, prefix, call["x"], of_result, found)
         if "x" in call.wanted:
             weight = call[prefix + "weight"].T
             found["x"] = call.run(ops.linear, of_result, weight, residual=found.get("x"))
@@ -85,7 +85,7 @@ def gated_backward(
 
 
 def mlp_forward(call: FormulaCall) -> tuple[Tensor, ...]:
-    """The gate's result is not kept: the backward pass gets it again for nothing."""
+    """Run the MLP and save both GEMMs' results, from which backward recomputes the gate's."""
     hidden, *products = gated_forward(call)
     down = (call["down_weight"], call["down_bias"], None, call["residual"])
     return call.run(ops.linear, hidden, *down), *products
@@ -98,5 +98,5 @@ def mlp_backward(
         ops.gradients_through_gate, incoming, call["down_weight"], up, gate, call["activation"]
     )
     found = {"residual": incoming}
-    _learn(call, "down_", hidden, incoming, found)
+    _parameter_gradients(call, "down_", hidden, incoming, found)
     return found | _of_first_layers(call, {"up_": of_up, "gate_": of_gate})

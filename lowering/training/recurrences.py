@@ -1,4 +1,4 @@
-"""Linear attention keeps only its arguments."""
+"""The gradient of linear attention, which saves only its arguments."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""A layer whose weight is stored narrow, and is not learned, as in QLoRA.
+"""The gradient of a layer whose weight is quantised and frozen, as in QLoRA.
 
 The backward pass expands the weight for its one GEMM, so no expanded weight is kept.
 """

@@ -138,7 +138,7 @@ def scaled_einsum(
 
 
 def around_gaps(out: Tensor, left: int, gap: int, right: int) -> tuple[Tensor, Tensor]:
-    """The columns on either side of each gap, as [head, row, column]."""
+    """View the columns of `out` on either side of each gap, as [head, row, column]."""
     width = left + gap + right
     heads = out.unflatten(1, (out.shape[1] // width, width)).transpose(0, 1)
     return heads[..., :left], heads[..., left + gap :]

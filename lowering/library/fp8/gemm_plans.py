@@ -82,7 +82,7 @@ def plan_k_grouped(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_gapped(step: Step, device: Device) -> list[Launch]:
-    """Each side of the gaps is a GEMM with a batch of heads, unless that would cut a block."""
+    """Plan a GEMM over heads for each side of the gaps, or copy where a block spans a gap."""
     (a, b), (left, _, right) = operands_in(step.arguments), step["splits"]
     sides = around_gaps(step["out"], *step["splits"])
     heads, block = len(sides[0]), extents_of(b)[0]

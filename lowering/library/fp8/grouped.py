@@ -112,7 +112,7 @@ def _check_k_grouped(layout: str, **given: Any) -> None:
 
 
 def _stacked(x: Tensor, scales: Tensor, rows: int, lengths: list[int], layout: str) -> Tensor:
-    """The values of all the groups, as [depth, row]."""
+    """Dequantise all the groups into one matrix, [K, row]."""
     depth, scales = sum(lengths), scales.T if layout == "tn" else scales
     if layout == "nt":
         parts = x.float()[: rows * depth].split([rows * n for n in lengths])

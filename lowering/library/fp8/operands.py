@@ -13,7 +13,7 @@ RECIPES = ("recipe", "a_recipe", "b_recipe")
 def with_recipe(
     a: Scaled, b: Scaled, recipe: Recipe, a_recipe: Recipe, b_recipe: Recipe
 ) -> tuple[Scaled, Scaled]:
-    """Both operands with their blocks, which the recipe gives in either of its forms."""
+    """Give both operands their block sizes, from `recipe` or from `a_recipe` and `b_recipe`."""
     expect(
         (a_recipe is None) == (b_recipe is None) and (recipe is None or a_recipe is None),
         "give either recipe, or both a_recipe and b_recipe",
@@ -27,7 +27,7 @@ def with_recipe(
 
 
 def operands_in(given: dict[str, Any], a_axes: int = 2, b_axes: int = 2) -> tuple[Scaled, Scaled]:
-    """`a` and `b` of an op's arguments, each with the summed axis last."""
+    """Read `a` and `b` from an op's arguments, each with K as its last axis."""
     layout = given.get("layout", "nt")
     a = Scaled.given("a", given["a"], given["a_scales"], a_axes).transposed(layout[0] == "t")
     b = Scaled.given("b", given["b"], given["b_scales"], b_axes).transposed(layout[1] == "n")

@@ -42,7 +42,7 @@ def _column_major(x: Tensor) -> Tensor:
 
 
 def _packed(scales: Tensor) -> Tensor:
-    """The exponent bytes of each four along the last axis."""
+    """Pack the exponents of every four scales along the last axis into one int32."""
     bits = scales.detach().view(torch.int32)
     fits = (bits & _SIGN_AND_MANTISSA == 0) | (bits == _LEAST_POWER) | scales.isnan()
     assert_on_device(fits.all(), "a scale is not a power of two")
@@ -93,7 +93,7 @@ def pack_grouped_scales(scales: Tensor, lengths: Tensor, host_lengths: Sequence[
 
 
 def _block(recipe: Sequence[int], operand: str | None) -> tuple[int, int]:
-    """The rows and the depth that share a scale."""
+    """Return the number of rows and the extent along K that share one scale."""
     valid = len(recipe) in (2, 3) and all(n > 0 for n in recipe)
     expect(valid, f"recipe is {recipe}, expected positive (gm, gn, gk) or (rows, gk)")
     if len(recipe) == 2:

@@ -39,7 +39,7 @@ _SPAN_KEYS = 512  # Starting a span costs about as much as so many keys.
 
 @dataclass(frozen=True)
 class _Operands:
-    """Each has a batch axis. With a `table`, that of `keys` and `scales` counts pages."""
+    """The tensors, each with a batch axis. With a `table`, `keys` and `scales` batch by page."""
 
     query: Tensor
     keys: Tensor
@@ -110,7 +110,7 @@ def _problem(step: Step, given: _Operands) -> tuple[dict[str, Constant], dict[st
 
 
 def _common_dtype(given: _Operands) -> torch.dtype:
-    """One that holds queries and keys exactly."""
+    """Return a dtype that holds both the queries and the keys exactly."""
     wide = {x.dtype for x in (given.query, given.keys)}.difference(FP8) or {torch.bfloat16}
     return wide.pop() if len(wide) == 1 else torch.float32
 
@@ -139,11 +139,11 @@ def _plan_portable(step: Step, given: _Operands, device: Device) -> Launch:
 
 @dataclass(frozen=True)
 class Spans:
-    splits: int  # Of the keys.
+    splits: int  # How many thread blocks share the keys of one run of queries.
 
 
 def _spans_choice(given: _Operands, runs: int, device: Device) -> Choice[Spans]:
-    """By default, the blocks' last round is about full."""
+    """Choose how many ways to split the keys. The default about fills the last wave of blocks."""
     keys = given.key_count
 
     def cost(splits: int) -> float:

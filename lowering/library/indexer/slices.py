@@ -1,4 +1,4 @@
-"""The indexer on stock ops, a slice at a time."""
+"""How the oracle computes the indexer's logits on stock ops, a slice at a time."""
 
 from fusedk.lowering.library.indexer.logits import indexer_logits, paged_indexer_logits
 from fusedk.lowering.ops.definition import Arguments

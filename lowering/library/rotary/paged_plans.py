@@ -1,4 +1,4 @@
-"""Plans for a paged cache: RoPE into it, and decode attention with another way to its keys."""
+"""Plans for a paged cache: RoPE into it, and decode attention through a block table."""
 
 from dataclasses import replace
 from typing import Any

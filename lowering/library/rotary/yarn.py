@@ -44,7 +44,7 @@ def frequencies(
 
 
 def _rotated(heads: Tensor, token_offset: int, multiplier: float, *parameters: float) -> Tensor:
-    """`heads` are [token, head, channel]. Float32 would be 0.01 off at position 100,000."""
+    """Rotate [token, head, channel]. Angles are float64: float32 errs by 0.01 at position 1e5."""
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     positions = torch.arange(heads.shape[0], **options) + token_offset
     speeds = torch.tensor(frequencies(heads.shape[2], *parameters), **options)
@@ -54,7 +54,7 @@ def _rotated(heads: Tensor, token_offset: int, multiplier: float, *parameters: f
 
 
 def _check_heads(columns: Any, query_heads: int, key_heads: Any, **given: Any) -> Any:
-    """Returns the width of a head."""
+    """Check the heads and YaRN's parameters, and return the width of a head."""
     expect(query_heads > 0 and key_heads > 0, "there must be at least one head of each kind")
     heads = query_heads + 2 * key_heads
     expect(

@@ -30,7 +30,7 @@ _THREADS = 128
 
 
 def _tables(step: Step, x: Tensor, width: int) -> tuple[Launch, Tensor]:
-    """The launch, and the cosines and sines that it makes, each [token, 1, pair]."""
+    """Return the launch that computes the cosines and sines, and those, each [token, 1, pair]."""
     supported(width <= _WIDEST, f"heads are over {_WIDEST} wide")
     tables = x.new_empty(2, len(x), 1, width // 2, dtype=torch.float32)
     turns = (f / math.tau for f in frequencies(width, *(step[name] for name in PARAMETERS)))

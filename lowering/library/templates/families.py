@@ -1,4 +1,4 @@
-"""What a call of each kind of kernel means, and which templates can do it."""
+"""The elementwise, reduction and product kernels: what each computes, and on which templates."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -34,7 +34,7 @@ from fusedk.lowering.runtime.targets import description_of
 from fusedk.lowering.torch_internals import without_autocast, without_modes
 
 Argument = Tensor | float
-# For each argument. A number's is its text, since 0.0 equals -0.0 and NaN not even itself.
+# A number's signature is its text, since 0.0 equals -0.0 and NaN does not equal itself.
 Signatures = tuple[Signature | str, ...]
 _PLANS_KEPT = 256
 _MOST_TENSORS = 16
@@ -42,7 +42,7 @@ _MOST_TENSORS = 16
 
 @dataclass(frozen=True)
 class Traced:
-    """A call, with planning tensors for its own."""
+    """A traced call, whose tensors are replaced with `meta` tensors for planning."""
 
     arguments: Sequence[Argument]
     problem: TemplateProblem
@@ -53,7 +53,7 @@ class Traced:
 
 
 class Kernel(ABC):
-    """Call it with tensors and numbers. `config` forces a configuration, or raises if invalid."""
+    """A user's function as a kernel of tensors and numbers. `config` forces a configuration."""
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         expect(callable(function), f"expected a function, not {type(function).__name__}")
@@ -62,7 +62,7 @@ class Kernel(ABC):
         self._prepare = lru_cache(_PLANS_KEPT)(self._prepare_anew)
 
     def _operands(self, arguments: Sequence[Argument]) -> tuple[list[str], Sequence[Argument]]:
-        """The C++ names of the function's arguments that the kernel computes, and all of them."""
+        """Return the C++ names of the operands that the kernel computes, and all the operands."""
         return [], arguments
 
     @abstractmethod
@@ -98,7 +98,7 @@ class Kernel(ABC):
     def describe(
         self, *arguments: Argument, config: Config | None = None, platform: str = "cuda"
     ) -> Description:
-        """What such a call would need. The tensors may be on `meta`, and the GPU absent."""
+        """Describe the launch for such a call. The tensors may be on `meta`, with no GPU."""
         expect_choice("platform", platform, ("cuda", "hip", "mps"))
         with without_modes():
             traced = self._traced(_signatures(arguments))
@@ -180,7 +180,7 @@ class Kernel(ABC):
             )
 
     def _traced(self, signatures: Signatures) -> Traced:
-        """A number's value is no part of the trace or of the kernel's source."""
+        """Trace once for each layout of the tensors. Numbers stay run-time parameters."""
         traced = self._trace(tuple(None if isinstance(x, str) else x for x in signatures))
         pairs = zip(signatures, traced.arguments, strict=True)
         arguments = [float(x) if isinstance(x, str) else tensor for x, tensor in pairs]
@@ -228,7 +228,7 @@ class Kernel(ABC):
 
 
 class _Check(Op[..., Tensor]):
-    """As much of an op as the check of a kernel's first use needs. Torch is not told of it."""
+    """A stand-in op, unregistered with torch, that gives the first-use check its reference."""
 
     def __init__(self, stock: Callable[[Sequence[Argument]], Tensor]) -> None:
         self.reference, self.writes = stock, ()
@@ -251,7 +251,7 @@ def _as_tensors(arguments: Sequence[Argument], device: torch.device) -> list[Ten
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Whether its memory holds its values, and it needs no gradient."""
+    """Whether a kernel may read `x`: it is no subclass or lazy negation, and needs no gradient."""
     tracked = (x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None
     return type(x) in (Tensor, nn.Parameter) and not (tracked or x.is_neg())
 

@@ -31,11 +31,11 @@ from fusedk.lowering.runtime.platform import Device
 
 _UNCHANGED = template_function(IDENTITY, ["product"])
 _MOST_TILE, _MOST_SIZE, _MOST_DEPTH = 256, 2**30, 2**16 - 1
-_REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Of a multiprocessor.
+_REGISTER_FILE, _RESIDENT_THREADS = 2**16, 512  # Both are for one multiprocessor.
 _OTHER_REGISTERS = 48  # A thread's terms and addresses.
-_MOST_REGISTERS, _MOST_UNROLLED, _MOST_SPLIT_GROUPS = 255, 1024, 8192  # That a search tries.
+_MOST_REGISTERS, _MOST_UNROLLED, _MOST_SPLIT_GROUPS = 255, 1024, 8192  # These bound a search.
 _FINISHING_THREADS = 64
-_LEAST_PIECE, _LONG_PIECE = 64, 256  # Of a sum that is split.
+_LEAST_PIECE, _LONG_PIECE = 64, 256  # Lengths of one split along K.
 # Largest first.
 _TILINGS = [
     ProductConfig(4, 8, 16, 16, 8, tile_k=32, unroll_k=8, loaders_x=8, loaders_y=16),
@@ -263,6 +263,6 @@ def _registers(config: ProductConfig) -> int:
 
 
 def _resident_blocks(config: ProductConfig) -> int:
-    """As many as the registers allow. Others run while one is staging."""
+    """Return how many blocks fit a multiprocessor's registers. They hide each other's staging."""
     room = _REGISTER_FILE // _registers(config) // 128 * 128  # Four schedulers share them equally.
     return max(min(room, _RESIDENT_THREADS) // (config.threads_m * config.threads_n), 1)
