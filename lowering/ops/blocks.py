@@ -12,7 +12,6 @@ from fusedk.lowering.ops import mxfp4
 
 FP8, FP4 = torch.float8_e4m3fn, torch.uint8
 EXPONENTS = torch.int32  # Scales that are powers of two, four to a word.
-Recipe = Sequence[int] | None
 
 
 def count_of(size: Any, block: int) -> Any:
@@ -20,7 +19,7 @@ def count_of(size: Any, block: int) -> Any:
 
 
 def block_of(name: str, size: Any, count: Any) -> int:
-    """The block that cuts `size` into so many: a power of two, or 0 for the whole axis."""
+    """Infer the block size that gives `count` blocks: a power of two, or 0 for the whole axis."""
     if count == 1 or size == 0:
         return 0
     block = 1 << (int(count_of(size, count)) - 1).bit_length() if count > 0 else 1
@@ -32,7 +31,7 @@ def block_of(name: str, size: Any, count: Any) -> int:
 
 
 def spread(scales: Tensor, shape: Sequence[Any], block: Sequence[int]) -> Tensor:
-    """Scales that broadcast to a matrix of this shape. A block of 0 is a whole axis."""
+    """Repeat block scales until they broadcast to `shape`. A block of 0 is a whole axis."""
     for axis in (-2, -1):
         if block[axis] > 1 and scales.shape[axis] != 1:
             scales = scales.repeat_interleave(block[axis], axis)
@@ -42,13 +41,14 @@ def spread(scales: Tensor, shape: Sequence[Any], block: Sequence[int]) -> Tensor
 
 
 def powers_in(words: Tensor) -> Tensor:
+    """Unpack int32 words of four UE8M0 exponents into float32 scales."""
     exponents = torch.stack([words >> shift & 255 for shift in (0, 8, 16, 24)], -1).flatten(-2)
     return mxfp4.powers(exponents)
 
 
 @dataclass(frozen=True)
 class Scaled:
-    """[..., row, depth]. With a `packed_axis`, each byte along it is two 4-bit numbers."""
+    """A block-scaled matrix, [..., row, K]. Each byte along `packed_axis` holds two fp4 values."""
 
     data: Tensor
     scales: Tensor
@@ -75,7 +75,7 @@ class Scaled:
         return Scaled(self.data.mT, self.scales.mT, axis, self.block[::-1]) if wanted else self
 
     def with_block(self, rows: int, depth: int) -> "Scaled":
-        """Packed scales may have been repeated for each row."""
+        """Set the block size. UE8M0 scales that were repeated for each row get blocks of 1 row."""
         repeated = self.scales.dtype == EXPONENTS and self.scales.shape[-2] == self.shape[-2]
         return replace(self, block=(1 if repeated else rows, depth))
 
@@ -89,7 +89,7 @@ class Scaled:
         expect_tensor(what, self.scales, [*leading, counts[0], words], [self.scales.dtype])
 
     def outline(self, dtype: torch.dtype) -> Tensor:
-        """Something of the shape of the values, for checks."""
+        """Return a placeholder with the shape of the dequantised values, for argument checks."""
         return self.data.new_empty((), dtype=dtype).expand(self.shape)
 
     def values(self) -> Tensor:
@@ -100,19 +100,3 @@ class Scaled:
             numbers = self.data.float()
         scales = powers_in(self.scales) if self.scales.dtype == EXPONENTS else self.scales
         return numbers * spread(scales.float(), numbers.shape, self.block)
-
-
-def with_recipe(
-    a: Scaled, b: Scaled, recipe: Recipe, a_recipe: Recipe, b_recipe: Recipe
-) -> tuple[Scaled, Scaled]:
-    """Both operands with their blocks, which the recipe gives in either of its forms."""
-    expect(
-        (a_recipe is None) == (b_recipe is None) and (recipe is None or a_recipe is None),
-        "give either recipe, or both a_recipe and b_recipe",
-    )
-    given = {"recipe": (recipe, 3), "a_recipe": (a_recipe, 2), "b_recipe": (b_recipe, 2)}
-    for name, (sizes, length) in given.items():
-        valid = sizes is None or (len(sizes) == length and min(sizes) > 0)
-        expect(valid, f"{name} is {sizes}, expected {length} sizes over 0")
-    m, n, k = recipe or (1, 1 if b.scales.dtype == EXPONENTS else 128, 128)
-    return a.with_block(*(a_recipe or (m, k))), b.with_block(*(b_recipe or (n, k)))

@@ -34,7 +34,7 @@ OPS: dict[object, "Op[..., Any]"] = {}  # By their overloads, as they stand in a
 
 
 class _Overloads(dict[Policy, "OpOverload[..., Any]"]):
-    """Each is defined when it is first asked for: all together would be most of an import."""
+    """An op's overload for each policy, defined on first use to keep the import fast."""
 
     _lock = Lock()
 
@@ -47,7 +47,7 @@ class _Overloads(dict[Policy, "OpOverload[..., Any]"]):
 
 
 def define_overloads(policy: Policy) -> None:
-    """Code from torch's caches, or from a saved function, finds them only by their names."""
+    """Define every op's overload for `policy`, since cached or saved code looks them up by name."""
     for each in list(OPS.values()):
         each.with_policy[policy]
 
@@ -63,7 +63,7 @@ class Op(Generic[P, R]):
     If it `is_random`, no pass merges two calls of it, or changes their order.
     """
 
-    # The dispatcher's way to fusedk's kernels, which lie above ops and so set it themselves.
+    # Runs an op on fusedk's kernels. A higher layer sets it, since ops may not import those.
     executor: ClassVar[Callable[["Op[..., Any]", Arguments, Policy], Any]] = staticmethod(
         lambda op, arguments, _: op.fallback(arguments)
     )
@@ -198,23 +198,23 @@ class Op(Generic[P, R]):
         ctx.needed = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
         ctx.save_for_backward(*(leaf for leaf in leaves if isinstance(leaf, Tensor)))
 
-    def _gradients(self, overload: str, context: Any, *incoming: Tensor) -> tuple[Any, ...]:
+    def _gradients(self, overload: str, ctx: Any, *incoming: Tensor) -> tuple[Any, ...]:
         """Differentiate the reference, recomputing it."""
-        leaves = saved_leaves(context)
-        wanted = [i for i, needed in enumerate(context.needed) if needed]
+        leaves = saved_leaves(ctx)
+        wanted = [i for i, needed in enumerate(ctx.needed) if needed]
         spelling = self.reference if torch.is_grad_enabled() else None
         with torch.enable_grad():
             for i in wanted:
                 leaves[i] = leaves[i].view_as(leaves[i])  # One tensor may be two arguments.
-            result = self.fallback(self.bind(*tree_unflatten(leaves, context.structure)), spelling)
+            result = self.fallback(self.bind(*tree_unflatten(leaves, ctx.structure)), spelling)
         pairs = zip(results_in(result), incoming, strict=True)
         results, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
         found = torch.autograd.grad(
             results, [leaves[i] for i in wanted], seeds, create_graph=torch.is_grad_enabled()
         )
         by_leaf = dict(zip(wanted, found, strict=True))
-        gradients = tree_unflatten([by_leaf.get(i) for i in range(len(leaves))], context.structure)
-        return tuple(gradients[: len(context.needs_input_grad)])
+        gradients = tree_unflatten([by_leaf.get(i) for i in range(len(leaves))], ctx.structure)
+        return tuple(gradients[: len(ctx.needs_input_grad)])
 
 
 def _has_tangent(*arguments: Any) -> bool:
@@ -225,14 +225,14 @@ def _has_tangent(*arguments: Any) -> bool:
 
 
 def results_in(result: Any) -> tuple[Tensor, ...]:
-    """An op gives nothing, one tensor or several."""
+    """Return an op's results as a tuple, whether it gives none, one or several."""
     if result is None:
         return ()
     return tuple(result) if isinstance(result, list | tuple) else (result,)
 
 
 def without_views(result: Any) -> Any:
-    """Autograd would forbid writing to a result that is a view, even of a temporary."""
+    """Detach the results that are views, since autograd would forbid writing to them."""
     if isinstance(result, tuple):
         return tuple(map(without_views, result))
     return result.detach() if isinstance(result, Tensor) and is_view_of_another(result) else result
@@ -241,9 +241,9 @@ def without_views(result: Any) -> Any:
 _SAVED = object()
 
 
-def saved_leaves(context: Any) -> list[Any]:
-    saved = iter(context.saved_tensors)
-    return [next(saved) if leaf is _SAVED else leaf for leaf in context.leaves]
+def saved_leaves(ctx: Any) -> list[Any]:
+    saved = iter(ctx.saved_tensors)
+    return [next(saved) if leaf is _SAVED else leaf for leaf in ctx.leaves]
 
 
 def _check_one_device(arguments: Arguments) -> None:

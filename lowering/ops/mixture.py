@@ -15,22 +15,20 @@ from fusedk.lowering.checks import (
     expect_tensor,
 )
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.ops.gates import GATE_OPTIONS, activated, gated_width
+from fusedk.lowering.ops.indices import bounds_checked, segment_ids
 from fusedk.lowering.ops.narrow_weights import NarrowWeight
-from fusedk.lowering.ops.products import ACTIVATIONS, weight_dtypes
+from fusedk.lowering.ops.products import weight_dtypes
 from fusedk.lowering.ops.quantisation import ROW_BLOCK, WEIGHT_BLOCK, rounded_to_fp8
-from fusedk.lowering.ops.ragged import ends_reached, has_grouped_kernel, ragged_product
+from fusedk.lowering.ops.ragged import has_grouped_kernel, ragged_product
 from fusedk.lowering.ops.routing import (
     OUT_OF_RANGE,
-    checked,
     in_range,
     sort_by_expert,
     weighted_sum,
 )
 from fusedk.lowering.shapes import as_matrix
 from fusedk.lowering.torch_internals import grouped_mm
-
-# Where one weight has its gate's rows: in the first half, or at the even places.
-GATES = (None, "halves", "interleaved")
 
 
 def _outputs(
@@ -42,7 +40,7 @@ def _outputs(
     scales: Tensor | None = None,
     prefix: str = "",
 ) -> Any:
-    """Check one layer of the experts, and return its number of rows."""
+    """Check one layer of the experts, and return its number of output channels."""
     if scales is None:
         expect_tensor(f"{prefix}weight", weight, [experts, "outputs", depth], weight_dtypes(x))
         bias_dtype = weight.dtype
@@ -59,56 +57,13 @@ def _outputs(
     return weight.shape[1]
 
 
-def after_gate(
-    rows: Any,
-    gate: str | None,
-    activation: str | None,
-    limit: float | None,
-    up_offset: float,
-    separate: bool = False,
-) -> Any:
-    """Check a gate's options, and return the number of channels that it leaves."""
-    expect_choice("gate", gate, GATES)
-    expect_choice("activation", activation, ACTIVATIONS)
-    expect(not (gate and separate), "gate says that one weight is packed, but gate_weight is given")
-    expect(not gate or rows % 2 == 0, f"a packed gate needs an even number of rows, not {rows}")
-    expect(gate or separate or (limit is None and not up_offset), "a limit or offset needs a gate")
-    expect(limit is None or limit >= 0, f"limit is {limit}, expected 0 or more")
-    return rows // 2 if gate else rows
-
-
-def unpacked(packed: Tensor, gate: str, axis: int) -> tuple[Tensor, ...]:
-    """The gate's part and the up projection's."""
-    axis %= packed.ndim
-    half = packed.shape[axis] // 2
-    if gate == "halves":
-        return packed.narrow(axis, 0, half), packed.narrow(axis, half, half)
-    return torch.unflatten(packed, axis, (half, 2)).unbind(axis + 1)
-
-
-def activated(
-    h: Tensor,
-    gate: str | None,
-    activation: str | None,
-    limit: float | None,
-    up_offset: float,
-    separate_gate: Tensor | None = None,
-) -> Tensor:
-    g, up = unpacked(h, gate, -1) if gate else (separate_gate, h)
-    if g is None:
-        return ACTIVATIONS[activation](h)
-    if limit is not None:
-        g, up = g.clamp(max=limit), up.clamp(-limit, limit)
-    return ACTIVATIONS[activation](g) * (up + up_offset if up_offset else up)
-
-
 def _sorted_linear(
     x: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
 ) -> Tensor:
-    """Rows past the last expert's come out as zeros, and get no gradient."""
-    expert = ends_reached(offsets[1:], x.shape[0])
+    """Multiply rows that are sorted by expert. Rows past the last expert give zeros."""
+    expert = segment_ids(offsets[1:], x.shape[0])
     owned = (expert < weight.shape[0])[:, None]
-    if has_grouped_kernel(x, weight):  # It leaves the other rows, and their gradients, unwritten.
+    if has_grouped_kernel(x, weight):  # It leaves unowned rows, and their gradients, unwritten.
         y = grouped_mm(x.where(owned, 0).contiguous(), weight.mT, offsets[1:].clone())
     elif scales is not None and scales.requires_grad:
         y = ragged_product(x, offsets, NarrowWeight(weight, scales).values(x.dtype), None)
@@ -130,7 +85,7 @@ def _sorted_layout(
     expect_tensor("x", x, ["rows", "channels"])
     rows = _outputs(x, x.shape[1], "experts", weight, bias, scales)
     expect_tensor("offsets", offsets, [weight.shape[0] + 1], [torch.int32])
-    return x.new_empty(x.shape[0], after_gate(rows, **gate))
+    return x.new_empty(x.shape[0], gated_width(rows, **gate))
 
 
 @op(_sorted_layout)
@@ -167,7 +122,9 @@ def chosen_linear(
     x: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
 ) -> Tensor:
     """Each row of `x` through the linear layer `weight[id]`, `bias[id]`. Negative ids wrap."""
-    offsets, order, rows = sort_by_expert(checked(ids, weight.shape[0], True), weight.shape[0])
+    offsets, order, rows = sort_by_expert(
+        bounds_checked(ids, weight.shape[0], True), weight.shape[0]
+    )
     x = x.expand(*ids.shape, -1).reshape(ids.numel(), x.shape[-1])
     return _sorted_linear(x[order], offsets, weight, bias, scales)[rows.view(ids.shape)]
 
@@ -181,14 +138,11 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
     expect(not (given["fp8"] and stored), "weights with scales cannot be quantised to fp8")
 
     def layer(name: str, depth: Any, experts: Any) -> Any:
-        parts = (given.get(f"{name}_{part}") for part in ("weight", "bias", "scales"))
-        return _outputs(x, depth, experts, *parts, f"{name}_")  # type: ignore[call-arg, arg-type]
+        weight, bias, scales = (given[f"{name}_{part}"] for part in ("weight", "bias", "scales"))
+        return _outputs(x, depth, experts, weight, bias, scales, f"{name}_")
 
-    rows, up, separate = (
-        layer("up", x.shape[-1], "experts"),
-        given["up_weight"],
-        given["gate_weight"],
-    )
+    rows = layer("up", x.shape[-1], "experts")
+    up, separate = given["up_weight"], given["gate_weight"]
     if separate is None:
         for name in ("gate_bias", "gate_scales"):
             expect(given[name] is None, f"{name} is given without gate_weight")
@@ -196,8 +150,8 @@ def _experts_layout(x: Tensor, ids: Tensor, weights: Tensor, **given: Any) -> Te
         expect(up.dtype != torch.uint8, "MXFP4 weights must have their gate packed")
         expect_tensor("gate_weight", separate, up.shape, [up.dtype])
         layer("gate", x.shape[-1], up.shape[0])
-    options = (given[name] for name in ("gate", "activation", "limit", "up_offset"))
-    hidden = after_gate(rows, *options, separate is not None)  # type: ignore[call-arg]
+    options = {name: given[name] for name in GATE_OPTIONS}
+    hidden = gated_width(rows, **options, separate=separate is not None)
     shape, dtype = (*x.shape[:-1], layer("down", hidden, up.shape[0])), given["dtype"] or x.dtype
     expect_dtype("dtype", dtype)
     expect_tensor("residual", given["residual"], shape, [dtype])

@@ -10,6 +10,7 @@ from fusedk.lowering.checks import expect, expect_tensor
 
 BLOCK = 32
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1 = (*MAGNITUDES, *(-x for x in MAGNITUDES))  # The value of each 4-bit code.
 
 
 def check(prefix: str, blocks: Tensor, scales: Tensor, rows: list[Any], depth: Any) -> None:
@@ -19,13 +20,13 @@ def check(prefix: str, blocks: Tensor, scales: Tensor, rows: list[Any], depth: A
 
 
 def numbers(packed: Tensor) -> Tensor:
-    """The two in each byte of the last axis, unscaled."""
-    values = torch.tensor([*MAGNITUDES, *(-x for x in MAGNITUDES)], device=packed.device)
+    """Decode the two fp4 values in each byte of the last axis, without their scales."""
+    values = torch.tensor(E2M1, device=packed.device)
     return values[torch.stack((packed & 15, packed >> 4), -1).flatten(-2).int()]
 
 
 def powers(exponents: Tensor) -> Tensor:
-    """UE8M0 scales, as the OCP's microscaling formats define them. None is zero or infinite."""
+    """Decode UE8M0 scales as OCP's microscaling formats define them: never zero or infinite."""
     return torch.exp2(exponents - 127.0).masked_fill(exponents == 255, math.nan)
 
 

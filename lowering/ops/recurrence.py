@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedk.lowering.checks import INDICES, expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.definition import op
-from fusedk.lowering.ops.ragged import ends_reached
+from fusedk.lowering.ops.indices import segment_ids
 from fusedk.lowering.ops.state_scan import scan_states
 from fusedk.lowering.torch_internals import assert_on_device
 
@@ -117,7 +117,7 @@ def for_each_head(x: Tensor, heads: int, normalise: bool) -> Tensor:
 
 
 def _in_chunks(x: Tensor, size: int) -> Tensor:
-    """[chunk, batch, head, token, channel]. Rows of zeros leave a state as it is."""
+    """Reshape to [chunk, batch, head, token, channel]. Zero padding does not change a state."""
     return torch.unflatten(x, 1, (x.shape[1] // size, size)).permute(1, 0, 3, 2, 4)
 
 
@@ -125,8 +125,8 @@ def _in_chunks(x: Tensor, size: int) -> Tensor:
 class _Packing:
     """Packed sequences, each moved to the start of a chunk and followed by an empty chunk."""
 
-    places: Tensor  # Of each token.
-    last_chunks: Tensor  # The empty ones.
+    places: Tensor  # The row to which each token moves.
+    last_chunks: Tensor  # The index of the empty chunk after each sequence.
     rows: int
 
     @staticmethod
@@ -138,9 +138,8 @@ class _Packing:
         counts = count_of(lengths, size) + 1
         ends = counts.cumsum(0)
         shifts = (ends - counts) * size - boundaries[:-1]
-        places = shifts[ends_reached(boundaries[1:], tokens)] + torch.arange(
-            tokens, device=ends.device
-        )
+        sequence = segment_ids(boundaries[1:], tokens)
+        places = shifts[sequence] + torch.arange(tokens, device=ends.device)
         return _Packing(places, ends - 1, (tokens // size + 2 * lengths.shape[0]) * size)
 
     def spread(self, x: Tensor) -> Tensor:
@@ -174,7 +173,7 @@ def _by_chunks(
     delta: bool,
     last_chunks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The outputs, and the states between chunks. Only those are worked out in turn."""
+    """Compute the outputs and the states between chunks. Only the states are computed serially."""
     from_start, between = _decays(logs)
     late_keys = k * between[..., -1, :, :]
     writes, reads = beta * v, None

@@ -17,7 +17,6 @@ from fusedk.lowering.library.fp8.gemm import (
     around_gaps,
     gapped_gemm,
     heads_in,
-    operands_in,
     scaled_einsum,
     scaled_gemm,
 )
@@ -29,6 +28,7 @@ from fusedk.lowering.library.fp8.grouped import (
     scaled_masked_grouped_gemm,
     scaled_prefix_grouped_gemm,
 )
+from fusedk.lowering.library.fp8.operands import operands_in
 from fusedk.lowering.ops.blocks import Scaled
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.runtime.platform import Device
@@ -82,7 +82,7 @@ def plan_k_grouped(step: Step, device: Device) -> list[Launch]:
 
 
 def plan_gapped(step: Step, device: Device) -> list[Launch]:
-    """Each side of the gaps is a GEMM with a batch of heads, unless that would cut a block."""
+    """Plan a GEMM over heads for each side of the gaps, or copy where a block spans a gap."""
     (a, b), (left, _, right) = operands_in(step.arguments), step["splits"]
     sides = around_gaps(step["out"], *step["splits"])
     heads, block = len(sides[0]), extents_of(b)[0]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_choice, expect_tensor
-from fusedk.lowering.library.fp8.gemm import check_operands, operands_in
+from fusedk.lowering.library.fp8.operands import Recipe, check_operands, operands_in
 from fusedk.lowering.ops import grouped
-from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Recipe, Scaled, count_of, powers_in
+from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Scaled, count_of, powers_in
 from fusedk.lowering.ops.definition import Op, op
 from fusedk.lowering.ops.grouped import ALIGNMENT
 
@@ -112,7 +112,7 @@ def _check_k_grouped(layout: str, **given: Any) -> None:
 
 
 def _stacked(x: Tensor, scales: Tensor, rows: int, lengths: list[int], layout: str) -> Tensor:
-    """The values of all the groups, as [depth, row]."""
+    """Dequantise all the groups into one matrix, [K, row]."""
     depth, scales = sum(lengths), scales.T if layout == "tn" else scales
     if layout == "nt":
         parts = x.float()[: rows * depth].split([rows * n for n in lengths])

@@ -1,14 +1,8 @@
-"""The indexer on stock ops, a slice at a time."""
+"""How the oracle computes the indexer's logits on stock ops, a slice at a time."""
 
 from fusedk.lowering.library.indexer.logits import indexer_logits, paged_indexer_logits
 from fusedk.lowering.ops.definition import Arguments
-from fusedk.lowering.oracle.slices import (
-    SLICERS,
-    Results,
-    Slices,
-    boxes,
-    parts_of,
-)
+from fusedk.lowering.oracle.slices import SLICERS, Results, Slices, boxes, parts_of
 
 
 def _indexer(given: Arguments, results: Results) -> Slices:
