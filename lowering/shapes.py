@@ -1,10 +1,16 @@
 """Questions about sizes and strides, answered without adding a guard to a symbolic size."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+Size = TypeVar("Size", int, Tensor)
+
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    return (size + divisor - 1) // divisor
 
 
 def same(a: Any, b: Any) -> bool:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from fusedk.compiled_methods import replace_method
 from fusedk.libraries.narrow_layer import narrow_linear
 from fusedk.lowering.checks import expect
-from fusedk.lowering.ops.blocks import FP8, count_of
+from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.ops.narrow_weights import NarrowWeight, unpacked
+from fusedk.lowering.shapes import ceil_div
 
 _HOOK = "ct_decompress_hook"
 _PACKED = "pack-quantized"
@@ -77,13 +78,13 @@ def _coding_of(name: str, layer: Any) -> _Coding:
     _require("weight_g_idx" not in tensors, "its groups are scattered")
     rows, depth, bits = layer.out_features, layer.in_features, arguments.num_bits
     block = _block_of(arguments, rows, depth)
-    grid = count_of(rows, block[0]), count_of(depth, block[1])
+    grid = ceil_div(rows, block[0]), ceil_div(depth, block[1])
     packs_zeros = form == _PACKED and arguments.strategy in ("group", "channel")
     shapes: dict[str, tuple[int, ...]] = {"weight_scale": grid}
     if not arguments.symmetric:
-        shapes["weight_zero_point"] = (count_of(rows * bits, 32), grid[1]) if packs_zeros else grid
+        shapes["weight_zero_point"] = (ceil_div(rows * bits, 32), grid[1]) if packs_zeros else grid
     if form == _PACKED:
-        shapes["weight_packed"] = rows, count_of(depth * bits, 32)
+        shapes["weight_packed"] = rows, ceil_div(depth * bits, 32)
     elif form == _NVFP4:
         shapes |= {"weight_packed": (rows, depth // 2), "weight_global_scale": (1,)}
     else:

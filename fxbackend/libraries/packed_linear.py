@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fusedk.libraries.narrow_layer import narrow_linear
 from fusedk.lowering.checks import expect
-from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.narrow_weights import NarrowWeight, unpacked
+from fusedk.lowering.shapes import ceil_div
 
 _AWQ_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]  # Of a word's nibbles.
 
@@ -48,7 +48,7 @@ class Scheme:
 
     def shapes(self, inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
         in_word = 32 // self.bits
-        groups = 1 if self.group_size == -1 else count_of(inputs, self.group_size)
+        groups = 1 if self.group_size == -1 else ceil_div(inputs, self.group_size)
         shapes = {"qzeros": (groups, outputs // in_word), "scales": (groups, outputs)}
         if self.is_awq:
             return {**shapes, "qweight": (inputs, outputs // in_word)}

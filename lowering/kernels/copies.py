@@ -5,15 +5,10 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.cache_layouts import slot_params
-from fusedk.lowering.kernels.layouts import (
-    VECTOR_BYTES,
-    as_rows,
-    ceil_div,
-    viewed_as_matrix,
-    widest_vector,
-)
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, viewed_as_matrix, widest_vector
 from fusedk.lowering.kernels.records import Launch, Reusable, Step, supported
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.shapes import ceil_div
 from fusedk.lowering.torch_internals import storage_of
 
 _THREADS = 128

@@ -18,10 +18,6 @@ REGROUPED = "the rows are regrouped between two steps"
 _CACHED_ELEMENTS = 2**18
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def power_of_two_above(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << max(n - 1, 0).bit_length()

@@ -10,12 +10,13 @@ from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.kernels.copies import as_matrix, dense
-from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
+from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.pointwise.partials import plan_sum_of_partials
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 SPLIT_UNIT = 64  # Splits start at multiples of this many channels.
 MOST_COLUMNS = 32  # The largest N that the kernel takes.
@@ -46,7 +47,7 @@ def prenorm_product(a: Tensor, b: Tensor, splits: int | None = None) -> tuple[Te
 
     if splits is None:
         return both(a, b)
-    units = -(-a.shape[-1] // SPLIT_UNIT)
+    units = ceil_div(a.shape[-1], SPLIT_UNIT)
     bounds = (split * units // splits * SPLIT_UNIT for split in range(splits + 1))
     parts = (both(a[..., start:end], b[:, start:end]) for start, end in pairwise(bounds))
     products, squares = zip(*parts, strict=True)

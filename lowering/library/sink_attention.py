@@ -8,13 +8,14 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.kernels import table
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.definition import Arguments, op
 from fusedk.lowering.ops.softmax_attention import attention, attention_layout
 from fusedk.lowering.oracle.slices import SLICERS, Results, Slices, attention_boxes, parts_of
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 
 def _cached_layout(

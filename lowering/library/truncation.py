@@ -9,11 +9,12 @@ from torch import Tensor
 from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.copies import dense
-from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import power_of_two_above
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _DIGIT_BITS, _KEY_BITS = 10, 30  # A float32 from 0 to 1 is ordered as its 30 low bits are.
 _BUCKETS = 1 << _DIGIT_BITS

@@ -9,22 +9,19 @@ from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops import mxfp4
+from fusedk.lowering.shapes import ceil_div
 
 FP8, FP4 = torch.float8_e4m3fn, torch.uint8
 EXPONENTS = torch.int32  # Scales that are powers of two, four to a word.
-
-
-def count_of(size: Any, block: int) -> Any:
-    return (size + block - 1) // block
 
 
 def block_of(name: str, size: Any, count: Any) -> int:
     """Infer the block size that gives `count` blocks: a power of two, or 0 for the whole axis."""
     if count == 1 or size == 0:
         return 0
-    block = 1 << (int(count_of(size, count)) - 1).bit_length() if count > 0 else 1
+    block = 1 << (int(ceil_div(size, count)) - 1).bit_length() if count > 0 else 1
     expect(
-        count_of(size, block) == count,
+        ceil_div(size, block) == count,
         f"{name} has {count} scales for {size} numbers, which no power of two for a block gives",
     )
     return block
@@ -83,8 +80,8 @@ class Scaled:
         expect_dtype(name, self.data.dtype, [FP8, FP4])
         expect_dtype(f"{name}_scales", self.scales.dtype, [torch.float32, EXPONENTS])
         *leading, rows, depth = self.shape
-        counts = count_of(rows, self.block[0]), count_of(depth, self.block[1])
-        words = count_of(counts[1], 4) if self.scales.dtype == EXPONENTS else counts[1]
+        counts = ceil_div(rows, self.block[0]), ceil_div(depth, self.block[1])
+        words = ceil_div(counts[1], 4) if self.scales.dtype == EXPONENTS else counts[1]
         what = f"for blocks of {self.block[0]} by {self.block[1]}, with the sum last, {name}_scales"
         expect_tensor(what, self.scales, [*leading, counts[0], words], [self.scales.dtype])
 

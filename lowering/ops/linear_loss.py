@@ -10,6 +10,7 @@ from fusedk.lowering.checks import expect, expect_tensor
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.dense import vendor_gemm
 from fusedk.lowering.ops.losses import capped_logits, cross_entropy, cross_entropy_in_place
+from fusedk.lowering.shapes import ceil_div
 
 _FEWEST_CHUNKS = 4  # Summing this many partial gradients in bfloat16 loses under one bit.
 _CHUNK_BYTES = 2**30
@@ -82,7 +83,7 @@ def chunk_rows(x: Tensor, classes: int) -> int:
         return max(len(x), 1)
     # Each chunk adds to the weight's gradient, so none need be smaller than the weight.
     is_short = not x.is_cpu and len(x) * classes * x.element_size() <= _FEW_BYTES
-    rows = max(-(-len(x) // (2 if is_short else _FEWEST_CHUNKS)), x.shape[1])
+    rows = max(ceil_div(len(x), 2 if is_short else _FEWEST_CHUNKS), x.shape[1])
     rows = min(rows, _CHUNK_BYTES // (classes * x.element_size()))
     return max(rows + -rows % _ROW_UNIT, _ROW_UNIT)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fusedk.lowering.checks import FLOATS, expect, expect_choice, expect_tensor
 from fusedk.lowering.ops import mxfp4
-from fusedk.lowering.ops.blocks import FP8, block_of, count_of, spread
+from fusedk.lowering.ops.blocks import FP8, block_of, spread
 from fusedk.lowering.ops.codebooks import CODEBOOKS
-from fusedk.lowering.shapes import same
+from fusedk.lowering.shapes import ceil_div, same
 
 # How unsigned integers lie in the elements of a row, and the bits of each. None stands for int8,
 # fp8 and MXFP4. The first number has the lowest bits, unless its packing is one of HIGH_FIRST.
@@ -130,7 +130,7 @@ class NarrowWeight:
             expect(not (has_outer or is_coded), "only a codebook's scales are quantised")
         whole = (self.scale_offset is not None) == is_coded and has_outer >= is_coded
         expect(whole, "scale_codes go with outer_scales and scale_offset")
-        outer = count_of(self.scales.numel(), CODED_SCALES) if is_coded else 1
+        outer = ceil_div(self.scales.numel(), CODED_SCALES) if is_coded else 1
         shapes = {"outer_scales": [outer], "scale_codes": [CODED_SCALES], "scale_offset": []}
         for name, shape in shapes.items():
             expect_tensor(prefix + name, getattr(self, name), shape, [torch.float32])

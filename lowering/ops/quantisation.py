@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering.checks import expect, expect_choice, expect_dtype, expect_tensor
-from fusedk.lowering.ops.blocks import FP4, FP8, Scaled, count_of, spread
+from fusedk.lowering.ops.blocks import FP4, FP8, Scaled, spread
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.mxfp4 import MAGNITUDES
 from fusedk.lowering.ops.products import ACTIVATIONS
+from fusedk.lowering.shapes import ceil_div
 
 LARGEST = {"fp8": 448.0, "fp4": 6.0}
 LEAST_AMAX = 1e-4
@@ -27,7 +28,7 @@ def _layout(x: Tensor, block: Sequence[int] | None, format: str, **_: Any) -> tu
     expect(len(block) == 2 and min(block) > 0, f"block is {block}, expected 2 sizes over 0")
     expect_choice("format", format, LARGEST)
     *leading, rows, depth = x.shape
-    counts = count_of(rows, block[0]), count_of(depth, block[1])
+    counts = ceil_div(rows, block[0]), ceil_div(depth, block[1])
     scales = x.new_empty(*leading, *counts, dtype=torch.float32)
     if format == "fp8":
         return x.new_empty(x.shape, dtype=FP8), scales
@@ -44,7 +45,7 @@ def _as_fp4(x: Tensor) -> Tensor:
 
 def _amaxes(x: Tensor, rows: int, depth: int) -> Tensor:
     sizes = F.pad(x.abs(), (0, -x.shape[-1] % depth, 0, -x.shape[-2] % rows))
-    blocks = (count_of(x.shape[-2], rows), rows, count_of(x.shape[-1], depth), depth)
+    blocks = (ceil_div(x.shape[-2], rows), rows, ceil_div(x.shape[-1], depth), depth)
     return sizes.reshape(*x.shape[:-2], *blocks).amax((-3, -1))
 
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedk.lowering.checks import INDICES, expect, expect_dtype, expect_tensor
-from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.indices import segment_ids
 from fusedk.lowering.ops.state_scan import scan_states
+from fusedk.lowering.shapes import ceil_div
 from fusedk.lowering.torch_internals import assert_on_device
 
 NORM_EPS = 1e-6
@@ -98,7 +98,7 @@ def linear_attention(
     )
     if boundaries is None:
         padded = (
-            F.pad(x, (0, 0, 0, 0, 0, count_of(tokens, size) * size - tokens)) for x in operands
+            F.pad(x, (0, 0, 0, 0, 0, ceil_div(tokens, size) * size - tokens)) for x in operands
         )
         output, states = _by_chunks(*(_in_chunks(x, size) for x in padded), first, delta)  # type: ignore[call-arg, arg-type]
         return output[:, :tokens].to(dtype or value.dtype), states[-1].clone()
@@ -135,7 +135,7 @@ class _Packing:
         lengths = boundaries.diff()
         covers = (boundaries[0] == 0) & (boundaries[-1] == tokens) & (lengths >= 0).all()
         assert_on_device(covers, "boundaries do not rise from 0 to the number of tokens")
-        counts = count_of(lengths, size) + 1
+        counts = ceil_div(lengths, size) + 1
         ends = counts.cumsum(0)
         shifts = (ends - counts) * size - boundaries[:-1]
         sequence = segment_ids(boundaries[1:], tokens)

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.ops.blocks import block_of
 from fusedk.lowering.ops.definition import Arguments, Op, results_in
 from fusedk.lowering.ops.narrow_weights import NarrowWeight
+from fusedk.lowering.shapes import ceil_div
 
 MOST_ELEMENTS = 2**24  # In a slice's largest temporary. A reference holds several, in float32.
 _RECURRENCE_TEMPORARIES = 16  # For each channel of a key.

@@ -12,13 +12,14 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import InBuffer, Kind
 from fusedk.lowering.kernels.gemm import vendor
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import Launch, Step, StockCall, TensorMap
 from fusedk.lowering.ops.definition import results_in
 from fusedk.lowering.oracle.reference import Places, byte_offset, live_view
 from fusedk.lowering.regions.first_use import FirstUse
 from fusedk.lowering.runtime.driven import DrivenRuntime
 from fusedk.lowering.runtime.platform import KernelCall, Run, Runtime
+from fusedk.lowering.shapes import ceil_div
 from fusedk.lowering.torch_internals import storage_of, tree_map_only
 
 _WORKSPACE_ALIGNMENT = 256

@@ -8,9 +8,9 @@ from torch import Tensor, fx
 from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten, is_tensor, value_of
-from fusedk.lowering.ops.blocks import FP8, block_of, count_of
+from fusedk.lowering.ops.blocks import FP8, block_of
 from fusedk.lowering.ops.narrow_weights import PACKINGS, ZERO_DTYPES
-from fusedk.lowering.shapes import same, same_shape
+from fusedk.lowering.shapes import ceil_div, same, same_shape
 from fusedk.patterns.language import (
     ANYTHING,
     PREVIOUS,
@@ -155,7 +155,7 @@ def scale_counts(
         count, block = axis.runs()
         require(count == 1 or block & (block - 1) == 0, f"a block of {block} is no power of two")
         fitting = count == 1 or (
-            count_of(size, block) == count and block_of("", size, count) == block
+            ceil_div(size, block) == count and block_of("", size, count) == block
         )
         require(fitting, "the number of scales does not tell the size of their blocks")
         counts.append(count)

@@ -9,8 +9,8 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.graph.nodes import aten
-from fusedk.lowering.ops.blocks import FP8, count_of
-from fusedk.lowering.shapes import same, same_shape
+from fusedk.lowering.ops.blocks import FP8
+from fusedk.lowering.shapes import ceil_div, same, same_shape
 from fusedk.patterns.language import Call, call
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import as_dtype, as_shape
@@ -39,7 +39,7 @@ def _layer(product: Call, a_scales: Tensor, b_scales: Tensor) -> Tensor:
         a_scales, b_scales = (as_shape(scales, (1, 1)) for scales in (a_scales, b_scales))
     else:
         require(a_scales.ndim == 2 and a_scales.shape[0] == x.shape[0], _OTHER_SCALES)
-        require(a_scales.shape[1] in (1, count_of(x.shape[1], _BLOCK)), _OTHER_SCALES)
+        require(a_scales.shape[1] in (1, ceil_div(x.shape[1], _BLOCK)), _OTHER_SCALES)
     bias = None if product["bias"] is None else as_dtype(product["bias"], dtype)
     bias = bias if bias is None else as_shape(bias, weight.shape[:1])
     return ops.scaled_linear(

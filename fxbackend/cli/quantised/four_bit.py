@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fusedk.cli.quantised import UnplannedError
 from fusedk.cli.quantised.layers import convert, is_on_meta
-from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.runtime.targets import platform_named
+from fusedk.lowering.shapes import ceil_div
 
 _NESTED_BLOCK = _CODES = 256  # Of the scales, if they are quantised too.
 
@@ -49,7 +49,7 @@ class _WithoutValues(nn.Module):
         super().__init__()
         given, self.compute_dtype = layer.weight, layer.compute_dtype
         shape, storage = torch.Size([layer.out_features, layer.in_features]), given.quant_storage
-        words = _empty(count_of(shape.numel(), 2 * storage.itemsize), 1, dtype=storage)
+        words = _empty(ceil_div(shape.numel(), 2 * storage.itemsize), 1, dtype=storage)
         self.weight = nn.Parameter(words, False)
         self.bias = (
             None if layer.bias is None else nn.Parameter(_empty(shape[0], dtype=dtype), False)
@@ -68,7 +68,7 @@ class _State(nn.Module):
     def __init__(self, shape: torch.Size, block: int, kind: str, is_nested: bool) -> None:
         super().__init__()
         self.shape, self.blocksize, self.quant_type, self.nested = shape, block, kind, is_nested
-        self.absmax = _empty(count_of(shape.numel(), block))
+        self.absmax = _empty(ceil_div(shape.numel(), block))
         self.code = _empty(_CODES)
         self.offset = self.state2 = None
         if is_nested:

@@ -10,8 +10,8 @@ from torchao.quantization import quant_api
 
 from fusedk.cli.quantised import UnplannedError
 from fusedk.cli.quantised.layers import convert, is_on_meta
-from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.runtime.targets import description_of
+from fusedk.lowering.shapes import ceil_div
 
 _TILE_ROWS, _TILE_DEPTH, _PADDED_DEPTH = 8, 128, 1024
 
@@ -49,8 +49,8 @@ def _in_tiles(weight: Any, group: int) -> Any:
     """torchao packs these only on a GPU."""
     if weight.shape[1] % group:  # It leaves such a layer as it is.
         return weight
-    row_tiles = count_of(len(weight), _TILE_ROWS)
-    depth = count_of(weight.shape[1], _PADDED_DEPTH) * _PADDED_DEPTH
+    row_tiles = ceil_div(len(weight), _TILE_ROWS)
+    depth = ceil_div(weight.shape[1], _PADDED_DEPTH) * _PADDED_DEPTH
     tiles = weight.new_empty(row_tiles, depth // _TILE_DEPTH, 32, 4, dtype=torch.int32)
     scales = weight.new_empty(depth // group, row_tiles * _TILE_ROWS, 2, dtype=torch.bfloat16)
     return ao.Int4TilePackedTo4dTensor(tiles, scales, [1, group], weight.shape)

@@ -12,10 +12,11 @@ from fusedk.lowering.codegen.source import Constant, Header
 from fusedk.lowering.configs.choice import Choice, Rules, powers_of_two
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _MOST_ROWS = 8
 _TILE = 16

@@ -14,16 +14,12 @@ from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
 from fusedk.lowering.kernels.attention.summary import summary_of, tile_constants
 from fusedk.lowering.kernels.copies import aligned
-from fusedk.lowering.kernels.layouts import (
-    VECTOR_BYTES,
-    ceil_div,
-    fits_tma,
-    is_vectorised,
-)
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, fits_tma, is_vectorised
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 from fusedk.lowering.torch_internals import storage_of
 
 _SPARE_REGISTERS = 64  # A thread on mma.sync needs these beside its accumulators.

@@ -23,17 +23,13 @@ from fusedk.lowering.kernels.attention.summary import (
     transposed,
 )
 from fusedk.lowering.kernels.copies import dense
-from fusedk.lowering.kernels.layouts import (
-    VECTOR_BYTES,
-    ceil_div,
-    is_vectorised,
-    widest_vector,
-)
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, widest_vector
 from fusedk.lowering.kernels.pointwise.elementwise import plan_elementwise
 from fusedk.lowering.kernels.records import Launch, Step, TensorMap, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.kernels.table import Variant
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _WIDEST_ON_WARPGROUPS = 128  # Beyond it, the gradients of keys and values do not fit in registers.
 _LARGEST_SUMMED_GROUP = 8

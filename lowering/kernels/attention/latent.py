@@ -7,12 +7,13 @@ from fusedk.lowering import ops
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
-from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
+from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.kernels.table import Kernel, enter, with_mma
 from fusedk.lowering.ops.latent_attention import FROM_LATENT, TO_LATENT
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _ROWS, _KEYS, _WARPS = 16, 32, 4
 _WIDEST_LATENT, _WIDEST_ROTATED = 512, 16 * _WARPS

@@ -10,9 +10,10 @@ from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.attention import scores
 from fusedk.lowering.kernels.attention.scores import heads_of
-from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised, widest_vector
+from fusedk.lowering.kernels.layouts import is_vectorised, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 from fusedk.lowering.torch_internals import storage_of
 
 _MOST_KEY_TILES = 4096

@@ -9,11 +9,11 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.attention.scores import hiding_score, mask_and_bias, score_params
 from fusedk.lowering.kernels.cpu.operands import dtype_code, launch, row_of
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.softmax_attention import needs_scores
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _KEY_TILE = 128
 _FEW_QUERIES = 16

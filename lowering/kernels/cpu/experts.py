@@ -20,11 +20,11 @@ from fusedk.lowering.kernels.cpu.operands import (
 )
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
 from fusedk.lowering.kernels.gemm.formats import Weight
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.routing import OUT_OF_RANGE
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 
 def _expert_params(weight: Weight | None) -> dict[str, Any]:

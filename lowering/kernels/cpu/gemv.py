@@ -9,11 +9,12 @@ from fusedk.lowering.kernels.cpu.norm import norm_params
 from fusedk.lowering.kernels.cpu.operands import launch, rows_of
 from fusedk.lowering.kernels.cpu.weights import check_one_format, weight_params
 from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
-from fusedk.lowering.kernels.layouts import REGROUPED, ceil_div, token_count, viewed
+from fusedk.lowering.kernels.layouts import REGROUPED, token_count, viewed
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_cpus
 from fusedk.lowering.ops.products import ACTIVATIONS
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _MOST_LAYERS = 4
 FEW_TOKENS = 16

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div
+from fusedk.lowering.kernels.layouts import as_rows
 from fusedk.lowering.kernels.records import Launch, supported
+from fusedk.lowering.shapes import ceil_div
 
 _DTYPES = (
     torch.float32,

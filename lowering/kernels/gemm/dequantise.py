@@ -7,15 +7,10 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.gemm.formats import WHOLE, extents_of
-from fusedk.lowering.kernels.layouts import (
-    VECTOR_BYTES,
-    ceil_div,
-    is_vectorised,
-    reinterpreted,
-    strided,
-)
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, reinterpreted, strided
 from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Scaled
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 

@@ -12,10 +12,10 @@ from fusedk.lowering.kernels.gemm.weight_rows import (
     numbers_in_a_vector,
     weight_constants,
 )
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 

@@ -10,10 +10,11 @@ from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.gemm import mma, tiles
 from fusedk.lowering.kernels.gemm.problem import Floats, Gemm
 from fusedk.lowering.kernels.gemm.tile_params import TERMS, as_stored, is_transposed
-from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised, reinterpreted, strided
+from fusedk.lowering.kernels.layouts import is_vectorised, reinterpreted, strided
 from fusedk.lowering.kernels.records import Launch, supported
 from fusedk.lowering.kernels.table import Kernel, enter, with_mma
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 _LEAST_DEPTH = 256  # A shorter sum of plain floats has less error than the tensor cores add.

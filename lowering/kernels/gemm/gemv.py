@@ -24,7 +24,6 @@ from fusedk.lowering.kernels.gemm.gemv_tiles import (
 from fusedk.lowering.kernels.gemm.weight_rows import kind_of, numbers_in_a_vector, weight_constants
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
-    ceil_div,
     is_vectorised,
     power_of_two_above,
     token_count,
@@ -32,6 +31,7 @@ from fusedk.lowering.kernels.layouts import (
 from fusedk.lowering.kernels.records import Launch, Step, check_runs, supported
 from fusedk.lowering.kernels.table import with_only_mma
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 MOST_TOKENS = 16
 # A block takes this many with mma.sync and no skinny GEMM. Narrow weights repay two such blocks.

@@ -9,9 +9,10 @@ from fusedk.lowering.kernels.gemm.formats import Weight, layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.weight_rows import weight_constants
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div, is_vectorised, token_count
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, is_vectorised, token_count
 from fusedk.lowering.kernels.records import Launch, Step, check_runs, supported
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _SPACE = {
     "warps": (4, 6, 8, 12, 16, 24),

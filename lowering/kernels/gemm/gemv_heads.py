@@ -16,17 +16,12 @@ from fusedk.lowering.kernels.gemm.gemv_columns import plan_columns
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
 from fusedk.lowering.kernels.gemm.weight_rows import layer_params
-from fusedk.lowering.kernels.layouts import (
-    VECTOR_BYTES,
-    ceil_div,
-    strided,
-    token_count,
-    viewed_as_matrix,
-)
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, strided, token_count, viewed_as_matrix
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import rotation_constants
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 MOST_SEGMENTS = 4
 _LARGEST_CLUSTER = 8

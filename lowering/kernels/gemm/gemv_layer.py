@@ -13,9 +13,10 @@ from fusedk.lowering.kernels.gemm.formats import Layer, epilogue_of, layer_of
 from fusedk.lowering.kernels.gemm.gemv import Output, plan_gemv
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.weight_rows import layer_params
-from fusedk.lowering.kernels.layouts import bit_mask, ceil_div, row_stride
+from fusedk.lowering.kernels.layouts import bit_mask, row_stride
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 
 def _output(layer: Layer, y: Tensor, epilogue: Epilogue, block_pairs: int) -> Output:

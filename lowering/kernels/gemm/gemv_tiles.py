@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from fusedk.lowering.configs.choice import Choice, Rules
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, ceil_div
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES
 from fusedk.lowering.ops import mxfp4
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _SPACE = {
     "warps": (2, 3, 4, 6, 8, 12, 16),

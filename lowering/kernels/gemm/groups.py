@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant, Enumerator
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.ops.grouped import ALIGNMENT
+from fusedk.lowering.shapes import ceil_div
 
 _ENTRY_WORDS = 5
 

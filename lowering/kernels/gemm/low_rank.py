@@ -18,7 +18,6 @@ from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.problem import Gemm, as_matrices
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
-    ceil_div,
     is_vectorised,
     row_stride,
     token_count,
@@ -28,6 +27,7 @@ from fusedk.lowering.kernels.norm.affine import affine_params, affine_type, norm
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS, _BLOCK_TOKENS, _MOST_TOKENS = 256, 4, 64
 

@@ -26,11 +26,12 @@ from fusedk.lowering.kernels.gemm.formats import (
 from fusedk.lowering.kernels.gemm.groups import Groups
 from fusedk.lowering.kernels.gemm.head_rotation import RopeEpilogue
 from fusedk.lowering.kernels.gemm.prologue import ScaledLast
-from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
+from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.pointwise.quantise import Quantising
 from fusedk.lowering.kernels.records import Launch, Reusable, supported
 from fusedk.lowering.ops.blocks import Scaled
+from fusedk.lowering.shapes import ceil_div
 
 FEW_ROWS = 256
 _MOST_UNROLLED_INSTRUCTIONS = 40

@@ -14,9 +14,9 @@ from typing import Any
 from fusedk.lowering.configs.choice import Choice, Rules
 from fusedk.lowering.kernels.gemm import tiles
 from fusedk.lowering.kernels.gemm.tiles import TILE_K, Layout, Shape
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 MOST_ROWS = 64  # With more, two warpgroups and a deep ring are faster.
 _MOST_SHARING_BYTES = 96 * 2**20  # Over more weights, a deep ring gains more than an early start.

@@ -16,13 +16,10 @@ from fusedk.lowering.kernels.gemm.dequantise import scale_params
 from fusedk.lowering.kernels.gemm.formats import WHOLE, bias_dtype
 from fusedk.lowering.kernels.gemm.problem import Gemm, Scaling, is_long
 from fusedk.lowering.kernels.gemm.tiles import Tiling
-from fusedk.lowering.kernels.layouts import (
-    ceil_div,
-    is_vectorised,
-    strided,
-)
+from fusedk.lowering.kernels.layouts import is_vectorised, strided
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.narrow_weights import TILE_DEPTH
+from fusedk.lowering.shapes import ceil_div
 
 AXES = ("outer_stride", "inner_stride", "fold_stride", "row_stride", "step")
 TERMS = 3  # Of a split float.

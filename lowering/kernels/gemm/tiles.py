@@ -12,9 +12,9 @@ from typing import Any
 
 from fusedk.lowering.architectures.architecture import Tile
 from fusedk.lowering.configs.choice import MOST_WORKSPACE_BYTES, Choice, Rules, powers_of_two
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.spans import Span, samples_of, span_of
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 TILE_K = 64
 

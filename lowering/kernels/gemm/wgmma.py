@@ -30,16 +30,11 @@ from fusedk.lowering.kernels.gemm.tile_params import (
     split_floats,
 )
 from fusedk.lowering.kernels.gemm.tiles import Layout, Tiling
-from fusedk.lowering.kernels.layouts import (
-    ceil_div,
-    fits_tma,
-    is_vectorised,
-    reinterpreted,
-    strided,
-)
+from fusedk.lowering.kernels.layouts import fits_tma, is_vectorised, reinterpreted, strided
 from fusedk.lowering.kernels.pointwise.quantise import NO_SCALING
 from fusedk.lowering.kernels.records import Launch, TensorMap, supported
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _MOST_SHARERS = 8
 _NO_PARTIALS: dict[str, Tensor | None] = {"quads": None, "counters": None}

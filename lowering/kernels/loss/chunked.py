@@ -15,13 +15,14 @@ from fusedk.lowering.expression.ir import IDENTITY
 from fusedk.lowering.kernels import table
 from fusedk.lowering.kernels.epilogue import Epilogue
 from fusedk.lowering.kernels.gemm.problem import Bound, Gemm, as_matrices
-from fusedk.lowering.kernels.layouts import ceil_div, fits_tma, strided
+from fusedk.lowering.kernels.layouts import fits_tma, strided
 from fusedk.lowering.kernels.loss.cross_entropy import plan_cross_entropy
 from fusedk.lowering.kernels.moe.routing import plan_picked_rows
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter, with_wgmma
 from fusedk.lowering.ops.linear_loss import chunk_rows, gain_for, room_for_logits, sums_in_float32
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _MOST_CHUNKS = 64
 _OPTIONS = ("ignore_index", "smoothing", "scale", "cap")

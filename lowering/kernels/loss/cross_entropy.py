@@ -4,10 +4,11 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import VECTOR_BYTES, as_rows, power_of_two_above
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, Stock, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 MANY_CLASSES = 1024  # With fewer, a block for each row has too little to do.
 

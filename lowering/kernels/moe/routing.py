@@ -9,18 +9,13 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.gemm.expert_choices import Choices, per_assignment
-from fusedk.lowering.kernels.layouts import (
-    as_rows,
-    ceil_div,
-    strided,
-    viewed_as_matrix,
-    widest_vector,
-)
+from fusedk.lowering.kernels.layouts import as_rows, strided, viewed_as_matrix, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 128
 _FEW_ASSIGNMENTS = 1024  # With no more, each block can read them all.

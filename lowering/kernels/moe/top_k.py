@@ -2,12 +2,13 @@
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, strided
+from fusedk.lowering.kernels.layouts import as_rows, strided
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.expert_choice import choice_numbers, score_dtype
 from fusedk.lowering.ops.routing import MOST_EXPERTS
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 
 def plan_top_k(step: Step, device: Device) -> list[Launch]:

@@ -3,7 +3,6 @@
 from functools import partial
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.norm.teams import MOST_THREADS, MOST_VALUES, choose_team, team_choice
 from fusedk.lowering.kernels.pointwise.quantise import NO_SCALING, Quantising, in_passes
@@ -12,6 +11,7 @@ from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 
 def plan_norm(

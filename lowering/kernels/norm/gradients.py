@@ -6,7 +6,7 @@ from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE
 from fusedk.lowering.kernels.epilogue_params import epilogue_constants, function_of, input_list
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, power_of_two_above, widest_vector
+from fusedk.lowering.kernels.layouts import as_rows, power_of_two_above, widest_vector
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.norm.rows import epilogue_of, first_stage
 from fusedk.lowering.kernels.norm.teams import MOST_THREADS, MOST_VALUES, team_choice
@@ -14,6 +14,7 @@ from fusedk.lowering.kernels.pointwise.partials import plan_sum_of_partials
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _MOST_THREADS = MOST_THREADS // 2  # On a multiprocessor, so that each has 128 registers.
 _HELD_BYTES = 192  # The most that a thread should hold of a row's tensors and sums.

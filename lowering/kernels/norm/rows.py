@@ -11,13 +11,7 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.expression.ir import Expression, inputs
 from fusedk.lowering.kernels.epilogue import NO_EPILOGUE, Epilogue
 from fusedk.lowering.kernels.epilogue_params import epilogue_constants, function_of, input_list
-from fusedk.lowering.kernels.layouts import (
-    as_rows,
-    ceil_div,
-    check_coalesced,
-    shaped_like,
-    widest_vector,
-)
+from fusedk.lowering.kernels.layouts import as_rows, check_coalesced, shaped_like, widest_vector
 from fusedk.lowering.kernels.norm.affine import (
     affine_params,
     affine_tensors,
@@ -26,6 +20,7 @@ from fusedk.lowering.kernels.norm.affine import (
 )
 from fusedk.lowering.kernels.pointwise.expressions import expression_of, is_pointwise
 from fusedk.lowering.kernels.records import Step, supported
+from fusedk.lowering.shapes import ceil_div
 
 
 def epilogue_of(norm: Step) -> Epilogue:

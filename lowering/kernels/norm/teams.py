@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedk.lowering.configs.choice import Choice, Rules, powers_of_two
-from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import power_of_two_above
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 MOST_THREADS = 1024
 MOST_VALUES = 32  # The most values of a row that one thread holds.

@@ -8,9 +8,9 @@ import torch
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.expression.ir import Expression
-from fusedk.lowering.kernels.layouts import ceil_div, in_memory_order, is_dense, widest_vector
+from fusedk.lowering.kernels.layouts import in_memory_order, is_dense, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
-from fusedk.lowering.shapes import same_strides
+from fusedk.lowering.shapes import ceil_div, same_strides
 
 MOST_TENSORS = 14  # With their results, they fit Metal's buffers.
 _THREADS, _ITEMS = 256, 2

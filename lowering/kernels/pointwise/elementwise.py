@@ -4,10 +4,11 @@ import torch
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant, Enumerator
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 

@@ -5,11 +5,12 @@ from torch import Tensor
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.epilogue_params import activation_constants, gradient_constants
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, widest_vector
+from fusedk.lowering.kernels.layouts import as_rows, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.gates import split_gate
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import power_of_two_above
 from fusedk.lowering.kernels.records import Launch
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 

@@ -12,13 +12,14 @@ from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.expression.ir import IDENTITY
 from fusedk.lowering.kernels.epilogue import activation_of
 from fusedk.lowering.kernels.epilogue_params import activation_constants
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div, is_vectorised, power_of_two_above
+from fusedk.lowering.kernels.layouts import as_rows, is_vectorised, power_of_two_above
 from fusedk.lowering.kernels.pointwise.expressions import plan_reduce
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.ops.blocks import FP4
 from fusedk.lowering.ops.quantisation import LEAST_AMAX, ROW_BLOCK
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 QUANTISERS = (ops.quantise, ops.quantise_rows)
 NO_SCALING = {"least_peak": 0.0, "given": None, "rounding": 0}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.copies import aligned
-from fusedk.lowering.kernels.layouts import ceil_div, is_vectorised
+from fusedk.lowering.kernels.layouts import is_vectorised
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.recurrence.operands import (
     dtype_of,
@@ -20,6 +20,7 @@ from fusedk.lowering.kernels.recurrence.operands import (
 from fusedk.lowering.kernels.spans import count_to_choose_for
 from fusedk.lowering.kernels.table import Kernel, enter, with_mma
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _CHUNK, _MOST_KEY_WIDTH = 64, 128
 _FEW_TOKENS = 16  # So few take less time one by one than a second launch does.

@@ -4,11 +4,12 @@ from typing import Any
 
 from fusedk.lowering import ops
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import ceil_div, check_coalesced, widest_vector
+from fusedk.lowering.kernels.layouts import check_coalesced, widest_vector
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.recurrence.operands import four_axes
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 128
 _RUN, _MOST_CHANNELS = 16, 4  # A thread's tokens and channels, which fill its registers.

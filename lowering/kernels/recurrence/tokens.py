@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from fusedk.lowering import ops
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.recurrence.operands import (
     dtype_of,
@@ -15,6 +14,7 @@ from fusedk.lowering.kernels.recurrence.operands import (
 )
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 THREADS, _BLOCK_COLUMNS = 128, 32
 _MOST_KEY_WIDTH = 256

@@ -11,17 +11,12 @@ from torch import Tensor
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.kernels.cache_layouts import NO_STRIDES, Slots
-from fusedk.lowering.kernels.layouts import (
-    as_rows,
-    bit_mask,
-    ceil_div,
-    power_of_two_above,
-    widest_vector,
-)
+from fusedk.lowering.kernels.layouts import as_rows, bit_mask, power_of_two_above, widest_vector
 from fusedk.lowering.kernels.norm.affine import affine_params, affine_tensors, affine_type
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.ops.rotary_options import PAIRINGS, RotaryOptions, per_row
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 128
 _MOST_REPEATS = 4

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fusedk.lowering.configs.choice import Rules
-from fusedk.lowering.kernels.layouts import ceil_div, distinct_elements, power_of_two_above
+from fusedk.lowering.kernels.layouts import distinct_elements, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import Axes, TemplateProblem, describe_operands
@@ -16,6 +16,7 @@ from fusedk.lowering.kernels.templates.thread_mapping import (
     ThreadMapping,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _MOST_GROUPS = MOST_THREADS // THREADS
 _GROUPS_TO_FILL = 4  # So many groups fill a multiprocessor.

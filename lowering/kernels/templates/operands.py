@@ -11,7 +11,8 @@ from fusedk.lowering.checks import FLOATS
 from fusedk.lowering.codegen.source import Constant, Function, Template
 from fusedk.lowering.expression.cpp import as_cpp
 from fusedk.lowering.expression.ir import Expression
-from fusedk.lowering.kernels.layouts import as_rows, ceil_div
+from fusedk.lowering.kernels.layouts import as_rows
+from fusedk.lowering.shapes import ceil_div
 
 
 def template_function(expression: Expression, names: Sequence[str] = ()) -> Function:

@@ -8,12 +8,7 @@ import torch
 
 from fusedk.lowering.codegen.source import Enumerator
 from fusedk.lowering.expression.ir import IDENTITY
-from fusedk.lowering.kernels.layouts import (
-    bit_mask,
-    ceil_div,
-    distinct_elements,
-    power_of_two_above,
-)
+from fusedk.lowering.kernels.layouts import bit_mask, distinct_elements, power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config2D
 from fusedk.lowering.kernels.templates.operands import (
@@ -30,6 +25,7 @@ from fusedk.lowering.kernels.templates.thread_mapping import (
     ThreadMapping,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 Reduction = Literal["sum", "max", "min"]
 _UNCHANGED = template_function(IDENTITY)

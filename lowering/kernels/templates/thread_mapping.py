@@ -8,7 +8,7 @@ from typing import Any
 
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Family, Rules, Space, powers_of_two
-from fusedk.lowering.kernels.layouts import ceil_div, power_of_two_above
+from fusedk.lowering.kernels.layouts import power_of_two_above
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import Config1D, Config2D
 from fusedk.lowering.kernels.templates.operands import Axes, TemplateProblem
@@ -19,6 +19,7 @@ from fusedk.lowering.kernels.templates.template import (
     vector_rule,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 THREADS = 256
 # A thread mapping counts in 32 bits, and looks several steps of all its threads ahead.

@@ -9,9 +9,10 @@ from torch import Tensor
 from fusedk.lowering.checks import expect, expect_choice, expect_tensor
 from fusedk.lowering.library.fp8.operands import Recipe, check_operands, operands_in
 from fusedk.lowering.ops import grouped
-from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Scaled, count_of, powers_in
+from fusedk.lowering.ops.blocks import EXPONENTS, FP8, Scaled, powers_in
 from fusedk.lowering.ops.definition import Op, op
 from fusedk.lowering.ops.grouped import ALIGNMENT
+from fusedk.lowering.shapes import ceil_div
 
 
 def grouped_operands(given: dict[str, Any]) -> tuple[Scaled, Scaled]:
@@ -102,7 +103,7 @@ def _check_k_grouped(layout: str, **given: Any) -> None:
         expect_tensor(name, x, [depth, rows] if layout == "tn" else [rows * depth], [FP8])
         count = depth // ALIGNMENT
         if scales.dtype == EXPONENTS:
-            words = host_lengths and sum(count_of(n, 4 * ALIGNMENT) for n in host_lengths)
+            words = host_lengths and sum(ceil_div(n, 4 * ALIGNMENT) for n in host_lengths)
             count = "words" if words is None else words
         shape = [count, rows] if layout == "tn" else [rows, count]
         expect_tensor(f"{name}_scales", scales, shape, [torch.float32, EXPONENTS])
@@ -118,7 +119,7 @@ def _stacked(x: Tensor, scales: Tensor, rows: int, lengths: list[int], layout: s
         parts = x.float()[: rows * depth].split([rows * n for n in lengths])
         x = torch.cat([part.view(rows, n).T for part, n in zip(parts, lengths, strict=True)])
     if scales.dtype == EXPONENTS:
-        words = [count_of(n, 4 * ALIGNMENT) for n in lengths]
+        words = [ceil_div(n, 4 * ALIGNMENT) for n in lengths]
         if sum(words) > scales.shape[1]:
             raise IndexError(f"the groups need {sum(words)} words of scales for each row")
         pairs = zip(scales[:, : sum(words)].split(words, 1), lengths, strict=True)

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusedk.lowering.checks import expect, expect_choice, expect_tensor
-from fusedk.lowering.ops.blocks import count_of
 from fusedk.lowering.ops.definition import op
 from fusedk.lowering.ops.grouped import ALIGNMENT
+from fusedk.lowering.shapes import ceil_div
 from fusedk.lowering.torch_internals import assert_on_device
 
 _ALIGNED_BYTES = 16
@@ -29,7 +29,7 @@ def aligned_size(count: int, element_size: int) -> int:
 def _empty_columns(scales: Tensor, per_word: int, dtype: torch.dtype) -> Tensor:
     groups = scales.shape[: int(scales.ndim == 3)]
     expect_tensor("scales", scales, [*groups, "rows", "blocks"], [torch.float32])
-    rows, columns = scales.shape[-2], count_of(scales.shape[-1], per_word)
+    rows, columns = scales.shape[-2], ceil_div(scales.shape[-1], per_word)
     height = aligned_size(rows, 4)
     strides = [columns * height, 1, height][-scales.ndim :]
     return scales.new_empty_strided([*groups, rows, columns], strides, dtype=dtype)
@@ -76,7 +76,7 @@ def _grouped_layout(scales: Tensor, lengths: Tensor, host_lengths: Sequence[int]
     expect(aligned, f"host_lengths are {list(host_lengths)}, expected multiples of {ALIGNMENT}")
     expect_tensor("scales", scales, [sum(host_lengths) // ALIGNMENT, "rows"], [torch.float32])
     expect_tensor("lengths", lengths, [len(host_lengths)], [torch.int32])
-    words = sum(count_of(n, 4 * ALIGNMENT) for n in host_lengths)
+    words = sum(ceil_div(n, 4 * ALIGNMENT) for n in host_lengths)
     return lengths.new_empty(words, scales.shape[1])
 
 
@@ -138,11 +138,11 @@ def transform_scales(
     """
     block_rows, block_depth = _block(recipe, operand)
     expect_choice("target", target, [None, "float32", "packed"])
-    leading, blocks = [] if groups is None else [groups], count_of(depth, block_depth)
+    leading, blocks = [] if groups is None else [groups], ceil_div(depth, block_depth)
     if scales.dtype == torch.int32:
-        _expect_packed(scales, [*leading, rows, count_of(blocks, 4)])
+        _expect_packed(scales, [*leading, rows, ceil_div(blocks, 4)])
         return scales
-    shape = [*leading, count_of(rows, block_rows), blocks]
+    shape = [*leading, ceil_div(rows, block_rows), blocks]
     expect_tensor("scales", scales, shape, [torch.float32, torch.int32])
     if not (target == "packed" if target else _wants_packed(scales)):
         return column_major_scales(scales) if block_rows == 1 else scales

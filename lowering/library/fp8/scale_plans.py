@@ -1,7 +1,6 @@
 """Plans for the layouts of scales: portable/arrange_scales.cu."""
 
 from fusedk.lowering.codegen.source import Constant
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.table import Kernel, enter
 from fusedk.lowering.library.fp8.scale_layouts import (
@@ -11,6 +10,7 @@ from fusedk.lowering.library.fp8.scale_layouts import (
 )
 from fusedk.lowering.ops.grouped import ALIGNMENT
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 256
 

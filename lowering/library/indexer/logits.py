@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedk.lowering.checks import FLOATS, FP8, expect, expect_dtype, expect_tensor
 from fusedk.lowering.ops.definition import op
+from fusedk.lowering.shapes import ceil_div
 
 PAGE = 64  # Keys in a block of the cache.
 SEGMENT = 256  # Keys in the unit that a schedule shares out.
@@ -185,7 +186,7 @@ def paged_indexer_logits(
     batch, queries = query.shape[:2]
     later = torch.arange(queries - 1, -1, -1, dtype=torch.int32, device=query.device)
     ends = lengths if lengths.ndim == 2 else lengths[:, None] - later
-    table = table[:, : -(-max_context // PAGE)]
+    table = table[:, : ceil_div(max_context, PAGE)]
     first_keys = PAGE * torch.arange(table.shape[1], device=query.device)
     used = (first_keys < ends[..., None]).any(1)
     blocks = cache.index_select(0, table.where(used, 0).flatten())

@@ -12,7 +12,6 @@ from fusedk.lowering.configs.choice import Choice
 from fusedk.lowering.kernels.copies import dense
 from fusedk.lowering.kernels.layouts import (
     VECTOR_BYTES,
-    ceil_div,
     is_vectorised,
     power_of_two_above,
     reinterpreted,
@@ -28,6 +27,7 @@ from fusedk.lowering.library.indexer.logits import (
     paged_indexer_logits,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _THREADS = 128
 _BOX_BYTES = 128

@@ -13,7 +13,6 @@ from fusedk.lowering.kernels.gemm import linear
 from fusedk.lowering.kernels.gemm.gemv_heads import plan_heads
 from fusedk.lowering.kernels.gemm.gemv_input import Input
 from fusedk.lowering.kernels.gemm.head_segments import HeadSegment
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.rotary.plans import RopeSteps, broadcast_tables, plan_rotations
 from fusedk.lowering.kernels.table import Kernel, enter
@@ -25,6 +24,7 @@ from fusedk.lowering.library.rotary.yarn import (
     yarn_rotate,
 )
 from fusedk.lowering.runtime.platform import Device, Unsupported
+from fusedk.lowering.shapes import ceil_div
 
 _WIDEST = 512  # A pair's speed takes 8 of the 4,096 bytes of parameters.
 _THREADS = 128

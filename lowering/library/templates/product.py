@@ -11,7 +11,6 @@ from torch import Tensor
 from fusedk.lowering.codegen.source import Constant
 from fusedk.lowering.configs.choice import Rules, powers_of_two
 from fusedk.lowering.expression.ir import IDENTITY
-from fusedk.lowering.kernels.layouts import ceil_div
 from fusedk.lowering.kernels.records import Launch
 from fusedk.lowering.kernels.templates.configs import ProductConfig
 from fusedk.lowering.kernels.templates.operands import (
@@ -28,6 +27,7 @@ from fusedk.lowering.kernels.templates.template import (
     vector_rule,
 )
 from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.shapes import ceil_div
 
 _UNCHANGED = template_function(IDENTITY, ["product"])
 _MOST_TILE, _MOST_SIZE, _MOST_DEPTH = 256, 2**30, 2**16 - 1

@@ -10,7 +10,8 @@ from fusedk.lowering.library.fp8.grouped import (
     scaled_masked_grouped_gemm,
     scaled_prefix_grouped_gemm,
 )
-from fusedk.lowering.ops.blocks import FP4, FP8, count_of
+from fusedk.lowering.ops.blocks import FP4, FP8
+from fusedk.lowering.shapes import ceil_div
 from support.accuracy import check
 from support.tensors import BF16, F16, F32
 
@@ -21,10 +22,10 @@ GEMM, GROUPED, DECODE = ["gemm"], ["schedule_groups", "gemm"], ["decode_blocks"]
 def operand(*shape, block=(1, 128), dtype=FP8, packed=False):
     """Small whole numbers, whose sums fp8 tensor cores keep exactly, and their scales."""
     *leading, rows, depth = shape
-    counts = (*leading, count_of(rows, block[0]), count_of(depth, block[1]))
+    counts = (*leading, ceil_div(rows, block[0]), ceil_div(depth, block[1]))
     scales = torch.rand(counts) + 0.5
     if packed:
-        exponents = torch.randint(125, 129, (*counts[:-1], 4 * count_of(counts[-1], 4)))
+        exponents = torch.randint(125, 129, (*counts[:-1], 4 * ceil_div(counts[-1], 4)))
         scales = exponents.to(torch.uint8).view(torch.int32)
     if dtype == FP4:
         return torch.randint(256, (*leading, rows, depth // 2), dtype=FP4) & 0xDD, scales
