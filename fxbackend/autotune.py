@@ -14,7 +14,8 @@ from fusedk.lowering.torch_internals import tree_leaves
 from fusedk.lowering.tuning.sessions import compile_time_session
 from fusedk.options import Mode
 
-_GEMM_KERNELS = ("hopper/gemm", "portable/few_rows")
+# With any of these, few GEMMs are left to Inductor. The portable GEMM may stand beside many.
+_GEMM_KERNELS = ("hopper/gemm", "ampere/gemm", "portable/few_rows", "portable/few_columns")
 _CONVOLUTION = re.compile(r"conv(\dd|_transpose|olution)")
 # A CUDA graph copies each gradient that it is given. Work that returns so much keeps the GPU busy
 # without one.

@@ -15,6 +15,8 @@ from fusedk.patterns.constants import sizes_in
 from fusedk.patterns.language import ANYTHING, Match, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import WRITE, require
 
+_VECTOR = 8  # The 16-bit elements to which kernels want rows aligned.
+
 
 def cast(x: Pattern) -> Pattern:
     """A conversion from one of our floating-point types to another."""
@@ -45,6 +47,18 @@ def reshaped(x: Pattern) -> Pattern:
         call(aten.unflatten.int, x, ANYTHING, ANYTHING),
         call(aten.unsqueeze.default, x, ANYTHING),
     )
+
+
+def made_contiguous(x: Pattern) -> Pattern:
+    """Match a copy of `x` whose rows a kernel could as well read where they are."""
+
+    def has_aligned_rows(copy: fx.Node) -> bool:
+        source = value_of(copy.all_input_nodes[0])
+        *strides, step = source.stride() or (0,)
+        aligned = all(same(n % _VECTOR, 0) for n in (*strides, source.storage_offset()))
+        return same(step, 1) and aligned and not any(same(n, 0) for n in strides)
+
+    return call(aten.contiguous.default, x).where(has_aligned_rows)
 
 
 def reordered_nowhere(x: Pattern) -> Pattern:

@@ -83,7 +83,7 @@ def _terms_of(node: fx.Node) -> tuple[fx.Node | None, _Gradient] | None:
         return None
     if node.target is CAST:
         gradient = _gradient_in(node)
-        return gradient and (None, gradient)
+        return (None, gradient) if gradient else None
     terms = node.all_input_nodes
     if node.kwargs or len(terms) != 2 or not all(map(is_tensor, terms)):
         return None

@@ -163,8 +163,10 @@ def distinct_elements(x: Tensor) -> int:
     return torch.Size(n for n, stride in zip(x.shape, x.stride(), strict=True) if stride).numel()
 
 
+def is_coalesced(x: Tensor) -> bool:
+    """Whether a row kernel reads it well. In a large strided one, each element costs a sector."""
+    return distinct_elements(x) <= _CACHED_ELEMENTS or x.stride(-1) <= 1
+
+
 def check_coalesced(tensors: Sequence[Tensor]) -> None:
-    """Refuse a large strided tensor, since a row kernel would move a sector for each element."""
-    for x in tensors:
-        is_large = distinct_elements(x) > _CACHED_ELEMENTS
-        supported(not is_large or x.stride(-1) <= 1, "a large tensor is transposed or strided")
+    supported(all(map(is_coalesced, tensors)), "a large tensor is transposed or strided")

@@ -12,7 +12,7 @@ from fusedk.lowering.passes.casts import claim_weight_casts, share_casts
 from fusedk.lowering.passes.concatenations import claim_cats, simplify_cats
 from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.expression_calls import POINTWISE
-from fusedk.lowering.passes.glue import glue_regions
+from fusedk.lowering.passes.glue import glue_regions, spell_copying_reshapes
 from fusedk.lowering.passes.join import join
 from fusedk.lowering.passes.regions import find_regions
 from fusedk.lowering.passes.rotary_tables import pack_rotary_tables, share_lookups
@@ -54,6 +54,7 @@ def _form_lists(graph: fx.Graph, policy: Policy, takes_pointwise: bool) -> list[
     sites = epilogues.grow()
     claim_cats(graph, policy)
     claim_weight_casts(graph, policy)
+    spell_copying_reshapes(graph)
     regions = find_regions(graph)
     if glued := glue_regions(graph, regions, policy):
         regions = find_regions(graph)

@@ -26,7 +26,14 @@ from fusedk.lowering.ops.policy import Policy
 from fusedk.lowering.ops.rotary_options import RotaryOptions
 from fusedk.lowering.passes.op_nodes import device_of, is_joinable, maker_of
 from fusedk.lowering.passes.select import accept_like, select_like
-from fusedk.lowering.shapes import example_size, same, same_layout, same_shape
+from fusedk.lowering.shapes import (
+    axis_order,
+    example_size,
+    inverse_order,
+    same,
+    same_layout,
+    same_shape,
+)
 
 _MOST_PIECES = 8
 _STACK_AND_COPY = [aten.reshape.default, aten.permute.default, aten.clone.default]
@@ -65,6 +72,8 @@ def simplify_cats(graph: fx.Graph, policy: Policy) -> None:
             replace_with_equal(cat, whole)
         elif len(cat.users) == 1 and _has_one_scope(cat, scopes):
             _rotate_pieces(cat, next(iter(cat.users)), policy)
+    for cat in _cats(graph):
+        _join_in_memory_order(cat)
 
 
 def _has_one_scope(cat: fx.Node, scopes: dict[fx.Node, int]) -> bool:
@@ -124,6 +133,20 @@ def _rotate_pieces(cat: fx.Node, rotary: fx.Node, policy: Policy) -> None:
     set_fused_sites(rotary, ())
     rotary.target, rotary.args, rotary.kwargs = aten.cat.default, (turned, axis), {}
     erase_unused([cat])
+
+
+def _join_in_memory_order(cat: fx.Node) -> None:
+    """Join heads that were split from tokens as their GEMMs store them. Attention reads either."""
+    pieces, is_attended = _pieces(cat), all(OPS.get(x.target) is ops.attention for x in cat.users)
+    order, *others = (axis_order(value_of(piece)) for piece in pieces)
+    is_permuted = order != sorted(order) and order[-1] == max(order)
+    alike = is_permuted and all(other == order for other in others)
+    if is_attended and alike and all(_is_storable(piece, cat) for piece in pieces):
+        add = partial(add_call, cat, cat)
+        stored = [add(aten.permute.default, piece, order) for piece in pieces]
+        joined = add(aten.cat.default, stored, order.index(_axis(cat)))
+        cat.replace_all_uses_with(add(aten.permute.default, joined, inverse_order(order)))
+        erase_unused([cat])
 
 
 def _is_storable(piece: fx.Node, cat: fx.Node) -> bool:

@@ -7,8 +7,16 @@ from itertools import pairwise
 import networkx as nx
 from torch import fx
 
+from fusedk.lowering.graph.building import add_call, replace_with_equal
 from fusedk.lowering.graph.effects import Scopes, all_writes, dependencies, scopes_of
-from fusedk.lowering.graph.nodes import between, is_view, value_of
+from fusedk.lowering.graph.nodes import (
+    aten,
+    between,
+    is_view,
+    named_arguments,
+    readers_of,
+    value_of,
+)
 from fusedk.lowering.graph.sites import Site
 from fusedk.lowering.kernels.records import supported
 from fusedk.lowering.ops.policy import Policy
@@ -20,10 +28,19 @@ from fusedk.lowering.passes.expression_calls import (
     is_reduction,
     new_site,
 )
-from fusedk.lowering.passes.op_nodes import device_of, in_example, is_intact, is_result
+from fusedk.lowering.passes.op_nodes import (
+    device_of,
+    in_example,
+    is_intact,
+    is_joinable,
+    is_result,
+    maker_of,
+)
 from fusedk.lowering.passes.regions import Region, key_of, pays
 from fusedk.lowering.passes.select import select_like
 from fusedk.lowering.runtime.platform import Unsupported
+from fusedk.lowering.shapes import example_size
+from fusedk.lowering.torch_internals import OpOverload
 
 # Up to here a pass takes about as long as its launch. On more, Inductor's fusion is what counts.
 _MOST_ELEMENTS = 2**18
@@ -46,6 +63,19 @@ class _Joined:
     downstream: set[fx.Node] = field(default_factory=set)  # The ops, and all that follows them.
     glued: set[fx.Node] = field(default_factory=set)
     pending: list[_Glue] = field(default_factory=list)  # Until another region pays.
+
+
+def spell_copying_reshapes(graph: fx.Graph) -> None:
+    """Split a small reshape that copies an op's result into a view and a copy, which is glue."""
+    for node in graph.find_nodes(op="call_function", target=aten.reshape.default):
+        source, shape = named_arguments(node).values()
+        maker = maker_of(source)
+        if not (is_joinable(maker) and device_of(maker).architecture.is_gpu) or is_view(node):
+            continue
+        is_small = 0 < (example_size(value_of(node).numel()) or 0) <= _MOST_ELEMENTS
+        if is_small and all(isinstance(x.target, OpOverload) for x in readers_of(node)):
+            copy = add_call(node, node, aten.contiguous.default, source)
+            replace_with_equal(node, add_call(node, node, aten.view.default, copy, shape))
 
 
 def glue_regions(graph: fx.Graph, regions: Sequence[Region], policy: Policy) -> list[Site]:

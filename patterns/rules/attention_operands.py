@@ -22,7 +22,7 @@ from fusedk.patterns.language import (
 )
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.pieces.scores import as_stored, swallows_scores
-from fusedk.patterns.spellings import reshaped, specialised, upcast
+from fusedk.patterns.spellings import made_contiguous, reshaped, specialised, upcast
 
 query, key, value = tensor("query"), tensor("key"), tensor("value")
 
@@ -81,6 +81,17 @@ def _repeated_then_heads_first(x: Pattern) -> Pattern:
 @rule(_attention(key=_repeated_then_heads_first(key), value=_repeated_then_heads_first(value)))
 def absorb_heads_repeated_in_tokens(attention: Call, key: Tensor, value: Tensor) -> Any:
     return attention(key=key.transpose(1, 2), value=value.transpose(1, 2))
+
+
+_copied = chain("reshapes", made_contiguous(tensor("source")), reshaped(PREVIOUS))
+_OPERANDS = ("query", "key", "value")
+
+
+@rule(one_of(*(_attention(**{name: _copied}).meaning("operand", name) for name in _OPERANDS)))
+def absorb_copy(attention: Call, operand: str, source: Tensor) -> Any:
+    """Models make split heads contiguous, but kernels read them where the projection left them."""
+    require(same_shape(source.shape, attention[operand].shape), "the heads are regrouped")
+    return attention(**{operand: source})
 
 
 _VIEW_STEP = one_of(
@@ -154,6 +165,7 @@ def absorb_additive_mask(attention: Call, keep: Tensor, fill: Any, result: Tenso
 ABSORB = (
     absorb_repeated_heads,
     absorb_heads_repeated_in_tokens,
+    absorb_copy,
     absorb_scale,
     absorb_upcasts,
     absorb_additive_mask,

@@ -22,6 +22,7 @@ from fusedk.patterns.spellings import (
     as_vector,
     cast,
     channels,
+    made_contiguous,
     maybe_cast,
     require_floats,
     reshaped,
@@ -107,6 +108,13 @@ def absorb_unflattening(layer: Call, x_scales: Tensor, result: Tensor) -> Any:
     require(shared or same_shape(x_scales.shape[:-1], layer["x"].shape[:-1]))
     x_scales = x_scales.reshape(*([1] * len(tokens) if shared else tokens), blocks)
     return layer(x=layer["x"].reshape(*tokens, layer["x"].shape[-1]), x_scales=x_scales)
+
+
+@rule(call(ops.linear, keep="layer", x=made_contiguous(x)))
+def absorb_copy(layer: Call, x: Tensor, result: Tensor) -> Any:
+    """A GEMM reads a slice of each sequence in place. That for a weight's gradient cannot."""
+    require(x.ndim == 3 and same(x.stride(1), x.shape[2]) and not result.requires_grad)
+    return layer(x=x)
 
 
 @rule(_layer() + addend)
@@ -232,6 +240,7 @@ RECOGNISE = (recognise_linear, recognise_product, recognise_addmm)
 ABSORB = (
     absorb_flattening,
     absorb_unflattening,
+    absorb_copy,
     absorb_addend,
     absorb_activation,
     absorb_wide_activation,

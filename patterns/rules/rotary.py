@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fusedk.lowering import ops
 from fusedk.lowering.graph.nodes import aten, value_of
-from fusedk.lowering.shapes import same_shape
+from fusedk.lowering.shapes import same, same_shape
+from fusedk.lowering.torch_internals import storage_of
 from fusedk.patterns.language import ANYTHING, Call, Pattern, call, one_of, tensor
 from fusedk.patterns.matcher import require, rule
 from fusedk.patterns.spellings import (
@@ -170,10 +171,26 @@ def absorb_unrotated_start(
     return rotary(x=x, width=b.count, last=True, dtype=result.dtype)
 
 
+_nothing = tensor("rest").where(lambda node: same(value_of(node).numel(), 0))
+
+
+@rule(joined_last([call(ops.rotary, keep="rotary"), _nothing]))
+def absorb_empty_rest(rotary: Call, rest: Tensor) -> Any:
+    """Code for a partial rotation, in a model that rotates all channels."""
+    require(storage_of(rest) == storage_of(rotary["x"]), "the rest is part of another tensor")
+    return rotary()
+
+
 RECOGNISE = (
     recognise_quarter_turn,
     recognise_two_products,
     recognise_complex_product,
     recognise_matrix_product,
 )
-ABSORB = (absorb_upcast, absorb_downcast, absorb_unrotated_rest, absorb_unrotated_start)
+ABSORB = (
+    absorb_upcast,
+    absorb_downcast,
+    absorb_unrotated_rest,
+    absorb_unrotated_start,
+    absorb_empty_rest,
+)

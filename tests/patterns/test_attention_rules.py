@@ -354,3 +354,31 @@ def test_a_wider_mask_added_in_place(t):
 
     t.run(attend, *t.randns(3, 2, 3, 6, 16, dtype=BF16, scale=0.5), t.randn(6, 6))
     assert t.fused == ONE and set(t.others) <= {"relayout"}
+
+
+def heads_first(x):
+    return x.transpose(1, 2).contiguous()
+
+
+@each(
+    copied=(heads_first, 0),
+    merged_and_parted=(lambda x: heads_first(x).flatten(0, 1).unflatten(0, (2, 3)), 0),
+    scaled_first=(lambda x: heads_first(x * 0.5), 0),
+    regrouped=(lambda x: heads_first(x).view(3, 2, 5, 16), 3),
+    channels_apart=(lambda x: heads_first(x[..., ::2]), 3),
+    not_aligned=(lambda x: heads_first(x[..., 2:10]), 3),
+)
+def test_copies_of_split_heads(t, row):
+    split, copies = row
+    t.run(lambda *xs: sdpa(*map(split, xs)), *t.randns(3, 2, 5, 3, 16, grad=True))
+    assert (t.fused, t.others.count("contiguous")) == (ONE, copies)
+
+
+def test_a_copy_of_heads_stays_if_their_source_is_then_written(t):
+    def f(q, k, v):
+        keys = heads_first(k)
+        k.zero_()
+        return sdpa(heads_first(q), keys, heads_first(v))
+
+    t.run(f, *t.randns(3, 2, 5, 3, 16))
+    assert t.others.count("contiguous") == 1

@@ -178,3 +178,16 @@ def test_a_constant_that_changes_between_calls(t):
     for slope, name in ((1.702, "gelu_sigmoid"), (3.0, None)):
         t.run(f, *t.randns(2, 8, 8), slope, dynamic=True)
         assert t.arguments[0]["activation"] == name
+
+
+@each(
+    of_tokens=(lambda x: x[:, 2:], False, []),
+    of_channels=(lambda x: x[..., :8], False, ["contiguous"]),
+    in_training=(lambda x: x[:, 2:], True, ["contiguous"]),
+)
+def test_the_copy_of_a_slice(t, row):
+    part, grad, others = row
+    x = t.randn(3, 6, 16)
+    weight = t.randn(4, part(x).shape[-1], grad=grad)
+    t.run(lambda x, w: F.linear(part(x).contiguous(), w), x, weight)
+    assert (t.fused, t.others) == ({"linear": 1}, others)

@@ -115,6 +115,15 @@ def test_partial_rotation(t, row):
     assert (t.fused, t.arguments[0]["width"]) == ({"rotary": 1}, width)
 
 
+@pytest.mark.parametrize(("source", "others"), [(0, []), (1, ["cat"])])
+def test_an_empty_rest_is_dropped_if_it_is_part_of_the_rotated_tensor(t, source, others):
+    def f(cos, sin, *xs):
+        return torch.cat((rotary(xs[0][..., :8], cos, sin), xs[source][..., 8:]), -1)
+
+    t.run(f, *t.randns(2, 5, 8), *t.randns(2, 2, 5, 8, grad=True))
+    assert (t.fused, t.others) == ({"rotary": 1}, others)
+
+
 def test_float32_tables_beside_16_bit_rows(t):
     t.run(lambda *xs: rotary(*xs).to(BF16), t.randn(2, 5, 8, dtype=BF16), *t.randns(2, 5, 8))
     assert (t.fused, t.others) == ({"rotary": 1}, [])

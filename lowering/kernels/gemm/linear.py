@@ -1,6 +1,7 @@
 """The table's entries for linear layers: the GEMV, a tiled GEMM, and the vendor's library."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
@@ -37,7 +38,7 @@ from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_untimed_gpus
 from fusedk.lowering.ops.blocks import FP8, Scaled
 from fusedk.lowering.ops.quantisation import ROW_BLOCK
 from fusedk.lowering.ops.scaled_layers import as_scaled
-from fusedk.lowering.runtime.platform import Device
+from fusedk.lowering.runtime.platform import Device, Unsupported
 
 _LEAST_SEQUENCE_ROWS = 64
 
@@ -55,12 +56,20 @@ def _have_even_rows(steps: Sequence[Step]) -> bool:
     return all(len(as_sequences(y, y.shape[-1])) == 1 for y in results)
 
 
+def _sequences_in(tensors: Iterable[Tensor]) -> int:
+    return max(len(as_sequences(x, x.shape[-1])) for x in tensors)
+
+
+def _row_operands(step: Step) -> list[Tensor]:
+    return [x for x in (step["x"], step.arguments.get("residual")) if x is not None]
+
+
 def _by_sequence(steps: Sequence[Step]) -> Gemm:
-    """A GEMM for each sequence, where the results are slices along the rows of larger tensors."""
+    """A GEMM for each sequence, where some tensors are slices along the rows of larger ones."""
     step, x = steps[0], steps[0]["x"]
     plain = step.op is not ops.scaled_linear and layer_of(step).weights[0].data.dtype == x.dtype
     supported(plain, "the rows of the result are not evenly spaced")
-    sequences = max(len(as_sequences(part.result, part.result.shape[-1])) for part in steps)
+    sequences = _sequences_in([*_row_operands(step), *(part.result for part in steps)])
     rows = x.numel() // x.shape[-1] // sequences
     supported(rows >= _LEAST_SEQUENCE_ROWS, "the result's sequences would leave tiles empty")
 
@@ -123,8 +132,19 @@ def plan_tiled(
     return _plan_after(*as_gemm(steps, device), prologue, device)
 
 
+def _as_lone_gemm(step: Step, device: Device) -> tuple[Gemm, list[Launch]]:
+    """Read a slice of each sequence in place, as after attention to two joined sequences."""
+    operands = _row_operands(step)
+    is_plain = not any(weight.adapters for weight in layer_of(step).weights)
+    if is_plain and all(fits_tma(x) and x.stride(-1) == 1 for x in operands):
+        with suppress(Unsupported):
+            if _sequences_in(operands) > 1:
+                return _by_sequence([step]), []
+    return as_gemm([step], device)
+
+
 def _plan_alone(step: Step, device: Device) -> list[Launch]:
-    gemm, copies = as_gemm([step], device)
+    gemm, copies = _as_lone_gemm(step, device)
     return [*copies, *table.plan(replace(gemm, reusable=step.reusable), device)]
 
 
@@ -200,7 +220,7 @@ def plan_accumulation(step: Step, device: Device) -> list[Launch]:
 
 
 def _tiled_cost(step: Step, device: Device) -> float:
-    gemm, copies = as_gemm([step], device)
+    gemm, copies = _as_lone_gemm(step, device)
     costs, cost = device.architecture.costs, table.cost(gemm, device)
     if cost == costs.mma_gemm and (gemm.narrow or vendor.can_multiply(step)):
         cost = costs.contested_gemm

@@ -3,12 +3,13 @@
 from functools import partial
 
 from fusedk.lowering import ops
+from fusedk.lowering.kernels.layouts import is_coalesced
 from fusedk.lowering.kernels.norm.rows import NormRows
 from fusedk.lowering.kernels.norm.teams import MOST_THREADS, MOST_VALUES, choose_team, team_choice
 from fusedk.lowering.kernels.pointwise.quantise import NO_SCALING, Quantising, in_passes
 from fusedk.lowering.kernels.records import Launch, Step, supported
 from fusedk.lowering.kernels.spans import count_to_choose_for
-from fusedk.lowering.kernels.table import Kernel, enter
+from fusedk.lowering.kernels.table import Kernel, Stock, enter, on_gpus
 from fusedk.lowering.ops.blocks import FP8
 from fusedk.lowering.runtime.platform import Device
 from fusedk.lowering.shapes import ceil_div
@@ -67,4 +68,14 @@ def _quantised_block(to: Quantising, vector: int, team: int, items: int) -> int:
     return width
 
 
-enter([ops.rms_norm, ops.layer_norm], Kernel(plan_norm, takes_epilogue=True, stores_anywhere=True))
+def _inductors_cost(norm: Step, device: Device) -> float:
+    """Inductor reads transposed rows side by side, or has their maker store them as it likes."""
+    supported(not is_coalesced(norm["x"]), "its rows are contiguous")
+    return device.architecture.costs.best
+
+
+enter(
+    [ops.rms_norm, ops.layer_norm],
+    Kernel(plan_norm, takes_epilogue=True, stores_anywhere=True),
+    Stock("its rows are transposed, which Inductor reads faster", _inductors_cost, on_gpus),
+)

@@ -57,6 +57,32 @@ def test_joint_attention_copies_nothing(lists, monkeypatch, batch, proven):
     }
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_sequences_are_joined_by_head_and_parted_again_in_place(lists, copies):
+    def block(text, image, gate, bias, *layers):
+        def joint(first, second):
+            pairs = (text, first), (image, second)
+            return torch.cat([heads_of(F.linear(*pair)).transpose(1, 2) for pair in pairs], 2)
+
+        heads = F.scaled_dot_product_attention(*(joint(*layers[i : i + 2]) for i in (0, 2, 4)))
+        parts = heads.transpose(1, 2).flatten(2).split([text.shape[1], image.shape[1]], 1)
+        of_text, of_image = (x.contiguous() if copies else x for x in parts)
+        image = image + gate * F.linear(of_image, layers[7], bias)
+        return text + F.linear(of_text, layers[6]), image
+
+    given = rows(3, 66), rows(3, 150), rows(3, 1), rows(1, 1)[0, 0], *weights(8)
+    (ran,) = lists(block, *given)
+    assert ran == ["gemm", "gemm", "summarise_mask", "flash_attention", "gemm", "gemm"]
+
+
+def test_a_slice_of_short_sequences_is_copied(lists):
+    def model(x, first, second):
+        return F.linear(F.linear(x, first)[:, 1:], second)
+
+    (ran,) = lists(model, rows(9, 20), *weights(2), kernels="own")
+    assert ran == ["gemm", "copy_rows", "gemm"]
+
+
 @pytest.mark.parametrize(
     ("tokens", "kernels"),
     [

@@ -278,3 +278,12 @@ def test_a_computed_weight_or_residual_takes_no_launch(lists, tokens, kernel):
         return F.linear(h, weight) + h.sin() * 2
 
     assert lists(model, rows(tokens), *weights(1)) == [["few_rows", "norm_rows", kernel]]
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(1100, ["gemm"]), (300, ["norm_rows", "gemm"])])
+def test_a_large_norm_of_transposed_rows_is_left_to_inductor(lists, tokens, kernels):
+    def model(x, weight):
+        return F.linear(F.layer_norm(x.mT, [128]), weight)
+
+    x, weight = torch.randn(2, 128, tokens).bfloat16(), torch.randn(16, 128).bfloat16()
+    assert [kernel for each in lists(model, x, weight) for kernel in each] == kernels

@@ -55,6 +55,7 @@ def centred(x, y):
         (lambda x, y: ((x.log() ** 0.5).relu().maximum(y) > 0.5) * x, F32, [MAP]),
         (lambda x, y: x.masked_fill(x > 3, -math.inf).add_(y, alpha=2).square(), F32, [MAP]),
         (lambda x, y: (x.transpose(0, 1) * y).transpose(0, 1) + 1, F32, [MAP, MAP]),
+        (lambda x, y: x * x.view(2, 3, 4, 4).mT.reshape(2, 3, 16).relu(), F32, [MAP, MAP]),
         (lambda x, y: (x * y).sum(1), BF16, [REDUCE]),
         (lambda x, y: x.masked_fill(y > 0, 1), F32, [MAP]),  # The mask is made before the list.
         (centred, F32, [REDUCE, REDUCE, MAP]),
