@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import nn
 
+from fusedk.lowering.torch_internals import DYNAMIC_CALLS
 from fusedk.progress import shown_if_slow
 from fusedk.remarks import remark, run_while_tracing
 
@@ -103,7 +104,7 @@ def compile_forward(model: nn.Module, compiler: Compiler) -> None:
             nullcontext() if is_warm else shown_if_slow(f"fusedk is tracing {type(self).__name__}")
         )
         is_warm = True
-        with progress, compiler.around(self):
+        with progress, compiler.around(self), DYNAMIC_CALLS if way == "growing" else nullcontext():
             return ways[way](self, *args, **kwargs)
 
     replace_method(model, "forward", forward)

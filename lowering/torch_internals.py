@@ -5,9 +5,10 @@ Only the handover to Inductor has more: it patches that compiler, and so lives b
 
 import dis
 import os
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -289,6 +290,32 @@ def backend_failure() -> Any:
     from torch._dynamo.exc import BackendCompilerFailed
 
     return BackendCompilerFailed
+
+
+class _DynamicCalls:
+    """Enter it around a call of what was compiled with `dynamic=True`.
+
+    Such a call changes one of Dynamo's settings, and then puts back what it found. Torch 2.11
+    shares those among threads, so calls that overlap would leave every later graph dynamic.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._running, self._found = threading.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._running:
+                self._found = torch._dynamo.config.assume_static_by_default
+            self._running += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._running -= 1
+            if not self._running:
+                torch._dynamo.config.assume_static_by_default = self._found
+
+
+DYNAMIC_CALLS = _DynamicCalls() if torch.__version__ < "2.13" else nullcontext()
 
 
 def falls_back_random() -> bool:

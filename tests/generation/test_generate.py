@@ -243,6 +243,7 @@ def test_threads_share_no_cache(llama):
             for model in (llama.fast, llama.plain)
         )
     assert got == wanted
+    assert torch._dynamo.config.assume_static_by_default
 
 
 def test_the_model_may_be_cast_or_called_in_inference_mode(llama):

@@ -85,6 +85,7 @@ def test_a_function_that_computes_something_else_stays(device, monkeypatch):
     assert "a trial gave AssertionError" in fusedk.explain(fast, **given).to_dict()["remarks"][0]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_layer_is_passed_over():
     layer = torch.jit.script(torch.nn.ReLU())
     assert fusedk.optimize(torch.nn.Sequential(layer))[0] is layer
