@@ -1,4 +1,4 @@
-"""Workloads of the same kinds as `workloads.py`, on models that no kernel was tuned for."""
+"""The kinds of work in `workloads.py`, on other models, to check that gains carry over."""
 
 from functools import partial
 from typing import Any

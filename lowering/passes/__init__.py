@@ -14,6 +14,7 @@ from fusedk.lowering.passes.epilogues import Epilogues
 from fusedk.lowering.passes.expression_calls import POINTWISE
 from fusedk.lowering.passes.glue import glue_regions, spell_copying_reshapes
 from fusedk.lowering.passes.join import join
+from fusedk.lowering.passes.masks import narrow_masks
 from fusedk.lowering.passes.regions import find_regions
 from fusedk.lowering.passes.rotary_tables import pack_rotary_tables, share_lookups
 from fusedk.lowering.passes.select import select
@@ -35,6 +36,7 @@ def lower(
     sites: list[Site] = []
     for body in graphs_in(module):
         share_lookups(body.graph, platform)
+        narrow_masks(body.graph)
         select(body.graph, policy, platform, DROPOUT not in disabled)
         if body is module:  # The bodies of higher-order ops must stay free of writes.
             sites = _form_lists(body.graph, policy, POINTWISE not in disabled)

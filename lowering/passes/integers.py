@@ -52,10 +52,13 @@ class Integers:
         operands = _operands(node)
         if operands is None:
             return False
+        return all(self.bounds_of(x).are_exact for x in (node, *operands.values()))
+
+    def bounds_of(self, x: Any) -> _Bounds:
         try:
-            return all(self._bounds(x).are_exact for x in (node, *operands.values()))
+            return self._bounds(x)
         except RecursionError:  # Nothing is known at the end of so long a chain.
-            return False
+            return _Bounds()
 
     def _bounds_anew(self, x: Any) -> _Bounds:
         if not isinstance(x, fx.Node):
