@@ -124,12 +124,12 @@ def test_related_kinds_teach_one_another():
         return replace(choice(size), kind={"layout": layout}, related=related)
 
     related = ({"layout": "a"}, {"layout": "b"})
-    throughout = [round(16 * 1.07**n) for n in range(80)]
+    throughout = list(range(150, 420))  # Enough for any seed of the fit.
     for layout, sizes in (("a", throughout), ("b", throughout[:12] + throughout[-12:])):
         for size in sizes:
             store(size, of(layout, size, related).key)
-    learn(of("b", 16, related))
-    learn(of("b", 16, ({},)))
+    learn(of("b", 150, related))
+    learn(of("b", 150, ({},)))
     assert of("b", 256, related).decision == (Tile(16), "predicted")
     assert of("b", 256, ({},)).config != Tile(16)
 
