@@ -19,8 +19,7 @@ FK_KERNEL(scatter_rows, THREADS, 1) {
 
   const auto values = p.x.at(p.shape.locate(token)).load<VECTOR>(channel);
   Index rows[K];
-  FK_UNROLL
-  for (int j = 0; j < K; ++j) rows[j] = p.routes.row(token * K + j);
+  p.routes.find<false>(token * K, rows);
   FK_UNROLL
   for (int j = 0; j < K; ++j) {
     if (rows[j] >= 0) store(p.y + rows[j] * (VECTORS * VECTOR) + channel, values);
