@@ -95,6 +95,9 @@ def _preferred_tiling(problem: GemvProblem, stages: int, device: Device) -> Tili
         return Tiling(8, 1, 4, 2)
     if waves <= 2 and not problem.normed:
         return Tiling(16, 2, 4 if problem.tokens <= 4 else 2)
+    # Eight warps would leave most of their last batch empty, as with a K of 1,152 or 2,304.
+    if waves > 4 and problem.vector == 8 and stages % 16 and stages % (9 * 4) == 0:
+        return Tiling(9, 1, 4, 2)
     # Two blocks share a multiprocessor. Smaller ones pay where they leave a fuller last wave.
     smaller = waves > 4 and 2 * math.ceil(waves / 2) < 4 * math.ceil(waves / 4)
     return Tiling(8, 1, 4, 2) if smaller else Tiling(8, 2, 2, 2)
