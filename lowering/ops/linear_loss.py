@@ -81,10 +81,10 @@ def _chunks_layout(
 def chunk_rows(x: Tensor, classes: int) -> int:
     if classes <= x.shape[1]:  # The logits are no larger than the layer's input.
         return max(len(x), 1)
-    # Each chunk adds to the weight's gradient, so none need be smaller than the weight.
     is_short = not x.is_cpu and len(x) * classes * x.element_size() <= _FEW_BYTES
-    rows = max(ceil_div(len(x), 2 if is_short else _FEWEST_CHUNKS), x.shape[1])
-    rows = min(rows, _CHUNK_BYTES // (classes * x.element_size()))
+    # Each chunk adds to the weight's gradient, so none need be much smaller than the weight.
+    chunks = min(2 if is_short else _FEWEST_CHUNKS, round(len(x) / max(x.shape[1], 1)))
+    rows = min(ceil_div(len(x), max(chunks, 1)), _CHUNK_BYTES // (classes * x.element_size()))
     return max(rows + -rows % _ROW_UNIT, _ROW_UNIT)
 
 
