@@ -13,5 +13,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():
+            # They join the oldest generation unseen, or a full collection would follow at once.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
