@@ -10,7 +10,8 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 
 
 def printed_by(code, folder):
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

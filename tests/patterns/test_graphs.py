@@ -88,6 +88,7 @@ def test_only_what_is_inside_a_function_transform_is_left_alone(t, row):
     assert t.fused == {"linear": 2}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo stops at `requires_grad_`")
 @torch.no_grad()
 def test_asking_for_a_gradient_is_no_transform(t):
     t.run(lambda x, w: rmsnorm((x + 1).requires_grad_(), w), t.randn(4, 8), t.randn(8))

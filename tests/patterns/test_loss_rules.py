@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
 import fusedk
-from fusedk.lowering.ops import losses
+from fusedk.lowering.ops import linear_loss
 from support.tensors import BF16, F16, F32
 
 CLASSES = 50
@@ -84,7 +84,7 @@ def head(x, w, b, labels):
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("chunk_bytes", [1, 2**30])
 def test_narrow_gradients_are_summed_accurately(t, monkeypatch, dtype, chunk_bytes):
-    monkeypatch.setattr(losses, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(linear_loss, "_CHUNK_BYTES", chunk_bytes)
     t.run(lambda *args: head(*args) * 1024, *inputs(t, dtype, length=200))
     assert t.ops == ["linear_cross_entropy"]
 
@@ -96,7 +96,7 @@ def test_a_steep_scale_stays_within_float16(t):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_classes_that_are_padded_change_nothing(t, monkeypatch, dtype):
-    monkeypatch.setattr(losses, "_missing", lambda weight, axis: -weight.shape[axis] % 24)
+    monkeypatch.setattr(linear_loss, "_padding", lambda weight, axis: -weight.shape[axis] % 32)
     t.run(lambda x, w, b, labels: smoothed(F.linear(x, w, b), labels), *inputs(t, dtype))
     assert t.ops == ["linear_cross_entropy"]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from fusedk.lowering import ops
 from fusedk.lowering.kernels.loss import chunked as chunked_loss
-from fusedk.lowering.ops import losses
+from fusedk.lowering.ops import linear_loss
 from support.accuracy import FLOATS, check, check_gradients, distance, misaligned
 from support.tensors import BF16
 
@@ -74,7 +74,7 @@ def test_a_label_out_of_range(launches, survives_failure, label):
 def test_on_hopper_the_chunks_are_one_list(
     launches, hopper, monkeypatch, dtype, chunk_bytes, wanted
 ):
-    monkeypatch.setattr(losses, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(linear_loss, "_CHUNK_BYTES", chunk_bytes)
     check_chunks(torch.randint(-1, 203, (300,)), dtype, wanted)
     entries = {launch.entry for launch in launches} - {"sum_splits"}
     assert entries == {"gemm", "cross_entropy", "reduce_expression"}
@@ -110,7 +110,7 @@ def check_chunks(labels, dtype, wanted):
     torch.testing.assert_close(total.double(), exact, rtol=5e-4, atol=0)
     for got, right, needed in zip(found, torch.autograd.grad(exact, leaves), wanted, strict=True):
         if needed and right.any():
-            gain = losses.gain_for(dtype, 1.0, None)
+            gain = linear_loss.gain_for(dtype, 1.0, None)
             assert distance(got / gain, right) < torch.finfo(dtype).eps ** 2
         else:
             assert not got.any()

@@ -30,7 +30,9 @@ def test_rows_of_the_mask(lists, launches, row, dynamic):
     mask_of, rows = row
 
     def model(query, key, value, padding):
-        mask = mask_of(torch.arange(query.shape[2])[:, None], padding[:, None, None])
+        mask = mask_of(
+            torch.arange(query.shape[2], device=query.device)[:, None], padding[:, None, None]
+        )
         return F.scaled_dot_product_attention(query, key, value, mask)
 
     padding = torch.arange(TOKENS) < torch.tensor([[50], [9]])

@@ -24,6 +24,7 @@ SMALL_DISK = "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))\n"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "unpacked"))  # Also searched.
     return tmp_path / "cache"
 
 
