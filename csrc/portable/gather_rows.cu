@@ -24,7 +24,8 @@ struct Params {
   Index tokens;
 };
 
-FK_FUNCTION Index unrouted_row(const Routes& routes, u32 assignment) {
+FK_FUNCTION Index row_of(const Routes& routes, u32 assignment) {
+  if constexpr (ROUTED) return routes.row<EARLY_ROUTES>(assignment);
   const Index expert = routes.choices.expert(assignment);
   return BY_ID || expert < 0 ? expert : Index(assignment);
 }
@@ -34,10 +35,9 @@ FK_KERNEL(gather_rows, THREADS, 1) {
   const u32 token = item / VECTORS, channel = item % VECTORS * VECTOR;
   Index rows[K];
   const auto find_rows = [&] {
-    if constexpr (ROUTED) return p.routes.find<EARLY_ROUTES>(token * K, rows);
     FK_UNROLL
     for (int j = 0; j < K; ++j)
-      rows[j] = BY_ID || SKIPS ? unrouted_row(p.routes, token * K + j) : 0;
+      rows[j] = ROUTED || BY_ID || SKIPS ? row_of(p.routes, token * K + j) : 0;
   };
   release_successor();
   if (EARLY_ROUTES && item / VECTORS < p.tokens) find_rows();

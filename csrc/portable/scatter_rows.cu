@@ -19,7 +19,8 @@ FK_KERNEL(scatter_rows, THREADS, 1) {
 
   const auto values = p.x.at(p.shape.locate(token)).load<VECTOR>(channel);
   Index rows[K];
-  p.routes.find<false>(token * K, rows);
+  FK_UNROLL
+  for (int j = 0; j < K; ++j) rows[j] = p.routes.row(token * K + j);
   FK_UNROLL
   for (int j = 0; j < K; ++j) {
     if (rows[j] >= 0) store(p.y + rows[j] * (VECTORS * VECTOR) + channel, values);

@@ -35,31 +35,16 @@ struct Routes {
   GLOBAL const int* rank;
   Index rows;
 
-  // The rows of COUNT assignments from `first` on, or -1 where one has none. A check would hold up
-  // the loads after it, so each kind is loaded for all of them first. Before a wait, this
-  // multiprocessor's cache may be STALE.
-  template <bool STALE, int COUNT>
-  FK_FUNCTION void find(u32 first, Index (&found)[COUNT]) const {
+  // -1 if it has none. Before a wait, this multiprocessor's cache may be STALE.
+  template <bool STALE = false>
+  FK_FUNCTION Index row(u32 assignment) const {
     using Word = typename Choose<STALE, const volatile int, const int>::Type;
-    GLOBAL Word* starts = offsets;
-    GLOBAL Word* ranks = rank;
-    int within[COUNT], start[COUNT];
-    FK_UNROLL
-    for (int j = 0; j < COUNT; ++j) {
-      GLOBAL typename Choose<STALE, const volatile Id, const Id>::Type* id =
-          choices.ids.at(first + j);
-      found[j] = *id, within[j] = ranks[first + j];
-    }
-    FK_UNROLL
-    for (int j = 0; j < COUNT; ++j) found[j] = choices.checked(found[j]);
-    FK_UNROLL
-    for (int j = 0; j < COUNT; ++j) start[j] = starts[found[j] < 0 ? 0 : found[j]];
-    FK_UNROLL
-    for (int j = 0; j < COUNT; ++j) {
-      const Index row = Index(start[j]) + within[j];
-      const bool is_chosen = found[j] >= 0, fits = row >= 0 && row < rows;
-      if (is_chosen && !fits) fail("an offset or a rank is out of range");
-      found[j] = is_chosen && fits ? row : -1;
-    }
+    GLOBAL typename Choose<STALE, const volatile Id, const Id>::Type* id =
+        choices.ids.at(assignment);
+    GLOBAL Word *starts = offsets, *ranks = rank;
+    const Index within = ranks[assignment], expert = choices.checked(*id);
+    const Index row = starts[expert < 0 ? 0 : expert] + within;
+    if (expert >= 0 && (row < 0 || row >= rows)) fail("an offset or a rank is out of range");
+    return expert >= 0 && row >= 0 && row < rows ? row : -1;
   }
 };
