@@ -18,7 +18,7 @@ from fusedk.lowering.kernels.gemm.expert_choices import Choices, Chosen
 from fusedk.lowering.kernels.gemm.formats import Layer, Weight, epilogue_of
 from fusedk.lowering.kernels.gemm.gemv_layer import plan_chosen
 from fusedk.lowering.kernels.gemm.groups import Groups
-from fusedk.lowering.kernels.gemm.problem import expanding_gemm_of, gemm_of
+from fusedk.lowering.kernels.gemm.problem import FEW_ROWS, expanding_gemm_of, gemm_of
 from fusedk.lowering.kernels.layouts import viewed_as_matrix
 from fusedk.lowering.kernels.moe.routing import (
     Routes,
@@ -164,7 +164,8 @@ def plan_experts(step: Step, device: Device) -> list[Launch]:
         launches, routes = _in_place(x, choices, layers, ys, device), Routes(choices)
     except Unsupported:
         launches, routes = _sorted(x, choices, layers, ys, device, step["fp8"])
-    early = routes.rank is not None and launches[-1].waits_first
+    # Early reads bypass L1, so with many tokens all warps would queue for the offsets' few lines.
+    early = routes.rank is not None and launches[-1].waits_first and len(x) <= FEW_ROWS
     gather = plan_gather_rows(ys[1], routes, y, weights, residual, early_routes=early)
     return [*copies, *launches, gather]
 
