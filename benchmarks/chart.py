@@ -42,7 +42,8 @@ def _draw_column(axes: Axes, groups: list[Group], signs: dict[str, str]) -> None
         for each in group.comparisons:
             titles[row] = each.title
             if each.speed_up is None:
-                axes.text(1 + _GAP, row, each.excuse, va="center", style="italic")
+                excuse = each.excuse + signs.get(each.workload, "")
+                axes.text(1 + _GAP, row, excuse, va="center", style="italic")
             else:
                 length = min(each.speed_up, _LONGEST_BAR)
                 colour = _BLUE if round(each.speed_up, 2) >= 1 else _RED

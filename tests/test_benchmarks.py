@@ -24,7 +24,8 @@ def test_each_benchmark_finds_what_it_imports():
 
 
 def test_the_manual_has_a_title_for_each_field_workload():
-    code = "import measure, released, workloads; print(*released.WORKLOADS, *workloads.WORKLOADS)"
+    code = "import measure, others, released, workloads\n"
+    code += "print(*others.WORKLOADS, *released.WORKLOADS, *workloads.WORKLOADS)"
     groups = tomllib.loads((FOLDER / "field" / "titles.toml").read_text("utf-8"))
     titled = [name for group in groups.values() for name in group["workloads"]]
     assert sorted(printed_by(code, FOLDER / "field").split()) == sorted(titled)

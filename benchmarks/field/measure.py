@@ -1,6 +1,6 @@
 """Time many whole models under eager, Inductor and fusedk, in little GPU time.
 
-    python benchmarks/field/measure.py workloads,released --json run.json
+    python benchmarks/field/measure.py workloads,released,others --json run.json
     python benchmarks/field/measure.py workloads 'decode-*' flux --contenders fusedk --profile
 
 A workload has one process, in which its contenders share the weights. As many workloads as fit in
