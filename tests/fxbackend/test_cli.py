@@ -198,6 +198,7 @@ def test_doctor_says_what_is_missing_and_how_to_get_it(cli, monkeypatch):
 
 def test_clearing_the_cache_deletes_only_kernels(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEDK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "unpacked"))  # Also searched.
     assert "0 kernels" in cli("cache", "info").out
     for key in "ab":
         cached([key], lambda: bytes(968))
