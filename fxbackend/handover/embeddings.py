@@ -17,11 +17,10 @@ from torch._inductor.pattern_matcher import (
     stable_topological_sort,
 )
 from torch._inductor.virtualized import V
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusedk.handover.functional import CAST, is_tensor, value_of
 from fusedk.lowering.graph.nodes import aten, named_arguments
-from fusedk.lowering.shapes import example_size
+from fusedk.lowering.shapes import example_size, same_layout, same_shape
 
 _SCATTERS = (
     aten.index_put.default,
@@ -51,11 +50,6 @@ def _is_leftover(node: fx.Node) -> bool:
     return node.target in (*_SCATTERS, CAST, aten.full.default)
 
 
-def _is_like(a: Tensor, b: Tensor) -> bool:
-    layouts = ((*x.shape, *x.stride()) for x in (a, b))
-    return (a.dtype, a.device) == (b.dtype, b.device) and statically_known_true(sym_eq(*layouts))
-
-
 def _gradient_in(node: fx.Node) -> _Gradient | None:
     """The gradient that the node is, or is the rounding of."""
     scatter = node.all_input_nodes[0] if node.target is CAST else node
@@ -67,10 +61,10 @@ def _gradient_in(node: fx.Node) -> _Gradient | None:
     if not (is_zeros and given.get("accumulate", True) and is_tensor(rows)) or other_axes:
         return None
     shape, picked = value_of(table).shape, value_of(rows)
-    has_whole_rows = sym_eq(tuple(value_of(updates).shape), (*picked.shape, *shape[1:]))
+    has_whole_rows = same_shape(value_of(updates).shape, (*picked.shape, *shape[1:]))
     is_table = len(shape) == 2 and all(isinstance(size, int) for size in shape)
     is_lookup = picked.dtype == torch.int64 and value_of(node).is_floating_point()
-    if not (is_table and is_lookup and statically_known_true(has_whole_rows)):
+    if not (is_table and is_lookup and has_whole_rows):
         return None
     tokens = example_size(picked.numel())
     is_sparse = tokens and tokens * _LEAST_ROWS_PER_TOKEN <= shape[0]
@@ -87,7 +81,7 @@ def _terms_of(node: fx.Node) -> tuple[fx.Node | None, _Gradient] | None:
     terms = node.all_input_nodes
     if node.kwargs or len(terms) != 2 or not all(map(is_tensor, terms)):
         return None
-    if not all(_is_like(value_of(term), value_of(node)) for term in terms):
+    if not all(same_layout(value_of(term), value_of(node)) for term in terms):
         return None
     for other, term in (terms, terms[::-1]):
         if len(term.users) == 1 and (gradient := _gradient_in(term)):

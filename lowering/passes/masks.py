@@ -24,6 +24,8 @@ _DEEPEST = 16
 
 def narrow_masks(graph: fx.Graph) -> None:
     attentions = [node for node in graph.nodes if OPS.get(node.target) in _ATTENTIONS]
+    if not attentions:
+        return
     masks = _Masks(graph)
     for node in attentions:
         given = named_arguments(node)

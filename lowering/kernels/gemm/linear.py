@@ -51,13 +51,12 @@ def _rows_of(step: Step, copies: list[Launch]) -> Tensor | Scaled:
     return as_scaled("x_scales", viewed_as_matrix(x, "x"), scales)
 
 
-def _have_even_rows(steps: Sequence[Step]) -> bool:
-    results = (step.result for step in steps if not step.result.is_contiguous())
-    return all(len(as_sequences(y, y.shape[-1])) == 1 for y in results)
-
-
 def _sequences_in(tensors: Iterable[Tensor]) -> int:
-    return max(len(as_sequences(x, x.shape[-1])) for x in tensors)
+    return max((len(as_sequences(x, x.shape[-1])) for x in tensors), default=1)
+
+
+def _have_even_rows(steps: Sequence[Step]) -> bool:
+    return _sequences_in(step.result for step in steps if not step.result.is_contiguous()) == 1
 
 
 def _row_operands(step: Step) -> list[Tensor]:
